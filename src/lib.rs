@@ -1,0 +1,1 @@
+//! Redis's publish/subscribe inside your own process.
