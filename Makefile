@@ -1,0 +1,59 @@
+# make            the C library, in build/lib
+# make demo       build and run the C example
+# make test       every test
+# make lint       formatters, linters, and a check that the header is current
+# make bench      every benchmark
+# make header     regenerate include/pubsub.h
+# make install    honours PREFIX, LIBDIR and DESTDIR
+
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+FEATURES ?=
+CFLAGS ?= -O2 -g
+CXXFLAGS ?= -O2 -g
+
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1)
+SONAME := libpubsub.so.$(firstword $(subst ., ,$(VERSION)))
+BUILD := build
+LIB_DIR := $(BUILD)/lib
+LINK_PUBSUB := -Iinclude -L$(LIB_DIR) -lpubsub -Wl,-rpath,"$(abspath $(LIB_DIR))" -pthread
+
+# Tools that the machine lacks are unpacked here; see scripts/need.
+TOOLS := $(abspath $(BUILD)/tools)
+NEED := scripts/need "$(TOOLS)"
+export PATH := $(TOOLS)/bin:$(PATH)
+
+.DEFAULT_GOAL := lib
+.DELETE_ON_ERROR:
+.PHONY: lib test lint bench clean test-rust lint-rust redis-server
+
+# Each part of the project appends its own targets to these.
+TESTS := test-rust
+LINTS := lint-rust
+BENCHES :=
+include $(wildcard bindings/*/*.mk benches/*.mk tests/*.mk)
+
+test: $(TESTS)
+lint: $(LINTS)
+bench: $(BENCHES)
+
+# The crate types are named because Cargo skips link-time optimisation when it also builds the rlib.
+lib:
+	cargo rustc --locked --release --lib --crate-type cdylib,staticlib --features "$(FEATURES)" --target-dir target/c
+	@mkdir -p $(LIB_DIR)
+	@install -C target/c/release/libpubsub.so $(LIB_DIR)
+	@install -C -m 644 target/c/release/libpubsub.a $(LIB_DIR)
+	@ln -sf libpubsub.so $(LIB_DIR)/$(SONAME)
+
+test-rust: redis-server
+	cargo test --locked --features "$(FEATURES)"
+
+lint-rust:
+	cargo fmt --check
+	cargo clippy --locked --all-targets --features "$(FEATURES)" -- -D warnings
+
+redis-server:
+	@$(NEED) "redis-server redis-tools" redis-server redis-server redis-cli redis-benchmark
+
+clean:
+	rm -rf $(BUILD) target
