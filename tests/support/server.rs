@@ -1,0 +1,111 @@
+//! Starts and stops a `redis-server` (or `valkey-server`) from `PATH`.
+
+use std::io::{self, BufRead, BufReader, ErrorKind};
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+
+use super::Connection;
+
+/// A server of this test's own, on a loopback port. Dropping it stops it.
+pub struct RedisServer {
+    process: Child,
+    port: u16,
+    arguments: Vec<String>,
+}
+
+impl RedisServer {
+    /// Returns once the server accepts connections. `arguments` are added to its command line.
+    pub fn start(arguments: &[&str]) -> Self {
+        let arguments: Vec<String> = arguments.iter().map(ToString::to_string).collect();
+        loop {
+            let port = free_port();
+            match launch(port, &arguments) {
+                Ok(process) => {
+                    return Self { process, port, arguments };
+                }
+                // Another test took the port between our look and the server's bind.
+                Err(log) if log.contains(&format!("{port}: bind: Address already in use")) => {}
+                Err(log) => panic!("the server did not start:\n{log}"),
+            }
+        }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub fn connect(&self) -> Connection {
+        Connection::open(self.port)
+    }
+
+    /// Kills the server without warning, as a crash would. Does nothing the second time.
+    pub fn stop(&mut self) {
+        self.process.kill().expect("the server can be killed");
+        self.process.wait().expect("the server can be waited for");
+    }
+
+    /// Stops the server if it is running, and starts a new one on the same port.
+    pub fn restart(&mut self) {
+        self.stop();
+        self.process =
+            launch(self.port, &self.arguments).unwrap_or_else(|log| panic!("the server did not restart:\n{log}"));
+    }
+}
+
+impl Drop for RedisServer {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn free_port() -> u16 {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("loopback has a free port");
+    listener.local_addr().unwrap().port()
+}
+
+/// Readiness comes from the server's own log: a port that answers might be somebody else's.
+/// The error is the log of a server that exited instead.
+fn launch(port: u16, arguments: &[String]) -> Result<Child, String> {
+    let mut process = spawn(port, arguments);
+    let mut output = BufReader::new(process.stdout.take().unwrap());
+    let mut log = String::new();
+    while output.read_line(&mut log).expect("the log is text") > 0 {
+        if log.contains("Ready to accept connections") {
+            // A full pipe would stall the server.
+            thread::spawn(move || io::copy(&mut output, &mut io::sink()));
+            return Ok(process);
+        }
+    }
+    process.wait().expect("the server can be waited for");
+    Err(log)
+}
+
+fn spawn(port: u16, arguments: &[String]) -> Child {
+    for program in ["redis-server", "valkey-server"] {
+        let spawned = Command::new(program)
+            .args(["--bind", "127.0.0.1", "--port", &port.to_string()])
+            .args(["--save", "", "--dir", env!("CARGO_TARGET_TMPDIR")])
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn();
+        match spawned {
+            Ok(process) => return process,
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => panic!("cannot run {program}: {error}"),
+        }
+    }
+    panic!(
+        "this test needs redis-server or valkey-server on PATH: install one \
+         (`apt-get install redis-server`, `brew install redis`), or run `make test`, which fetches one"
+    );
+}
