@@ -1,0 +1,34 @@
+# make bench                      every figure, then one table
+# make bench ONLY="path memory"   the figures whose id starts with one of these
+# make bench BENCH_SCALE=10       figures that depend on a size, at ten times the size
+#
+# A benchmark adds its target to BENCHES, takes $(ONLY) as its arguments, and writes $(BENCH_DIR)/NAME.tsv.
+
+BENCH_DIR := $(BUILD)/bench
+NATIVE_BENCH_OBJECTS := $(patsubst benches/native/%.cpp,$(BENCH_DIR)/%.o,$(wildcard benches/native/*.cpp))
+
+.PHONY: bench-native bench-peers
+BENCHES += bench-native
+
+# Even under -j, nothing else may run while a figure is being timed.
+ifneq ($(filter bench,$(MAKECMDGOALS)),)
+.NOTPARALLEL:
+endif
+
+bench:
+	@python3 benches/report.py $(BENCH_DIR)/*.tsv
+
+bench-native: $(BENCH_DIR)/native redis-server
+	$< $(ONLY) > $(BENCH_DIR)/native.tsv
+
+$(BENCH_DIR)/native: $(NATIVE_BENCH_OBJECTS) | lib
+	$(CXX) $(CXXFLAGS) $^ -o $@ $(LINK_PUBSUB) -L"$(TOOLS)/lib" -Wl,-rpath,"$(TOOLS)/lib" -lzmq
+
+# NDEBUG, as in a release build, so that Boost runs without its assertions.
+$(BENCH_DIR)/%.o: benches/native/%.cpp $(wildcard benches/native/*.hpp) include/pubsub.h | bench-peers
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 -Wall -Wextra -DNDEBUG -pthread -Iinclude -isystem "$(TOOLS)/include" $(CXXFLAGS) -c $< -o $@
+
+bench-peers:
+	@$(NEED) libboost-dev libboost-headers boost/signals2/signal.hpp
+	@$(NEED) libzmq3-dev zeromq zmq.h
