@@ -1,0 +1,27 @@
+//! Redis patterns, path patterns, and the index that finds those which match a channel.
+
+mod expand;
+pub(crate) mod glob;
+mod level;
+pub(crate) mod path;
+#[cfg(test)]
+mod tests;
+mod token;
+
+pub(crate) use path::PathPattern;
+
+/// A pattern of either kind.
+#[derive(Clone, Copy)]
+pub(crate) enum Pattern<'a> {
+    Glob(&'a [u8]),
+    Path(&'a PathPattern),
+}
+
+impl Pattern<'_> {
+    pub(crate) fn matches(self, channel: &[u8]) -> bool {
+        match self {
+            Pattern::Glob(pattern) => glob::matches(pattern, channel),
+            Pattern::Path(pattern) => pattern.matches(channel),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Path patterns: `sensors/*/temp`, `logs/**/error`, `*.{png,jpg}`.
+//!
+//! `*`, `?` and classes stay inside one `/` level and count characters, not bytes. `**` as a whole
+//! level spans zero or more levels, so `a/**` matches `a` too. `\` makes the next character literal.
+
+use super::{expand::expand, level};
+use crate::Error;
+use crate::limits::MAX_PATTERN_LEN;
+
+/// Comes before each alternative. UTF-8 never contains it.
+const SEPARATOR: u8 = 0xFF;
+
+const GLOBSTAR: &[u8] = b"**";
+
+/// A well-formed path pattern, with its braces expanded.
+#[derive(Clone, Debug)]
+pub(crate) struct PathPattern {
+    /// The text as given, then the alternatives, unless the text is itself the only one.
+    bytes: Box<[u8]>,
+    text_len: usize,
+}
+
+impl PathPattern {
+    /// Refuses a malformed pattern with its cause.
+    pub(crate) fn new(text: &[u8]) -> Result<PathPattern, Error> {
+        if text.len() > MAX_PATTERN_LEN {
+            return Err(Error::PatternTooLong);
+        }
+        let pattern = str::from_utf8(text).map_err(|_| Error::PatternNotUtf8)?;
+        let mut bytes = text.to_vec();
+        expand(pattern, |alternative| {
+            bytes.push(SEPARATOR);
+            bytes.extend_from_slice(alternative);
+        })?;
+        let needed = if bytes[text.len() + 1..] == *text { text } else { &bytes };
+        Ok(PathPattern { bytes: needed.into(), text_len: text.len() })
+    }
+
+    /// The pattern as it was given.
+    pub(crate) fn text(&self) -> &[u8] {
+        &self.bytes[..self.text_len]
+    }
+
+    /// Whether `channel` is UTF-8 and some alternative matches it.
+    pub(crate) fn matches(&self, channel: &[u8]) -> bool {
+        self.alternatives().any(|alternative| matches_levels(alternative, channel))
+            && (channel.is_ascii() || str::from_utf8(channel).is_ok())
+    }
+
+    /// The brace-free patterns that this one stands for: at least one.
+    pub(super) fn alternatives(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = Some(self.bytes.get(self.text_len + 1..).unwrap_or(&self.bytes));
+        std::iter::from_fn(move || {
+            let all = rest?;
+            let end = memchr::memchr(SEPARATOR, all).unwrap_or(all.len());
+            rest = all.get(end + 1..);
+            Some(&all[..end])
+        })
+    }
+}
+
+/// The bytes that every matching channel starts with. A malformed pattern has none.
+#[cfg(any(test, feature = "redis"))]
+pub(crate) fn literal_prefix(text: &[u8]) -> Vec<u8> {
+    use super::token::{Token, Tokens};
+
+    let Ok(pattern) = PathPattern::new(text) else {
+        return Vec::new();
+    };
+    let prefixes = pattern.alternatives().map(|alternative| {
+        // A last `**` may span no level, and then the slash before it is absent too.
+        Tokens(alternative.strip_suffix(b"/**").unwrap_or(alternative))
+            .map_while(|token| match token {
+                Token::Byte(byte) => Some(byte),
+                _ => None,
+            })
+            .collect::<Vec<u8>>()
+    });
+    let common = prefixes.reduce(|mut common, prefix| {
+        common.truncate(common.iter().zip(&prefix).take_while(|(a, b)| a == b).count());
+        common
+    });
+    common.unwrap_or_default()
+}
+
+fn levels(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
+    path.split(|&byte| byte == b'/')
+}
+
+/// The levels before the first `**` and after the last have one place each. The stretches between
+/// take their leftmost place, so only the latest `**` is ever retried.
+fn matches_levels(pattern: &[u8], channel: &[u8]) -> bool {
+    let (mut wanted, mut given) = (levels(pattern), levels(channel));
+    let fits = |pattern, given: Option<&[u8]>| given.is_some_and(|it| level::matches(pattern, it));
+    loop {
+        match wanted.next() {
+            None => return given.next().is_none(),
+            Some(GLOBSTAR) => break,
+            Some(level) if fits(level, given.next()) => {}
+            Some(_) => return false,
+        }
+    }
+    loop {
+        match wanted.next_back() {
+            None => return true,
+            Some(GLOBSTAR) => break,
+            Some(level) if fits(level, given.next_back()) => {}
+            Some(_) => return false,
+        }
+    }
+    let mut retry = (wanted.clone(), given.clone());
+    while let Some(level) = wanted.next() {
+        if level == GLOBSTAR {
+            retry = (wanted.clone(), given.clone());
+            continue;
+        }
+        let Some(next) = given.next() else {
+            return false;
+        };
+        if !level::matches(level, next) {
+            retry.1.next();
+            (wanted, given) = retry.clone();
+        }
+    }
+    true
+}

@@ -1,0 +1,87 @@
+//! The syntax of a Redis pattern. Every byte string is a valid one.
+
+/// One element of a pattern. All but `Star` match exactly one byte.
+#[derive(Clone, Copy)]
+pub(super) enum Token<'a> {
+    Star,
+    Any,
+    Byte(u8),
+    Class(Class<'a>),
+}
+
+impl Token<'_> {
+    #[inline]
+    pub(super) fn accepts(self, byte: u8) -> bool {
+        match self {
+            Token::Star | Token::Any => true,
+            Token::Byte(expected) => byte == expected,
+            Token::Class(class) => class.ranges().any(|(low, high)| low <= byte && byte <= high) != class.negated,
+        }
+    }
+}
+
+/// A bracketed set of bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Class<'a> {
+    pub(super) negated: bool,
+    /// The text between the brackets, less the `^`.
+    pub(super) members: &'a [u8],
+}
+
+impl<'a> Class<'a> {
+    /// Reads the class that follows a `[`, and returns what comes after it.
+    /// One that is never closed runs to the end of the pattern.
+    fn parse(text: &'a [u8]) -> (Self, &'a [u8]) {
+        let negated = text.first() == Some(&b'^');
+        let text = &text[usize::from(negated)..];
+        let mut rest = text;
+        while next_range(&mut rest).is_some() {}
+        let members = &text[..text.len() - rest.len()];
+        (Class { negated, members }, rest.get(1..).unwrap_or_default())
+    }
+
+    /// The members, as inclusive ranges.
+    pub(super) fn ranges(self) -> impl Iterator<Item = (u8, u8)> {
+        let mut rest = self.members;
+        std::iter::from_fn(move || next_range(&mut rest))
+    }
+}
+
+/// An escaped byte never starts a range, and any byte, even `]` or `\`, can end one.
+#[inline]
+fn next_range(text: &mut &[u8]) -> Option<(u8, u8)> {
+    let (range, rest) = match *text {
+        [] | [b']', ..] => return None,
+        [b'\\', byte, rest @ ..] => ((*byte, *byte), rest),
+        [from, b'-', to, rest @ ..] => ((*from.min(to), *from.max(to)), rest),
+        [byte, rest @ ..] => ((*byte, *byte), rest),
+    };
+    *text = rest;
+    Some(range)
+}
+
+/// The tokens of the pattern text that has not been read yet.
+#[derive(Clone, Copy)]
+pub(super) struct Tokens<'a>(pub(super) &'a [u8]);
+
+impl<'a> Iterator for Tokens<'a> {
+    type Item = Token<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Token<'a>> {
+        let (&first, mut rest) = self.0.split_first()?;
+        let token = match first {
+            b'*' => Token::Star,
+            b'?' => Token::Any,
+            b'[' => {
+                let (class, after) = Class::parse(rest);
+                rest = after;
+                Token::Class(class)
+            }
+            b'\\' => Token::Byte(*rest.split_off_first().unwrap_or(&first)),
+            _ => Token::Byte(first),
+        };
+        self.0 = rest;
+        Some(token)
+    }
+}
