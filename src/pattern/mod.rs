@@ -2,12 +2,17 @@
 
 mod expand;
 pub(crate) mod glob;
+mod index;
 mod level;
+mod node;
 pub(crate) mod path;
+mod piece;
+mod search;
 #[cfg(test)]
 mod tests;
 mod token;
 
+pub(crate) use index::{Index, Indexed, Scratch};
 pub(crate) use path::PathPattern;
 
 /// A pattern of either kind.

@@ -1,4 +1,5 @@
 mod glob;
+mod index;
 mod path;
 
 /// Joins up to `most` random picks from `parts`.

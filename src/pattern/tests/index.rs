@@ -1,0 +1,237 @@
+use std::collections::BTreeSet;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use super::random_text;
+use crate::pattern::{Index, Indexed, PathPattern, Pattern, Scratch};
+use crate::reclaim::Reclaimer;
+use crate::sync::Thread;
+
+struct Item {
+    id: usize,
+    text: String,
+    path: Option<PathPattern>,
+    reads: AtomicUsize,
+}
+
+impl Indexed for Item {
+    fn pattern(&self) -> Pattern<'_> {
+        self.reads.fetch_add(1, Relaxed);
+        self.path.as_ref().map_or(Pattern::Glob(self.text.as_bytes()), Pattern::Path)
+    }
+}
+
+/// An index over a fixed pool of items. Those that start with `path:` are path patterns.
+struct Fixture {
+    index: Index<Item>,
+    reclaimer: Reclaimer,
+    items: Vec<Item>,
+}
+
+impl Fixture {
+    fn new(texts: impl IntoIterator<Item = String>) -> Self {
+        let item = |(id, text): (usize, String)| {
+            let path = text.strip_prefix("path:").map(|text| PathPattern::new(text.as_bytes()).unwrap());
+            Item { id, text, path, reads: AtomicUsize::new(0) }
+        };
+        Fixture {
+            index: Index::new(),
+            reclaimer: Reclaimer::new(),
+            items: texts.into_iter().enumerate().map(item).collect(),
+        }
+    }
+
+    fn full(texts: impl IntoIterator<Item = String>) -> Self {
+        let fixture = Fixture::new(texts);
+        (0..fixture.items.len()).for_each(|id| fixture.insert(id));
+        fixture
+    }
+
+    fn insert(&self, id: usize) {
+        // SAFETY: each test has one writer, and the items outlive the index.
+        unsafe { self.index.insert(NonNull::from(&self.items[id]), &self.reclaimer) }
+    }
+
+    fn remove(&self, id: usize) {
+        // SAFETY: as for `insert`.
+        unsafe { self.index.remove(NonNull::from(&self.items[id]), &self.reclaimer) }
+    }
+
+    fn toggle(&self, id: usize, present: &mut BTreeSet<usize>) {
+        if present.remove(&id) {
+            self.remove(id);
+        } else {
+            present.insert(id);
+            self.insert(id);
+        }
+    }
+
+    fn find(&self, channel: &str) -> Vec<usize> {
+        let thread = Thread::current();
+        let pin = self.reclaimer.pin(&thread);
+        let mut ids = Vec::new();
+        self.index.find(channel.as_bytes(), &pin, &mut Scratch::default(), |item| ids.push(item.id));
+        ids.sort_unstable();
+        ids
+    }
+
+    fn scan(&self, ids: impl IntoIterator<Item = usize>, channel: &str) -> Vec<usize> {
+        ids.into_iter().filter(|&id| self.items[id].pattern().matches(channel.as_bytes())).collect()
+    }
+
+    /// How many patterns were looked at since the last call.
+    fn reads(&self) -> usize {
+        self.items.iter().map(|item| item.reads.swap(0, Relaxed)).sum()
+    }
+
+    /// With 16 bytes a node for the allocator.
+    fn heap_bytes(&mut self) -> usize {
+        self.index.nodes().iter().map(|node| node.bytes() + 16).sum()
+    }
+}
+
+const LITERALS: [&str; 8] = ["a", "b", "/", "/", "ab", "\0", "é", "aaaaaaab"];
+
+fn random_pattern(rng: &mut fastrand::Rng) -> String {
+    if rng.bool() {
+        random_text(rng, &[&LITERALS[..], &["*", "*", "*", "*", "?", "[ab]", "\\a", "["]].concat(), 6)
+    } else {
+        let wildcards = ["*", "*", "?", "[!a]", "**/", "/**", "/**/", "{a,b}", "{,a/,*}", "{a,a}"];
+        format!("path:{}", random_text(rng, &[&LITERALS[..], &wildcards].concat(), 5))
+    }
+}
+
+#[test]
+fn the_index_finds_what_a_scan_finds_under_adds_and_removes() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    let mut matches = 0;
+    for pool in [1, 2, 3, 10, 10, 30, 30, 100, 600] {
+        let mut fixture = Fixture::new((0..pool).map(|_| random_pattern(&mut rng)));
+        let mut present = BTreeSet::new();
+        for step in 0..1500 {
+            fixture.toggle(rng.usize(..pool), &mut present);
+            assert_eq!(fixture.index.is_empty(), present.is_empty());
+            let channel = random_text(&mut rng, &LITERALS, if step % 10 == 0 { 80 } else { 6 });
+            let expected = fixture.scan(present.iter().copied(), &channel);
+            assert_eq!(fixture.find(&channel), expected, "{channel:?}");
+            matches += expected.len();
+        }
+        present.into_iter().for_each(|id| fixture.remove(id));
+        assert_eq!(fixture.heap_bytes(), 0);
+    }
+    assert!(matches > 10_000, "{matches}");
+}
+
+#[test]
+fn a_literal_is_found_at_every_offset_of_a_long_channel() {
+    let literals = (1..=20).map(|len| &"0123456789ABCDEFGHIJ"[..len]);
+    let fixture = Fixture::full(literals.map(|literal| format!("*{literal}*")));
+    for offset in 0..200 {
+        assert_eq!(fixture.find(&format!("{}0123456789ABCDEFGHIJ", "-".repeat(offset))).len(), 20, "{offset}");
+    }
+}
+
+#[test]
+fn a_channel_is_tried_against_few_of_many_patterns() {
+    let shapes = [
+        ("sensor.N.*", "sensor.N.x"),
+        ("*.N.temp", "x.N.temp"),
+        ("*.N.*", "x.N.y"),
+        ("site.*.N.*.temp", "site.x.N.y.temp"),
+        ("*.shared.*.N.*", "x.shared.y.N.z"),
+        ("*a.long.part.that.all.have.N.and.more*", "xa.long.part.that.all.have.N.and.more"),
+        ("a.R.*.C.b", "a.R.x.C.b"),
+        ("path:sensor/N/*", "sensor/N/x"),
+        ("path:**/N/temp", "x/N/temp"),
+        ("path:**/N/**", "N/y"),
+        ("path:{aN,bN}/*.{png,jpg}", "bN/x.jpg"),
+    ];
+    for (pattern, channel) in shapes {
+        let fill = |text: &str, n: usize| {
+            text.replace('N', &n.to_string()).replace('R', &(n / 50).to_string()).replace('C', &(n % 50).to_string())
+        };
+        let fixture = Fixture::full((0..2500).map(|n| fill(pattern, n)));
+        for n in [0, 17, 1234, 2499] {
+            fixture.reads();
+            assert_eq!(fixture.find(&fill(channel, n)), [n], "{pattern}");
+            assert!(fixture.reads() <= 2, "{pattern}");
+        }
+    }
+}
+
+#[test]
+fn patterns_with_the_same_literals_or_none_come_and_go_without_being_reread() {
+    for literal in ["", "same."] {
+        let fixture = Fixture::full((0..5000).map(|n| format!("{literal}[x{n}]")));
+        assert!(fixture.reads() < 3 * 5000);
+        assert_eq!(fixture.find(&format!("{literal}x")).len(), 5000);
+        fixture.reads();
+        (1..5000).for_each(|id| fixture.remove(id));
+        assert!(fixture.reads() < 5000);
+        assert_eq!(fixture.find(&format!("{literal}x")), [0]);
+    }
+}
+
+#[test]
+fn memory_is_given_back_as_patterns_leave() {
+    let mut fixture = Fixture::full((0..10_000).map(|n| format!("*.{n}.*")));
+    assert!(fixture.heap_bytes() <= 40 * 10_000);
+    (100..10_000).for_each(|id| fixture.remove(id));
+    assert!(fixture.heap_bytes() <= 60 * 100);
+}
+
+#[test]
+fn the_deepest_patterns_need_no_deep_stack() {
+    let work = || {
+        let fixture = Fixture::full(["b", "c"].map(|last| format!("{}{last}*", "*a".repeat(2047))));
+        assert_eq!(fixture.find(&format!("{}c", "a".repeat(2100))), [1]);
+    };
+    std::thread::Builder::new().stack_size(64 << 10).spawn(work).unwrap().join().unwrap();
+}
+
+#[test]
+fn a_channel_that_repeats_a_literal_finds_each_pattern_once() {
+    let fixture = Fixture::full(["*a*", "*aa*", "*a*a*", "*a*b*", "path:{*a*,*aa*,**}"].map(String::from));
+    assert_eq!(fixture.find(&"a".repeat(65_536)), [0, 1, 2, 4]);
+}
+
+#[test]
+fn readers_find_every_lasting_pattern_once_while_others_come_and_go() {
+    const LASTING: usize = 40;
+    const POOL: usize = 400;
+    let mut rng = fastrand::Rng::with_seed(5);
+    let fixture = Fixture::new((0..POOL).map(|_| random_pattern(&mut rng)));
+    (0..LASTING).for_each(|id| fixture.insert(id));
+    let channels: Vec<_> = (0..200).map(|_| random_text(&mut rng, &LITERALS, 6)).collect();
+    let possible: Vec<_> = channels.iter().map(|channel| fixture.scan(0..POOL, channel)).collect();
+    let done = AtomicBool::new(false);
+    let read = || {
+        loop {
+            for (channel, possible) in channels.iter().zip(&possible) {
+                let found = fixture.find(channel);
+                let expected: Vec<_> =
+                    possible.iter().copied().filter(|id| *id < LASTING || found.contains(id)).collect();
+                assert_eq!(found, expected, "{channel:?}");
+            }
+            if done.load(Relaxed) {
+                break;
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(read);
+        scope.spawn(read);
+        let writer = scope.spawn(|| {
+            let mut passing: Vec<_> = (LASTING..POOL).collect();
+            for _ in 0..40 {
+                passing.iter().for_each(|&id| fixture.insert(id));
+                rng.shuffle(&mut passing);
+                passing.iter().for_each(|&id| fixture.remove(id));
+            }
+        });
+        let outcome = writer.join();
+        done.store(true, Relaxed);
+        outcome.unwrap();
+    });
+}
