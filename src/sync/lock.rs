@@ -1,0 +1,42 @@
+//! The one kind of lock in the core.
+
+use std::ops::{Deref, DerefMut};
+
+use super::fork::Section;
+
+/// A mutex that is never held across a `fork`. Its holder must not wait for anything but
+/// another `Lock`, nor run or drop user code.
+#[derive(Default)]
+pub(crate) struct Lock<T>(parking_lot::Mutex<T>);
+
+pub(crate) struct Locked<'a, T> {
+    // Fields drop in order: unlock, then let `fork` go on.
+    guard: parking_lot::MutexGuard<'a, T>,
+    _section: Section,
+}
+
+impl<T> Lock<T> {
+    pub const fn new(value: T) -> Self {
+        Self(parking_lot::Mutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Locked<'_, T> {
+        let _section = Section::enter();
+        Locked { guard: self.0.lock(), _section }
+    }
+}
+
+impl<T> Deref for Locked<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}

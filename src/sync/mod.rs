@@ -1,0 +1,23 @@
+//! Locks, waits and thread identities that survive `fork` and thread exit.
+
+pub(crate) mod fork;
+mod lock;
+mod parker;
+mod thread;
+
+pub(crate) use lock::{Lock, Locked};
+pub(crate) use parker::{Deadline, Parker, Sleepers};
+pub(crate) use thread::{Thread, ThreadId};
+
+/// Keeps a value on cache lines of its own.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct Apart<T>(pub T);
+
+impl<T> std::ops::Deref for Apart<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
