@@ -1,12 +1,12 @@
 //! Finds the patterns that match a channel without trying them all.
 //!
-//! Each pattern is a sequence of keys, made from short pieces of its literal text, and lives in a
-//! trie at the first key that no other pattern shares. A reader follows the keys that a channel
-//! contains, and the matcher has the last word on each pattern that it reaches.
+//! Each alternative of a pattern has a route: keys made from short pieces of its literal text. The
+//! item sits in a trie at the first key that no other item shares. A reader follows the keys that a
+//! channel contains, and the matcher has the last word on each pattern that it reaches.
 //!
 //! Invariant: one writer at a time, and any number of pinned readers. Every node has at least two
-//! leaves below it. Each change takes effect through one store, which leaves every other leaf
-//! reachable by the same keys, and nodes are retired only once unlinked.
+//! items below it between changes. Each store leaves every other item reachable by the same
+//! keys, and nodes are retired only once unlinked.
 
 use std::marker::PhantomData;
 use std::ptr::NonNull;
@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use foldhash::quality::RandomState;
 
 use super::Pattern;
-use super::node::{Child, Leaf, Node, Slot};
+use super::node::{Child, Node, Slot};
 use super::piece::{Key, glob_keys, path_keys};
 use super::search::{Search, Trail};
 use crate::reclaim::{Pin, Reclaimer};
@@ -100,7 +100,11 @@ impl<T: Indexed> Index<T> {
     /// it is removed and the readers pinned by then have left. Readers pin with this `reclaimer`.
     pub(crate) unsafe fn insert(&self, item: NonNull<T>, reclaimer: &Reclaimer) {
         // SAFETY: by the caller.
-        unsafe { self.each_route(item, |root, route| self.link(root, &route, reclaimer)) };
+        let (root, routes) = unsafe { self.routes(item.cast()) };
+        for route in &routes {
+            // SAFETY: by the caller.
+            unsafe { self.link(root, route, reclaimer) };
+        }
         self.len.store(self.len.load(Relaxed) + 1, Release);
     }
 
@@ -108,49 +112,45 @@ impl<T: Indexed> Index<T> {
     /// As for [`insert`](Self::insert), but `item` is in the index.
     pub(crate) unsafe fn remove(&self, item: NonNull<T>, reclaimer: &Reclaimer) {
         // SAFETY: by the caller.
-        unsafe { self.each_route(item, |root, route| unlink(root, &route, reclaimer)) };
+        let (root, routes) = unsafe { self.routes(item.cast()) };
+        for route in &routes {
+            // SAFETY: by the caller.
+            unsafe { unlink(root, route, reclaimer) };
+        }
         self.len.store(self.len.load(Relaxed) - 1, Release);
     }
 
+    /// The root that an item belongs under, and its routes from there.
+    ///
     /// # Safety
-    /// `item` is alive.
-    unsafe fn each_route(&self, item: NonNull<T>, mut visit: impl FnMut(&Slot, Route<'_>)) {
-        let route =
-            |alternative, keys| Route { leaf: Leaf { item: item.cast(), alternative }, keys, hasher: &self.hasher };
+    /// `item` points to a live `T`.
+    unsafe fn routes(&self, item: NonNull<()>) -> (&Slot, Vec<Route<'_>>) {
+        let hasher = &self.hasher;
+        let route = |keys| Route { item, keys, hasher };
         // SAFETY: by the caller.
-        match unsafe { item.as_ref() }.pattern() {
-            Pattern::Glob(text) => visit(&self.globs, route(0, glob_keys(&self.hasher, text))),
+        match unsafe { item.cast::<T>().as_ref() }.pattern() {
+            Pattern::Glob(text) => (&self.globs, vec![route(glob_keys(hasher, text))]),
             Pattern::Path(path) => {
-                for (number, text) in (0..=u8::MAX).zip(path.alternatives()) {
-                    visit(&self.paths, route(number, path_keys(&self.hasher, text)));
-                }
+                (&self.paths, path.alternatives().map(|text| route(path_keys(hasher, text))).collect())
             }
         }
     }
 
     /// # Safety
-    /// `leaf` is in the index.
-    unsafe fn route_of(&self, leaf: Leaf) -> Route<'_> {
-        // SAFETY: items in the index are alive.
-        let keys = match unsafe { leaf.item.cast::<T>().as_ref() }.pattern() {
-            Pattern::Glob(text) => glob_keys(&self.hasher, text),
-            Pattern::Path(path) => {
-                path_keys(&self.hasher, path.alternatives().nth(leaf.alternative.into()).unwrap_or_default())
-            }
-        };
-        Route { leaf, keys, hasher: &self.hasher }
-    }
-
-    /// # Safety
     /// The caller is the only writer.
     unsafe fn link(&self, root: &Slot, route: &Route<'_>, reclaimer: &Reclaimer) {
-        let leaf = Child::Leaf(route.leaf);
+        let leaf = Child::Leaf(route.item);
         let mut slot = root;
         for depth in 0.. {
             let node = match slot.child() {
                 None => return slot.set(leaf),
-                // SAFETY: the other leaf is in the index.
-                Some(Child::Leaf(other)) => return slot.set(fork(route, &unsafe { self.route_of(other) }, depth)),
+                Some(Child::Leaf(item)) if item == route.item => return,
+                Some(Child::Leaf(item)) => {
+                    // SAFETY: items in the index are alive.
+                    let (_, mut others) = unsafe { self.routes(item) };
+                    others.retain(|other| (0..depth).all(|above| other.key(above) == route.key(above)));
+                    return slot.set(fork(route, others, depth));
+                }
                 Some(Child::Node(node)) => node,
             };
             let key = route.key(depth);
@@ -169,66 +169,72 @@ impl<T: Indexed> Index<T> {
     }
 }
 
-/// The way from a root to a leaf.
+/// The way from a root to an item, for one alternative of its pattern.
 struct Route<'a> {
-    leaf: Leaf,
+    item: NonNull<()>,
     keys: Vec<Key>,
     hasher: &'a RandomState,
 }
 
 impl Route<'_> {
-    /// A route never ends, and no two are the same all the way.
+    /// A route never ends, and those of two items always part.
     fn key(&self, depth: usize) -> Key {
-        self.keys.get(depth).copied().unwrap_or_else(|| Key::identity(self.hasher, (self.leaf, depth)))
+        self.keys.get(depth).copied().unwrap_or_else(|| Key::identity(self.hasher, (self.item, depth)))
     }
 }
 
-/// Builds the branch that holds two leaves whose routes agree before `depth`.
-fn fork<'n>(one: &Route<'_>, other: &Route<'_>, depth: usize) -> Child<'n> {
-    assert!(one.leaf != other.leaf, "an item is indexed only once");
-    let mut parting = depth;
-    while one.key(parting) == other.key(parting) {
-        parting += 1;
+/// Builds the branch that holds `route` and another item's routes, which all agree before `depth`.
+fn fork<'n>(route: &Route<'_>, mut others: Vec<Route<'_>>, depth: usize) -> Child<'n> {
+    // From the top down: each node, with room left for the route's own key.
+    let mut chain = Vec::new();
+    while let Some(other) = others.first().map(|other| other.item) {
+        let depth = depth + chain.len();
+        let key = route.key(depth);
+        let mut parting: Vec<_> =
+            others.extract_if(.., |other| other.key(depth) != key).map(|other| other.key(depth)).collect();
+        parting.sort_unstable();
+        parting.dedup();
+        let node = Node::new(parting.len() + 1);
+        parting.into_iter().for_each(|key| node.add(key, Child::Leaf(other)));
+        chain.push((node, key));
     }
-    let fork = Node::new(2);
-    fork.add(one.key(parting), Child::Leaf(one.leaf));
-    fork.add(other.key(parting), Child::Leaf(other.leaf));
-    (depth..parting).rfold(Child::Node(fork), |below, depth| {
-        let node = Node::new(1);
-        node.add(one.key(depth), below);
+    chain.into_iter().rfold(Child::Leaf(route.item), |below, (node, key)| {
+        node.add(key, below);
         Child::Node(node)
     })
 }
 
+/// Removes the leaf on `route`, unless it went with another of the item's routes.
+///
 /// # Safety
 /// The caller is the only writer.
 unsafe fn unlink(root: &Slot, route: &Route<'_>, reclaimer: &Reclaimer) {
     // The nodes above the leaf, each with the slot that holds it.
     let mut above = Vec::new();
     let mut slot = root;
-    while let Some(Child::Node(node)) = slot.child() {
-        let next = node.get(route.key(above.len())).expect("an item is removed only after it was added");
-        above.push((slot, node));
-        slot = next;
+    loop {
+        match slot.child() {
+            Some(Child::Leaf(item)) if item == route.item => break,
+            Some(Child::Node(node)) => {
+                let Some(next) = node.get(route.key(above.len())) else { return };
+                above.push((slot, node));
+                slot = next;
+            }
+            _ => return,
+        }
     }
-    let Some(&(holder, parent)) = above.last() else {
+    let Some((_, parent)) = above.last() else {
         return root.clear();
     };
     parent.remove(route.key(above.len() - 1));
-    if parent.len() == 1
-        && let Some((_, survivor @ Child::Leaf(_))) = parent.entries().next()
-    {
-        // The survivor moves up past every node that leads only to it.
-        let needless = &above[above.iter().rposition(|(_, node)| node.len() > 1).map_or(0, |at| at + 1)..];
-        needless[0].0.set(survivor);
-        for (_, node) in needless {
-            // SAFETY: the survivor has just taken the place of the topmost.
-            unsafe { node.retire(reclaimer) };
+    for (holder, node) in above.into_iter().rev() {
+        match node.only_item() {
+            Some(item) => holder.set(Child::Leaf(item)),
+            None if node.is_sparse() => holder.set(Child::Node(node.copy(node.len()))),
+            None => return,
         }
-    } else if parent.is_sparse() {
-        holder.set(Child::Node(parent.copy(parent.len())));
-        // SAFETY: its copy has just taken its place.
-        unsafe { parent.retire(reclaimer) };
+        // SAFETY: something else has just taken its place.
+        unsafe { node.retire(reclaimer) };
     }
 }
 

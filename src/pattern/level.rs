@@ -1,7 +1,7 @@
 //! Matches one level of a path pattern, in the form that [`expand`](super::expand) writes.
 
 use super::glob;
-use super::token::{Token, Tokens};
+use super::token::{Token, Tokens, is_special};
 
 /// The most steps, pattern length times level length, that `glob-match` is left to backtrack through.
 const BACKTRACKING_LIMIT: usize = 1 << 14;
@@ -11,7 +11,7 @@ const BACKTRACKING_LIMIT: usize = 1 << 14;
 pub(super) fn matches(pattern: &[u8], level: &[u8]) -> bool {
     if pattern == b"*" {
         true
-    } else if pattern.iter().any(|byte| matches!(byte, b'*' | b'?' | b'[' | b'\\')) {
+    } else if pattern.iter().any(|&byte| is_special(byte)) {
         matches_wildcards(pattern, level)
     } else {
         pattern == level
@@ -19,6 +19,11 @@ pub(super) fn matches(pattern: &[u8], level: &[u8]) -> bool {
 }
 
 fn matches_wildcards(pattern: &[u8], level: &[u8]) -> bool {
+    // `*.png` needs no search if the level ends otherwise.
+    let plain_end = pattern.iter().rev().take_while(|&&byte| !is_special(byte) && byte != b']').count();
+    if !level.ends_with(&pattern[pattern.len() - plain_end..]) {
+        return false;
+    }
     let (Ok(pattern_text), Ok(level_text)) = (str::from_utf8(pattern), str::from_utf8(level)) else {
         return false;
     };

@@ -19,16 +19,10 @@ use crate::reclaim::Reclaimer;
 const GROUP: usize = 7;
 const OVERFLOW_SHIFT: usize = 8 * GROUP;
 
-/// One alternative of one item's pattern.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Leaf {
-    pub(super) item: NonNull<()>,
-    pub(super) alternative: u8,
-}
-
 #[derive(Clone, Copy)]
 pub(super) enum Child<'a> {
-    Leaf(Leaf),
+    /// An item, for all the alternatives of its pattern that lead here.
+    Leaf(NonNull<()>),
     Node(Node<'a>),
 }
 
@@ -46,14 +40,13 @@ impl<'a> Child<'a> {
 pub(super) struct Slot {
     /// An item, or a node with the lowest bit set.
     child: AtomicPtr<()>,
-    /// The key, with a leaf's alternative in its lowest byte. Only the writer relies on that byte.
-    label: AtomicU64,
+    key: AtomicU64,
 }
 
 impl Slot {
     #[inline]
     fn key(&self) -> Key {
-        Key(self.label.load(Relaxed) & !0xFF)
+        Key(self.key.load(Relaxed))
     }
 
     /// The child, which stays valid while the caller is pinned or is the writer.
@@ -62,18 +55,17 @@ impl Slot {
         let pointer = self.child.load(SeqCst);
         let target = NonNull::new(pointer.map_addr(|address| address & !1))?;
         Some(if pointer.addr() & 1 == 0 {
-            Child::Leaf(Leaf { item: target, alternative: self.label.load(Relaxed) as u8 })
+            Child::Leaf(target)
         } else {
             Child::Node(Node { header: target.cast(), borrow: PhantomData })
         })
     }
 
     pub(super) fn set(&self, child: Child<'_>) {
-        let (pointer, alternative) = match child {
-            Child::Leaf(leaf) => (leaf.item.as_ptr(), leaf.alternative),
-            Child::Node(node) => (node.header.as_ptr().map_addr(|address| address | 1).cast(), 0),
+        let pointer = match child {
+            Child::Leaf(item) => item.as_ptr(),
+            Child::Node(node) => node.header.as_ptr().map_addr(|address| address | 1).cast(),
         };
-        self.label.store(self.key().0 | u64::from(alternative), Relaxed);
         self.child.store(pointer, Release);
     }
 
@@ -112,9 +104,8 @@ impl ByteFilter {
 /// only grow; a copy starts them afresh.
 #[repr(C, align(8))]
 struct Header {
-    /// The first and the last bytes of the pieces that may lie anywhere.
     firsts: AtomicU64,
-    lasts: AtomicU64,
+    fars: AtomicU64,
     shapes: AtomicU32,
     capacity: u32,
     len: AtomicU32,
@@ -190,6 +181,16 @@ impl<'a> Node<'a> {
         layout(self.header().capacity as usize).size()
     }
 
+    /// The item that every entry leads straight to, if there is such a one.
+    pub(super) fn only_item(self) -> Option<NonNull<()>> {
+        let mut items = self.entries().map(|(_, child)| match child {
+            Child::Leaf(item) => Some(item),
+            Child::Node(_) => None,
+        });
+        let first = items.next()??;
+        items.all(|item| item == Some(first)).then_some(first)
+    }
+
     pub(super) fn is_full(self) -> bool {
         self.header().room.load(Relaxed) == 0
     }
@@ -203,10 +204,11 @@ impl<'a> Node<'a> {
         Shapes(self.header().shapes.load(Relaxed))
     }
 
-    /// What the pieces that may lie anywhere start with, and what they end with.
+    /// The first bytes of the floating pieces, and the far ends of all pieces: the first byte of one
+    /// at the back, and the last byte of any other.
     #[inline]
     pub(super) fn filters(self) -> (ByteFilter, ByteFilter) {
-        (ByteFilter(self.header().firsts.load(Relaxed)), ByteFilter(self.header().lasts.load(Relaxed)))
+        (ByteFilter(self.header().firsts.load(Relaxed)), ByteFilter(self.header().fars.load(Relaxed)))
     }
 
     #[inline(always)]
@@ -221,7 +223,7 @@ impl<'a> Node<'a> {
         for _ in 0..controls.len() {
             let control = controls[group].load(SeqCst);
             for place in places_of(control, key.tag()) {
-                if slots[group * GROUP + place].key() == key {
+                if slots[group * GROUP + place].key().names_same_edge(key) {
                     return Some(group * GROUP + place);
                 }
             }
@@ -248,11 +250,12 @@ impl<'a> Node<'a> {
         header.len.store(header.len.load(Relaxed) + 1, Relaxed);
         header.room.store(header.room.load(Relaxed) - 1, Relaxed);
         header.shapes.store(self.shapes().0 | key.shape().0, Relaxed);
-        if key.shape().has(Place::Anywhere) {
-            let (first, last) = key.first_and_last();
-            let (firsts, lasts) = self.filters();
+        let (first, last) = key.first_and_last();
+        let (firsts, fars) = self.filters();
+        let far = if key.shape().has(Place::Back) { first } else { last };
+        header.fars.store(fars.0 | ByteFilter::bit(far), Relaxed);
+        if key.is_floating() {
             header.firsts.store(firsts.0 | ByteFilter::bit(first), Relaxed);
-            header.lasts.store(lasts.0 | ByteFilter::bit(last), Relaxed);
         }
         let (controls, slots) = self.table();
         let mut group = key.home(controls.len());
@@ -260,7 +263,7 @@ impl<'a> Node<'a> {
             let control = controls[group].load(Relaxed);
             if let Some(place) = places_of(control, 0).next() {
                 let slot = &slots[group * GROUP + place];
-                slot.label.store(key.0, Relaxed);
+                slot.key.store(key.0, Relaxed);
                 slot.set(child);
                 return controls[group].store(control | u64::from(key.tag()) << (8 * place), Release);
             }

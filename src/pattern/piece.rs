@@ -56,11 +56,11 @@ pub(super) fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
 }
 
 /// Names one edge of the trie. From the top: 35 bits of hash, a piece's last and first byte, the
-/// shape in 5 bits, and a zero byte.
+/// shape in 5 bits, and a byte of flags.
 ///
 /// Two pieces of one shape may share a key. Their patterns then share a branch, and the matcher
 /// tells them apart.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key(pub(super) u64);
 
 impl Key {
@@ -78,6 +78,21 @@ impl Key {
     /// Follows `END`, as often as it takes to part patterns whose pieces are all alike.
     pub(super) fn identity(hasher: &RandomState, identity: impl std::hash::Hash) -> Key {
         Key(hasher.hash_one(identity) & !0 << 13 | u64::from(Shapes::IDENTITY) << 8)
+    }
+
+    /// Marks a piece of a literal that is neither a prefix nor a suffix.
+    fn floating(self) -> Key {
+        Key(self.0 | 1)
+    }
+
+    pub(super) fn is_floating(self) -> bool {
+        self.0 & 1 != 0
+    }
+
+    /// Compares without the flags, which a reader does not know.
+    #[inline]
+    pub(super) fn names_same_edge(self, other: Key) -> bool {
+        self.0 ^ other.0 <= 0xFF
     }
 
     pub(super) fn shape(self) -> Shapes {
@@ -117,25 +132,56 @@ pub(super) fn path_keys(hasher: &RandomState, alternative: &[u8]) -> Vec<Key> {
 
 /// A literal that is just `uninformative` gets no key.
 fn keys(hasher: &RandomState, pattern: &[u8], uninformative: &[u8]) -> Vec<Key> {
-    let bytes: Vec<Option<u8>> = Tokens(pattern)
-        .map(|token| match token {
-            Token::Byte(byte) => Some(byte),
-            _ => None,
-        })
-        .collect();
-    let mut literals = bytes
-        .split(Option::is_none)
-        .map(|literal| if literal.iter().flatten().eq(uninformative) { &[] } else { literal });
-    let key = |place: Place, piece: &[Option<u8>]| {
-        let bytes = piece.iter().flatten().rfold(0, |word, &byte| word << 8 | u64::from(byte));
-        Key::piece(hasher, place, bytes, piece.len())
-    };
-    let prefix = literals.next().unwrap_or_default().chunks(PIECE_LEN);
-    let suffix = literals.next_back().unwrap_or_default().rchunks(PIECE_LEN);
-    let between = literals.flat_map(|literal| literal.chunks(PIECE_LEN));
-    (prefix.map(|piece| key(Place::Front, piece)))
-        .chain(suffix.map(|piece| key(Place::Back, piece)))
-        .chain(between.map(|piece| key(Place::Anywhere, piece)))
-        .chain([Key::END])
-        .collect()
+    let mut tokens = Tokens(pattern);
+    let mut literal = Vec::with_capacity(pattern.len());
+    let mut keys = Vec::with_capacity(pattern.len() / 4 + 2);
+    let mut between = Vec::new();
+    let mut is_prefix = true;
+    loop {
+        let token = tokens.next();
+        if let Some(Token::Byte(byte)) = token {
+            literal.push(byte);
+            continue;
+        }
+        let mut rest = if literal == uninformative { &[] } else { &literal[..] };
+        let mut place = match (is_prefix, token) {
+            (true, _) => Place::Front,
+            (false, None) => Place::Back,
+            (false, Some(_)) => Place::Anywhere,
+        };
+        while !rest.is_empty() {
+            let piece = cut(&mut rest, place);
+            let bytes = piece.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+            let key = Key::piece(hasher, place, bytes, piece.len());
+            if is_prefix || token.is_none() {
+                keys.push(key);
+            } else {
+                between.push(key.floating());
+                place = Place::Front;
+            }
+        }
+        if token.is_none() {
+            keys.append(&mut between);
+            keys.push(Key::END);
+            return keys;
+        }
+        literal.clear();
+        is_prefix = false;
+    }
+}
+
+/// Takes the next piece off a literal. Where it can, the piece stops at punctuation: one that ended
+/// in the middle of `s.12345.` would send every `s.12345x` to that pattern.
+fn cut<'a>(literal: &mut &'a [u8], place: Place) -> &'a [u8] {
+    const SHORTEST: usize = 3;
+    let all = *literal;
+    if all.len() <= PIECE_LEN {
+        return std::mem::take(literal);
+    }
+    let from_back = matches!(place, Place::Back);
+    let edge = |len: usize| all[if from_back { all.len() - len } else { len - 1 }];
+    let len = (SHORTEST..=PIECE_LEN).rfind(|&len| edge(len).is_ascii_punctuation()).unwrap_or(PIECE_LEN);
+    let (piece, rest) = if from_back { (&all[all.len() - len..], &all[..all.len() - len]) } else { all.split_at(len) };
+    *literal = rest;
+    piece
 }

@@ -16,6 +16,8 @@ struct Visit {
     node: NonNull<()>,
     start: usize,
     end: usize,
+    /// The piece that led here may occur again, so what continues it need not lie at `start`.
+    repeated: bool,
 }
 
 /// The working memory of a walk. Its pointers mean nothing once the reader's pin has dropped.
@@ -45,8 +47,8 @@ impl Trail {
     #[inline]
     fn reach(&mut self, child: Option<Child<'_>>, start: usize, end: usize) {
         match child {
-            Some(Child::Leaf(leaf)) => self.candidates.push(leaf.item),
-            Some(Child::Node(node)) => self.visits.push(Visit { node: node.into_raw(), start, end }),
+            Some(Child::Leaf(item)) => self.candidates.push(item),
+            Some(Child::Node(node)) => self.visits.push(Visit { node: node.into_raw(), start, end, repeated: false }),
             None => {}
         }
     }
@@ -60,6 +62,8 @@ impl Trail {
             if kept == from || self.visits[kept - 1].node != self.visits[at].node {
                 self.visits[kept] = self.visits[at];
                 kept += 1;
+            } else {
+                self.visits[kept - 1].repeated = true;
             }
         }
         self.visits.truncate(kept);
@@ -85,7 +89,7 @@ impl Search<'_> {
     /// The caller is pinned, and has cleared the trail under that pin.
     pub(super) unsafe fn run(&self, root: &Slot, trail: &mut Trail) {
         trail.reach(root.child(), 0, self.channel.len());
-        while let Some(Visit { node, start, end }) = trail.visits.pop() {
+        while let Some(Visit { node, start, end, repeated }) = trail.visits.pop() {
             // SAFETY: the node was reached under the caller's pin.
             let node = unsafe { Node::from_raw(node) };
             let shapes = node.shapes();
@@ -96,25 +100,34 @@ impl Search<'_> {
             if shapes.has_end() {
                 trail.reach(node.get(Key::END).and_then(Slot::child), start, end);
             }
-            for len in shapes.lengths(Place::Front, end.saturating_sub(start)) {
-                trail.reach(self.follow(node, Place::Front, start, len), start + len, end);
+            let (_, fars) = node.filters();
+            if repeated && shapes.has(Place::Front) {
+                self.scan(node, Place::Front, start, end, trail);
+            } else {
+                for len in shapes.lengths(Place::Front, end.saturating_sub(start)) {
+                    if fars.admits(self.channel[start + len - 1]) {
+                        trail.reach(self.follow(node, Place::Front, start, len), start + len, end);
+                    }
+                }
             }
             for len in shapes.lengths(Place::Back, end) {
-                trail.reach(self.follow(node, Place::Back, end - len, len), start, end - len);
+                if fars.admits(self.channel[end - len]) {
+                    trail.reach(self.follow(node, Place::Back, end - len, len), start, end - len);
+                }
             }
             if shapes.has(Place::Anywhere) {
-                self.scan(node, start, end, trail);
+                self.scan(node, Place::Anywhere, start, end, trail);
             }
         }
     }
 
-    /// Follows the pieces that may lie anywhere, wherever their first and last bytes allow.
-    fn scan(&self, node: Node<'_>, start: usize, end: usize, trail: &mut Trail) {
+    /// Follows the floating pieces of one place, wherever their first and last bytes allow.
+    fn scan(&self, node: Node<'_>, place: Place, start: usize, end: usize, trail: &mut Trail) {
         // The starts that a block of 64 bytes answers for.
         const STRIDE: usize = 64 - PIECE_LEN;
-        let (firsts, lasts) = node.filters();
+        let (firsts, fars) = node.filters();
         let earlier = trail.visits.len();
-        let mut tidy_at = 2 * trail.len() + 1024;
+        let too_many = trail.len() + 2 * node.len() + 64;
         let limit = (end + self.overlap).min(self.channel.len());
         let mut from = start.saturating_sub(self.overlap);
         while from < limit {
@@ -122,20 +135,23 @@ impl Search<'_> {
             let (mut starts, mut ends) = (0u64, 0u64);
             for &byte in block.iter().rev() {
                 starts = starts << 1 | u64::from(firsts.admits(byte));
-                ends = ends << 1 | u64::from(lasts.admits(byte));
+                ends = ends << 1 | u64::from(fars.admits(byte));
             }
             starts &= (1 << STRIDE) - 1;
-            for len in node.shapes().lengths(Place::Anywhere, PIECE_LEN) {
+            for len in node.shapes().lengths(place, PIECE_LEN) {
                 for at in ones(starts & ends >> (len - 1)) {
-                    trail.reach(self.follow(node, Place::Anywhere, from + at, len), from + at + len, end);
+                    trail.reach(self.follow(node, place, from + at, len), from + at + len, end);
                 }
             }
             from += STRIDE;
-            // A long channel can reach the same few children over and over.
-            if trail.len() > tidy_at {
-                trail.merge_visits(earlier);
-                trail.candidates();
-                tidy_at = 2 * trail.len() + 1024;
+            // The channel keeps reaching the same children: taking them all is cheaper than reading on.
+            if trail.len() > too_many {
+                let open = |key: Key| key.is_floating() && key.shape().has(place);
+                for (_, child) in node.entries().filter(|&(key, _)| open(key)) {
+                    trail.reach(Some(child), from, end);
+                }
+                trail.visits[earlier..].iter_mut().for_each(|visit| visit.repeated = true);
+                break;
             }
         }
         if trail.visits.len() > earlier + 1 {

@@ -10,12 +10,12 @@ pub(super) enum Token<'a> {
 }
 
 impl Token<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn accepts(self, byte: u8) -> bool {
         match self {
             Token::Star | Token::Any => true,
             Token::Byte(expected) => byte == expected,
-            Token::Class(class) => class.ranges().any(|(low, high)| low <= byte && byte <= high) != class.negated,
+            Token::Class(class) => class.accepts(byte),
         }
     }
 }
@@ -31,6 +31,7 @@ pub(super) struct Class<'a> {
 impl<'a> Class<'a> {
     /// Reads the class that follows a `[`, and returns what comes after it.
     /// One that is never closed runs to the end of the pattern.
+    #[inline(never)]
     fn parse(text: &'a [u8]) -> (Self, &'a [u8]) {
         let negated = text.first() == Some(&b'^');
         let text = &text[usize::from(negated)..];
@@ -38,6 +39,11 @@ impl<'a> Class<'a> {
         while next_range(&mut rest).is_some() {}
         let members = &text[..text.len() - rest.len()];
         (Class { negated, members }, rest.get(1..).unwrap_or_default())
+    }
+
+    #[inline(never)]
+    fn accepts(self, byte: u8) -> bool {
+        self.ranges().any(|(low, high)| low <= byte && byte <= high) != self.negated
     }
 
     /// The members, as inclusive ranges.
@@ -60,6 +66,21 @@ fn next_range(text: &mut &[u8]) -> Option<(u8, u8)> {
     Some(range)
 }
 
+/// Whether a byte outside a class means something other than itself.
+#[inline]
+pub(super) fn is_special(byte: u8) -> bool {
+    static SPECIAL: [bool; 256] = {
+        let mut table = [false; 256];
+        let mut byte = 0;
+        while byte < 256 {
+            table[byte] = matches!(byte as u8, b'*' | b'?' | b'[' | b'\\');
+            byte += 1;
+        }
+        table
+    };
+    SPECIAL[usize::from(byte)]
+}
+
 /// The tokens of the pattern text that has not been read yet.
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a>(pub(super) &'a [u8]);
@@ -67,9 +88,13 @@ pub(super) struct Tokens<'a>(pub(super) &'a [u8]);
 impl<'a> Iterator for Tokens<'a> {
     type Item = Token<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Token<'a>> {
         let (&first, mut rest) = self.0.split_first()?;
+        if !is_special(first) {
+            self.0 = rest;
+            return Some(Token::Byte(first));
+        }
         let token = match first {
             b'*' => Token::Star,
             b'?' => Token::Any,
@@ -78,8 +103,7 @@ impl<'a> Iterator for Tokens<'a> {
                 rest = after;
                 Token::Class(class)
             }
-            b'\\' => Token::Byte(*rest.split_off_first().unwrap_or(&first)),
-            _ => Token::Byte(first),
+            _ => Token::Byte(*rest.split_off_first().unwrap_or(&first)),
         };
         self.0 = rest;
         Some(token)

@@ -124,6 +124,28 @@ fn the_index_finds_what_a_scan_finds_under_adds_and_removes() {
 }
 
 #[test]
+fn long_literals_are_found_in_channels_full_of_false_starts() {
+    let mut rng = fastrand::Rng::with_seed(6);
+    let mut matches = 0;
+    for _ in 0..20 {
+        let mut literal = || random_text(&mut rng, &["aaaaaaaa", "aaaaaaaa", "aaaa/", "b", "c"], 4);
+        let texts = (0..30).map(|id| match id % 3 {
+            0 => format!("*{}*{}*", literal(), literal()),
+            1 => format!("{}*{}*{}", literal(), literal(), literal()),
+            _ => format!("path:**/*{}/**/{}*/**", literal(), literal()),
+        });
+        let fixture = Fixture::full(texts);
+        for _ in 0..50 {
+            let channel = random_text(&mut rng, &[&"a".repeat(90), "aaaaaaaa", "aaaa/", "b", "c"], 10);
+            let expected = fixture.scan(0..30, &channel);
+            assert_eq!(fixture.find(&channel), expected, "{channel}");
+            matches += expected.len();
+        }
+    }
+    assert!(matches > 1000, "{matches}");
+}
+
+#[test]
 fn a_literal_is_found_at_every_offset_of_a_long_channel() {
     let literals = (1..=20).map(|len| &"0123456789ABCDEFGHIJ"[..len]);
     let fixture = Fixture::full(literals.map(|literal| format!("*{literal}*")));
@@ -175,7 +197,7 @@ fn patterns_with_the_same_literals_or_none_come_and_go_without_being_reread() {
 
 #[test]
 fn memory_is_given_back_as_patterns_leave() {
-    let mut fixture = Fixture::full((0..10_000).map(|n| format!("*.{n}.*")));
+    let mut fixture = Fixture::full((0..10_000).map(|n| format!("path:{n}/*.{{png,jpg}}")));
     assert!(fixture.heap_bytes() <= 40 * 10_000);
     (100..10_000).for_each(|id| fixture.remove(id));
     assert!(fixture.heap_bytes() <= 60 * 100);
