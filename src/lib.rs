@@ -1,11 +1,47 @@
 //! Redis's publish/subscribe inside your own process.
+//!
+//! A [`Broker`] maps channels and patterns to clients. A [`Client`] receives through a callback, on
+//! the publishing thread; a [`Mailbox`] receives from a bounded queue, on any thread. Channels,
+//! patterns and payloads are arbitrary bytes.
+//!
+//! ```
+//! use pubsub::{Broker, MailboxOptions};
+//!
+//! let broker = Broker::new();
+//! let logger = broker.client(|message| println!("{message:?}"));
+//! logger.psubscribe("hello_*")?;
+//! let mailbox = broker.mailbox(MailboxOptions::new());
+//! mailbox.subscribe("hello_1")?;
+//!
+//! assert_eq!(broker.publish("hello_1", "hi")?, 2);
+//! assert_eq!(mailbox.receive()?.data(), b"hi");
+//! # Ok::<(), pubsub::Error>(())
+//! ```
 
+mod broker;
+mod callback;
+mod client;
+mod delivery;
 mod error;
+mod hook;
+mod hub;
 mod limits;
+mod mailbox;
+mod membership;
+mod message;
+mod options;
 mod os;
+mod pattern;
 mod reclaim;
+mod routes;
 mod sync;
 mod table;
 
+pub use broker::{Broker, Totals};
+pub use client::Client;
+pub use delivery::teardown::Freed;
 pub use error::{Error, Failure, Result};
 pub use limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
+pub use mailbox::Mailbox;
+pub use message::{Message, OwnedMessage};
+pub use options::{MailboxOptions, Overflow, Queued};

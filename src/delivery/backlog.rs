@@ -1,0 +1,345 @@
+//! Where messages wait for callbacks that their publisher may not run.
+//!
+//! A backlog has a host: an interpreter, an event loop or a delivery thread. Each client has a
+//! bounded share of it, and draining merges the shares back into the order of publishing.
+//!
+//! Invariant: one publish enters under one hold of the lock and leaves in one batch. Deliveries are
+//! numbered as they enter. `heads` has the first number of every share, no share is empty, and all
+//! the numbers below `done` have been run or dropped. One thread drains at a time.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use hashbrown::HashMap;
+
+use super::pending::{Pending, Receivers};
+use super::spool::{Parcel, Spool};
+use super::{Member, Offer, Patience};
+use crate::hook::quoted;
+use crate::routes::Receiver;
+use crate::sync::fork::Epoch;
+use crate::sync::{Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::{Error, Failure, Overflow, Queued};
+
+/// A batch has left its clients' bounds and has not run yet, so it is kept small.
+const BATCH_BYTES: usize = 256 << 10;
+
+/// Whoever drains a backlog. These are called under no lock.
+pub(crate) trait Host: Send + Sync {
+    /// There is something to drain, for the first time since a drain left nothing. Any thread calls
+    /// this, and it must not wait.
+    fn wake(&self);
+
+    /// Messages were lost. Called while draining. `again` says that this client's last report was
+    /// of the same run of drops.
+    fn report(&self, failure: &Failure, again: bool);
+
+    /// Runs `sleep`, which takes a fraction of a second, for a publisher of this host that waits for
+    /// room. Returns whether to go on waiting.
+    fn sleep(&self, sleep: &mut (dyn FnMut() + Send)) -> bool;
+}
+
+#[derive(Default)]
+pub(crate) struct Backlog {
+    state: Lock<State>,
+    done: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By the address of the client, which the share's subscriptions keep alive.
+    shares: HashMap<usize, Share>,
+    heads: BTreeMap<u64, usize>,
+    next: u64,
+    /// `None` until the backlog opens, and once it has closed.
+    host: Option<Arc<dyn Host>>,
+    opened: Option<Epoch>,
+    armed: Option<Epoch>,
+    draining: Option<Epoch>,
+    last_drainer: Option<ThreadId>,
+    publishers: Sleepers,
+    spare: Pending,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    delivery: u64,
+    /// The number of the first delivery of the same publish.
+    publish: u64,
+}
+
+#[derive(Default)]
+struct Share {
+    messages: Spool<Place>,
+    receivers: Receivers,
+    unreported: u64,
+    reported: bool,
+    overflowed: bool,
+}
+
+impl Share {
+    fn head(&self) -> Option<Place> {
+        self.messages.front().map(|front| front.tag)
+    }
+
+    fn pop(&mut self) {
+        self.messages.pop();
+        self.receivers.pop();
+    }
+
+    fn take_loss(&mut self) -> Option<(Failure, bool)> {
+        let lost = std::mem::take(&mut self.unreported);
+        let name = quoted(self.receivers.front().filter(|_| lost > 0)?.topic.name());
+        let failure = if self.overflowed {
+            Failure::new(
+                Error::Overflow,
+                format!("overflow: a callback for {name} fell behind and lost its subscriptions"),
+            )
+        } else {
+            Failure::new(Error::Dropped, format!("a callback for {name} fell behind; messages dropped: {lost}"))
+        };
+        Some((failure, std::mem::replace(&mut self.reported, true)))
+    }
+}
+
+fn key(member: &Member) -> usize {
+    std::ptr::from_ref(member).addr()
+}
+
+/// How far each backlog must have drained for one thread to have nothing left in it.
+#[derive(Default)]
+pub(super) struct Marks(Vec<(Arc<AtomicU64>, u64)>);
+
+impl Marks {
+    #[inline]
+    pub fn is_waiting_in(&self, backlog: &Backlog) -> bool {
+        self.0.iter().any(|(done, mark)| Arc::ptr_eq(done, &backlog.done) && done.load(Acquire) < *mark)
+    }
+
+    fn set(&mut self, backlog: &Backlog, mark: u64) {
+        match self.0.iter_mut().find(|(done, _)| Arc::ptr_eq(done, &backlog.done)) {
+            Some((_, old)) => *old = mark,
+            None => {
+                self.0.retain(|(done, mark)| done.load(Acquire) < *mark);
+                self.0.push((backlog.done.clone(), mark));
+            }
+        }
+    }
+}
+
+impl State {
+    /// Whether a client that blocks lacks room for its deliveries of this message.
+    fn must_wait(&self, parcel: &Parcel<'_>, receivers: &[Receiver<'_>]) -> bool {
+        let mut claimed: HashMap<usize, Queued> = HashMap::new();
+        let mut blocking =
+            receivers.iter().filter(|receiver| receiver.member.options.overflow == Some(Overflow::Block));
+        let lacks_room = blocking.any(|receiver| {
+            let (key, bytes) = (key(&receiver.member), parcel.charge(None));
+            let Some(share) = self.shares.get(&key).filter(|_| receiver.may_call()) else { return false };
+            let mut queued = share.messages.queued();
+            if receivers.len() > 1 {
+                let claimed = claimed.entry(key).or_default();
+                queued = queued.plus(*claimed);
+                *claimed = claimed.plus(Queued { messages: 1, bytes });
+            }
+            !receiver.member.options.admits(queued, bytes)
+        });
+        lacks_room && self.last_drainer != Some(ThreadId::current())
+    }
+
+    fn add(&mut self, parcel: &Parcel<'_>, receiver: Receiver<'_>, publish: u64) -> Offer {
+        let (key, options) = (key(&receiver.member), &receiver.member.options);
+        if let Err(reason) = receiver.member.check_open() {
+            return Offer::Settled { dropped: u64::from(reason == Error::Overflow) };
+        }
+        let share = self.shares.entry(key).or_default();
+        let has_room = |share: &Share| options.admits(share.messages.queued(), parcel.charge(None));
+        if share.overflowed {
+            return Offer::Settled { dropped: 1 };
+        }
+        let old_head = share.head().map(|place| place.delivery);
+        let mut dropped = 0;
+        while !has_room(share) {
+            share.unreported += 1;
+            match options.overflow {
+                Some(Overflow::Block | Overflow::DropNewest) => return Offer::Settled { dropped: 1 },
+                Some(Overflow::Disconnect) => {
+                    share.overflowed = true;
+                    return Offer::Overflowed;
+                }
+                _ => share.pop(),
+            }
+            dropped += 1;
+        }
+        share.messages.push(Place { delivery: self.next, publish }, parcel, None);
+        share.receivers.push(receiver);
+        self.next += 1;
+        if old_head.is_none() || dropped > 0 {
+            old_head.and_then(|head| self.heads.remove(&head));
+            self.heads.extend(share.head().map(|head| (head.delivery, key)));
+        }
+        Offer::Settled { dropped }
+    }
+
+    /// Moves whole publishes to `batch`, oldest first, until it has `most` deliveries or is large.
+    fn fill(&mut self, batch: &mut Pending, most: usize, losses: &mut Vec<(Failure, bool)>) {
+        let mut count = 0;
+        while let Some((_, key)) = self.heads.pop_first() {
+            let rival = self.heads.first_key_value().and_then(|(_, key)| self.shares[key].head());
+            let share = self.shares.get_mut(&key).expect("a head has a share");
+            losses.extend(share.take_loss());
+            let mut is_full = false;
+            while let Some(place) =
+                share.head().filter(|place| rival.is_none_or(|rival| place.delivery < rival.delivery))
+            {
+                batch.add_receiver(share.receivers.front().expect("a message has a receiver"));
+                count += 1;
+                let goes_on = |other: Option<Place>| other.is_some_and(|other| other.publish == place.publish);
+                if !goes_on(rival) && !goes_on(share.messages.second_tag()) {
+                    batch.add_message(&share.messages.front().expect("it has a head").parcel());
+                    is_full = count >= most || batch.bytes() >= BATCH_BYTES;
+                }
+                share.pop();
+                if is_full {
+                    break;
+                }
+            }
+            match share.head() {
+                Some(head) => drop(self.heads.insert(head.delivery, key)),
+                None => drop(self.shares.remove(&key)),
+            }
+            if is_full {
+                return;
+            }
+        }
+        self.shares.shrink_to(1024);
+    }
+
+    fn is_draining(&self) -> bool {
+        // A drain that a fork left behind never ends.
+        self.draining.is_some_and(|epoch| epoch.is_current() || self.last_drainer == Some(ThreadId::current()))
+    }
+}
+
+impl Backlog {
+    /// Returns false, and keeps the host that it has, if this process has opened it already.
+    pub fn open(&self, host: Arc<dyn Host>) -> bool {
+        let mut state = self.state.lock();
+        if state.opened.is_some_and(Epoch::is_current) {
+            return false;
+        }
+        (state.opened, state.armed) = (Some(Epoch::current()), Some(Epoch::current()));
+        let old = state.host.replace(host);
+        drop(state);
+        drop(old);
+        true
+    }
+
+    /// Forgets the host, and what waited for it.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        let (host, shares) = (state.host.take(), std::mem::take(&mut state.shares));
+        state.opened = None;
+        state.heads.clear();
+        self.made_room(state);
+        drop((host, shares));
+    }
+
+    pub(super) fn host(&self) -> Option<Arc<dyn Host>> {
+        self.state.lock().host.clone()
+    }
+
+    /// Forgets what waited for a client that has closed.
+    pub fn remove(&self, member: &Member) {
+        let mut state = self.state.lock();
+        if let Some(head) = state.shares.remove(&key(member)).and_then(|share| share.head()) {
+            state.heads.remove(&head.delivery);
+            self.made_room(state);
+        }
+    }
+
+    fn made_room(&self, mut state: Locked<'_, State>) {
+        if !state.is_draining() {
+            self.done.store(state.heads.first_key_value().map_or(state.next, |(head, _)| *head), Release);
+        }
+        let publishers = state.publishers.take();
+        drop(state);
+        publishers.wake();
+    }
+
+    pub fn queued(&self, member: &Member) -> Queued {
+        self.state.lock().shares.get(&key(member)).map_or_else(Queued::default, |share| share.messages.queued())
+    }
+
+    /// Queues one publish for all of `receivers`, and tells `lost` of each that lost something.
+    /// Returns false, having queued nothing, if the publisher should wait for room.
+    pub(super) fn offer<'r>(
+        &self,
+        parcel: &Parcel<'_>,
+        receivers: &[Receiver<'r>],
+        patience: Patience<'_>,
+        marks: &RefCell<Marks>,
+        mut lost: impl FnMut(Receiver<'r>, Offer),
+    ) -> bool {
+        parcel.shared();
+        let mut state = self.state.lock();
+        if state.host.is_none() {
+            return true;
+        }
+        if !matches!(patience, Patience::None) && state.must_wait(parcel, receivers) {
+            if let Patience::Wait(parker) = patience {
+                state.publishers.add(parker);
+            }
+            return false;
+        }
+        let publish = state.next;
+        let mut losses = Vec::new();
+        for &receiver in receivers {
+            match state.add(parcel, receiver, publish) {
+                Offer::Settled { dropped: 0 } => {}
+                offer => losses.push((receiver, offer)),
+            }
+        }
+        if state.next > publish {
+            marks.borrow_mut().set(self, state.next);
+        }
+        let host = if state.armed.take().is_some_and(Epoch::is_current) { state.host.clone() } else { None };
+        drop(state);
+        losses.into_iter().for_each(|(receiver, offer)| lost(receiver, offer));
+        host.inspect(|host| host.wake());
+        true
+    }
+
+    /// A publisher has stopped waiting for room.
+    pub(super) fn forget_publisher(&self, parker: &Parker) {
+        self.state.lock().publishers.remove(parker);
+    }
+
+    /// Gives `deliver` a batch of about `most` deliveries. Returns whether more are waiting; if not,
+    /// the host is woken for the next.
+    pub(super) fn drain(&self, most: usize, deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) -> bool {
+        let mut state = self.state.lock();
+        if state.is_draining() {
+            return false;
+        }
+        (state.draining, state.last_drainer) = (Some(Epoch::current()), Some(ThreadId::current()));
+        let (mut batch, mut losses) = (std::mem::take(&mut state.spare), Vec::new());
+        state.fill(&mut batch, most, &mut losses);
+        let host = if losses.is_empty() { None } else { state.host.clone() };
+        self.made_room(state);
+
+        if let Some(host) = host {
+            losses.iter().for_each(|(failure, again)| host.report(failure, *again));
+        }
+        batch.drain(deliver);
+
+        let mut state = self.state.lock();
+        let more = !state.heads.is_empty();
+        (state.draining, state.spare, state.armed) = (None, batch, (!more).then(Epoch::current));
+        self.made_room(state);
+        more
+    }
+}

@@ -1,0 +1,143 @@
+//! Running callbacks: at once, in their turn after a nested publish, or from a backlog.
+
+use std::ptr;
+use std::sync::Arc;
+
+use super::pending::Pending;
+use super::publish::{KeepAlive, Match};
+use super::spool::Parcel;
+use super::{Home, Publisher};
+use crate::limits::{MAX_NESTED_BYTES, MAX_NESTED_PUBLISHES};
+use crate::routes::{Receiver, Subscription};
+use crate::{Error, Message, Result};
+
+impl Publisher<'_> {
+    /// Lends `calls` the message, with the lane busy, and clears the lane's mark afterwards.
+    #[inline(always)]
+    fn lend(&self, channel: &[u8], data: &[u8], note: usize, calls: impl FnOnce(&mut Message)) {
+        // SAFETY: the message ends with this call.
+        let mut message = unsafe { Message::lend(channel, data, &self.hub.on_error, note) };
+        self.lane.busy.set(true);
+        calls(&mut message);
+        self.lane.mark(ptr::null());
+    }
+
+    #[inline(always)]
+    fn call(&self, receiver: Receiver<'_>, message: &Message) {
+        let member = &*receiver.get().member;
+        self.lane.mark(member);
+        if receiver.may_call() {
+            // SAFETY: the lane was marked before the check.
+            unsafe { member.call(message) };
+        }
+    }
+
+    #[inline]
+    fn call_with_own_pattern(&self, receiver: Receiver<'_>, message: &mut Message) {
+        // SAFETY: every call sets the pattern first.
+        unsafe { message.set_pattern(receiver.topic.as_pattern()) };
+        self.call(receiver, message);
+    }
+
+    /// Calls everyone in `matches`, all of whom this publisher may call.
+    #[inline(always)]
+    pub(super) fn call_matches<'p>(&self, channel: &[u8], data: &[u8], matches: impl IntoIterator<Item = Match<'p>>) {
+        self.lend(channel, data, self.origin.note, |message| {
+            for (pattern, audience) in matches {
+                // SAFETY: the pattern lives as long as its audience.
+                unsafe { message.set_pattern(pattern) };
+                audience.for_each(|receiver| self.call(receiver, message));
+            }
+        });
+    }
+
+    /// Runs the callbacks, or queues them if this publish is nested. Returns those whose backlog
+    /// must be waited for.
+    #[inline]
+    pub(super) fn run_or_queue(
+        &self,
+        parcel: &Parcel<'_>,
+        callbacks: &mut Vec<Receiver<'_>>,
+    ) -> Vec<Arc<Subscription>> {
+        if callbacks.is_empty() {
+            Vec::new()
+        } else if self.is_nested() {
+            self.queue(parcel, callbacks);
+            Vec::new()
+        } else {
+            self.run(parcel, self.origin.note, callbacks)
+        }
+    }
+
+    /// Calls those that this publisher may call, and then leaves the message in the others'
+    /// backlogs. In that order, a reply from a backlog's host cannot overtake the request.
+    fn run(&self, parcel: &Parcel<'_>, note: usize, callbacks: &mut Vec<Receiver<'_>>) -> Vec<Arc<Subscription>> {
+        let own_home = self.origin.backlog.map(Home::of).filter(|&home| self.may_call(home));
+        self.lend(parcel.channel, parcel.data, note, |message| {
+            callbacks.retain(|&receiver| {
+                let home = receiver.member.home();
+                let runs_here = if home == Home::ANY_THREAD { self.may_call(home) } else { Some(home) == own_home };
+                if runs_here {
+                    self.call_with_own_pattern(receiver, message);
+                }
+                !runs_here
+            });
+        });
+        self.fill_backlogs(parcel, callbacks)
+    }
+
+    pub(super) fn check_nested_limits(&self, parcel: &Parcel<'_>, callbacks: usize) -> Result<()> {
+        let fits = self.lane.nested_count.get() < MAX_NESTED_PUBLISHES
+            && self.lane.nested_bytes.get() + Pending::charge(parcel, callbacks) <= MAX_NESTED_BYTES;
+        if fits || callbacks == 0 { Ok(()) } else { Err(Error::FeedbackLoop) }
+    }
+
+    fn queue(&self, parcel: &Parcel<'_>, callbacks: &[Receiver<'_>]) {
+        let mut nested = self.lane.nested.borrow_mut();
+        callbacks.iter().for_each(|&receiver| nested.add_receiver(receiver));
+        nested.add_message(parcel);
+        self.lane.nested_count.update(|count| count + 1);
+        self.lane.nested_bytes.update(|bytes| bytes + Pending::charge(parcel, callbacks.len()));
+        self.lane.unfinished.set(true);
+    }
+
+    /// Gives each nested publish its turn, and those that they make in turn.
+    #[cold]
+    pub(super) fn run_nested(self, keep_alive: &mut KeepAlive) {
+        let mut round = Pending::default();
+        while !self.lane.nested.borrow().is_empty() {
+            round = self.lane.nested.replace(round);
+            round.drain(|parcel, callbacks| {
+                self.lane.nested_bytes.update(|bytes| bytes - Pending::charge(parcel, callbacks.len()));
+                let full_backlogs = self.run(parcel, 0, callbacks);
+                self.wait_for_backlogs(parcel, &full_backlogs);
+            });
+        }
+        self.lane.nested_count.set(0);
+        self.lane.unfinished.set(false);
+        if let Some(broker) = self.lane.keep_alive.take() {
+            *keep_alive = Some(broker);
+        }
+    }
+
+    /// Runs what a host queued with [`Origin::nested`](super::Origin::nested), once its own callbacks are over.
+    pub fn finish_for_host(&self) {
+        if !self.lane.busy.get() {
+            self.finish(&mut None);
+        }
+    }
+
+    /// Runs about `most` callbacks from the origin's backlog, each message as an outermost publish.
+    /// Returns whether more are waiting.
+    pub fn drain(&self, most: usize) -> bool {
+        let Some(backlog) = self.origin.backlog else { return false };
+        self.lane.busy.get()
+            || backlog.drain(most, |parcel, callbacks| {
+                self.lend(parcel.channel, parcel.data, 0, |message| {
+                    callbacks.iter().for_each(|&receiver| self.call_with_own_pattern(receiver, message));
+                });
+                // The caller holds the broker.
+                self.finish(&mut None);
+            })
+    }
+}

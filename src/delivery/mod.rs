@@ -1,0 +1,46 @@
+//! Getting a message to its receivers: mailboxes, callbacks, and the backlog for those that
+//! cannot be called from the publisher's thread.
+
+mod backlog;
+mod calls;
+#[cfg(any(feature = "redis", feature = "server"))]
+mod courier;
+mod lane;
+mod member;
+mod offers;
+mod pending;
+mod publish;
+mod queue;
+mod spool;
+pub(crate) mod teardown;
+
+pub(crate) use backlog::{Backlog, Host};
+#[cfg(any(feature = "redis", feature = "server"))]
+pub(crate) use courier::start_courier;
+pub(crate) use lane::Lanes;
+pub(crate) use member::{Home, Inbox, Member};
+pub(crate) use publish::{Origin, Publisher};
+pub(crate) use queue::Queue;
+
+/// What became of a message that was offered to a bounded queue.
+#[derive(Clone, Copy)]
+#[must_use]
+enum Offer {
+    /// It is queued, or its client has closed. To that end this many were dropped.
+    Settled { dropped: u64 },
+    /// It was dropped, and the client must now lose its subscriptions.
+    Overflowed,
+    /// There is no room yet, and the publisher may wait for some.
+    Full,
+}
+
+/// How a publisher meets a full queue whose policy is to block.
+#[derive(Clone, Copy)]
+enum Patience<'a> {
+    /// Drop the message.
+    None,
+    /// Answer [`Offer::Full`].
+    Ask,
+    /// Answer [`Offer::Full`], and wake this thread when there may be room.
+    Wait(&'a crate::sync::Parker),
+}

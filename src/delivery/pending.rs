@@ -1,0 +1,86 @@
+//! Messages whose callbacks are fixed, and have yet to run.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::spool::{Parcel, Spool};
+use crate::routes::{Receiver, Subscription};
+
+/// A queue of subscriptions in which a run of the same one holds one reference. The count is
+/// shared between threads, so a stream of messages should not touch it each time.
+#[derive(Default)]
+pub(super) struct Receivers(VecDeque<(Arc<Subscription>, usize)>);
+
+impl Receivers {
+    #[inline]
+    pub fn push(&mut self, receiver: Receiver<'_>) {
+        match self.0.back_mut() {
+            Some((last, count)) if std::ptr::eq(&**last, &*receiver) => *count += 1,
+            _ => self.0.push_back((receiver.to_arc(), 1)),
+        }
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<Receiver<'_>> {
+        self.0.front().map(|(subscription, _)| Receiver::of(subscription))
+    }
+
+    #[inline]
+    pub fn pop(&mut self) {
+        match self.0.front_mut() {
+            Some((_, count @ 2..)) => *count -= 1,
+            _ => drop(self.0.pop_front()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Pending {
+    /// Each is tagged with how many of the receivers are its own.
+    messages: Spool<usize>,
+    receivers: Receivers,
+    unclaimed: usize,
+}
+
+impl Pending {
+    /// What a message counts towards the limit on nested publishes.
+    pub fn charge(parcel: &Parcel<'_>, receivers: usize) -> usize {
+        parcel.charge(None) + receivers * size_of::<(Arc<Subscription>, usize)>()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.messages.queued().bytes
+    }
+
+    #[inline]
+    pub fn add_receiver(&mut self, receiver: Receiver<'_>) {
+        self.receivers.push(receiver);
+        self.unclaimed += 1;
+    }
+
+    /// Adds a message for the receivers added since the last one.
+    #[inline]
+    pub fn add_message(&mut self, parcel: &Parcel<'_>) {
+        self.messages.push(std::mem::take(&mut self.unclaimed), parcel, None);
+    }
+
+    /// Empties the queue in order.
+    pub fn drain(&mut self, mut deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) {
+        let runs = self.receivers.0.iter();
+        let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(Receiver::of(subscription), *count));
+        let mut own = Vec::new();
+        while let Some(front) = self.messages.front() {
+            own.clear();
+            own.extend(all.by_ref().take(front.tag));
+            deliver(&front.parcel(), &mut own);
+            self.messages.pop();
+        }
+        drop(all);
+        self.receivers.0.clear();
+        self.receivers.0.shrink_to(1024);
+    }
+}

@@ -1,0 +1,307 @@
+//! A mailbox's bounded queue.
+//!
+//! Publishers append to the intake and readers take from the outlet, each under its own lock, so
+//! the two sides meet only when an empty outlet swaps spools with the intake.
+//!
+//! Invariant: everything in the outlet is older than everything in the intake. Who needs both locks
+//! takes the outlet's first. The mailbox is found empty, or full, only with both held, and a
+//! sleeper signs up before letting go, so no wake-up is lost.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::spool::{Parcel, Spool};
+use super::{Offer, Patience};
+use crate::os::PollFlag;
+use crate::sync::fork::Epoch;
+use crate::sync::{Apart, Deadline, Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::{Error, MailboxOptions, Overflow, OwnedMessage, Queued, Result};
+
+/// A reader looks for this long before it sleeps, which is about what sleeping and waking cost.
+const SPIN: Duration = Duration::from_micros(20);
+/// It looks only this often, so that a steady publisher is met in batches.
+const LOOK_EVERY: Duration = Duration::from_micros(1);
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    intake: Apart<Lock<Intake>>,
+    outlet: Apart<Lock<Outlet>>,
+    /// A hint, for readers that spin, that the intake has something for them.
+    stirred: AtomicBool,
+}
+
+#[derive(Default)]
+struct Intake {
+    spool: Spool<()>,
+    /// The outlet holds no more than this: it only shrinks between swaps.
+    in_outlet: Queued,
+    ended: Option<Error>,
+    readers: Sleepers,
+    /// Whether the waker is due when the mailbox next becomes readable.
+    armed: bool,
+    waker: Option<(std::sync::Arc<Waker>, Epoch)>,
+    flag: Option<(PollFlag, Epoch)>,
+}
+
+#[derive(Default)]
+struct Outlet {
+    spool: Spool<()>,
+    last_reader: Option<ThreadId>,
+    publishers: Sleepers,
+    has_flag: bool,
+}
+
+impl Intake {
+    fn flag(&mut self) -> Option<&mut PollFlag> {
+        self.flag.as_mut().filter(|(_, epoch)| epoch.is_current()).map(|(flag, _)| flag)
+    }
+}
+
+impl Queue {
+    /// Tells everyone who waits that a receive would not wait now.
+    #[inline]
+    fn announce(&self, mut intake: Locked<'_, Intake>) {
+        self.stirred.store(true, Relaxed);
+        if let Some(flag) = intake.flag() {
+            flag.raise();
+        }
+        let readers = intake.readers.take();
+        let due = std::mem::take(&mut intake.armed);
+        let waker =
+            intake.waker.as_ref().filter(|(_, epoch)| due && epoch.is_current()).map(|(waker, _)| waker.clone());
+        drop(intake);
+        readers.wake();
+        if let Some(waker) = waker {
+            waker.wake_by_ref();
+        }
+    }
+
+    #[inline]
+    fn append(&self, mut intake: Locked<'_, Intake>, parcel: &Parcel<'_>, pattern: Option<&[u8]>) {
+        let was_empty = intake.spool.is_empty();
+        intake.spool.push((), parcel, pattern);
+        if was_empty {
+            self.announce(intake);
+        }
+    }
+
+    #[inline]
+    pub(super) fn offer(
+        &self,
+        options: &MailboxOptions,
+        parcel: &Parcel<'_>,
+        pattern: Option<&[u8]>,
+        patience: Patience<'_>,
+    ) -> Offer {
+        parcel.shared();
+        let intake = self.intake.lock();
+        if intake.ended.is_none()
+            && options.admits(intake.spool.queued().plus(intake.in_outlet), parcel.charge(pattern))
+        {
+            self.append(intake, parcel, pattern);
+            return Offer::Settled { dropped: 0 };
+        }
+        drop(intake);
+        self.offer_when_it_looks_full(options, parcel, pattern, patience)
+    }
+
+    fn offer_when_it_looks_full(
+        &self,
+        options: &MailboxOptions,
+        parcel: &Parcel<'_>,
+        pattern: Option<&[u8]>,
+        patience: Patience<'_>,
+    ) -> Offer {
+        let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
+        if let Some(reason) = intake.ended {
+            return Offer::Settled { dropped: u64::from(reason == Error::Overflow) };
+        }
+        let mut dropped = 0;
+        while !options.admits(intake.spool.queued().plus(outlet.spool.queued()), parcel.charge(pattern)) {
+            let may_wait = outlet.last_reader != Some(ThreadId::current());
+            match (options.overflow.unwrap_or(Overflow::Disconnect), patience) {
+                (Overflow::DropOldest, _) => dropped += u64::from(outlet.spool.pop() || intake.spool.pop()),
+                (Overflow::Disconnect, _) => {
+                    intake.ended = Some(Error::Overflow);
+                    return Offer::Overflowed;
+                }
+                (Overflow::Block, Patience::Ask) if may_wait => return Offer::Full,
+                (Overflow::Block, Patience::Wait(parker)) if may_wait => {
+                    outlet.publishers.add(parker);
+                    return Offer::Full;
+                }
+                (Overflow::Block | Overflow::DropNewest, _) => return Offer::Settled { dropped: 1 },
+            }
+        }
+        intake.in_outlet = outlet.spool.queued();
+        drop(outlet);
+        self.append(intake, parcel, pattern);
+        Offer::Settled { dropped }
+    }
+
+    /// A publisher has stopped waiting for room.
+    pub(super) fn forget_publisher(&self, parker: &Parker) {
+        self.outlet.lock().publishers.remove(parker);
+    }
+
+    /// Hands `take` between one and `most` messages, waiting up to `timeout` for the first.
+    /// `take` runs under a lock, and only stores them.
+    #[inline]
+    pub fn receive(&self, timeout: Option<Duration>, most: usize, mut take: impl FnMut(OwnedMessage)) -> Result<usize> {
+        match self.try_receive(most, &mut take, None) {
+            Err(Error::Timeout) if timeout != Some(Duration::ZERO) => self.wait(timeout, most, &mut take),
+            result => result,
+        }
+    }
+
+    fn wait(&self, timeout: Option<Duration>, most: usize, take: &mut dyn FnMut(OwnedMessage)) -> Result<usize> {
+        let deadline = Deadline::after(timeout);
+        self.spin();
+        let mut result = self.try_receive(most, take, None);
+        if result == Err(Error::Timeout) {
+            let parker = Parker::default();
+            loop {
+                let is_last_try = deadline.has_passed();
+                result = self.try_receive(most, take, Some(&parker));
+                if result != Err(Error::Timeout) || is_last_try {
+                    break;
+                }
+                parker.sleep(deadline);
+            }
+            self.intake.lock().readers.remove(&parker);
+        }
+        result
+    }
+
+    fn spin(&self) {
+        let start = Instant::now();
+        let mut next_look = LOOK_EVERY;
+        while next_look <= SPIN {
+            std::hint::spin_loop();
+            if start.elapsed() >= next_look {
+                if self.stirred.load(Relaxed) {
+                    return;
+                }
+                next_look += LOOK_EVERY;
+            }
+        }
+    }
+
+    #[inline]
+    fn try_receive<F>(&self, most: usize, take: &mut F, sleeper: Option<&Parker>) -> Result<usize>
+    where
+        F: FnMut(OwnedMessage) + ?Sized,
+    {
+        let mut outlet = self.outlet.lock();
+        outlet.last_reader = Some(ThreadId::current());
+        let mut count = 0;
+        while count < most {
+            if outlet.spool.is_empty() {
+                match self.refill(&mut outlet, sleeper.filter(|_| count == 0)) {
+                    Err(reason) if count == 0 => return Err(reason),
+                    Err(_) => break,
+                    Ok(()) => {}
+                }
+            }
+            take(outlet.spool.front().expect("it was refilled").to_owned());
+            outlet.spool.pop();
+            count += 1;
+        }
+        if outlet.has_flag && outlet.spool.is_empty() {
+            // This lowers the flag if the last message has just gone.
+            let _ = self.refill(&mut outlet, None);
+        }
+        let publishers = outlet.publishers.take();
+        drop(outlet);
+        publishers.wake();
+        Ok(count)
+    }
+
+    /// Moves the intake's messages to the empty outlet, or says why there are none.
+    fn refill(&self, outlet: &mut Outlet, sleeper: Option<&Parker>) -> Result<()> {
+        let mut intake = self.intake.lock();
+        self.stirred.store(intake.ended.is_some(), Relaxed);
+        intake.in_outlet = intake.spool.queued();
+        if !intake.spool.is_empty() {
+            std::mem::swap(&mut intake.spool, &mut outlet.spool);
+            return Ok(());
+        }
+        if let Some(reason) = intake.ended {
+            return Err(reason);
+        }
+        if let Some(flag) = intake.flag() {
+            flag.lower();
+        }
+        intake.armed = intake.waker.is_some();
+        if let Some(parker) = sleeper {
+            intake.readers.add(parker);
+        }
+        if intake.armed || outlet.has_flag || sleeper.is_some() {
+            intake.spool.trim();
+            outlet.spool.trim();
+        }
+        Err(Error::Timeout)
+    }
+
+    /// Accepts nothing more, and wakes every reader and publisher. The first reason stands.
+    pub fn end(&self, reason: Error) {
+        let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
+        intake.ended.get_or_insert(reason);
+        let publishers = outlet.publishers.take();
+        drop(outlet);
+        self.announce(intake);
+        publishers.wake();
+    }
+
+    /// Lets go of the messages, the waker and the descriptor of an ended mailbox.
+    pub fn clear(&self) {
+        let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
+        let spools = (std::mem::take(&mut outlet.spool), std::mem::take(&mut intake.spool));
+        let (waker, flag) = (intake.waker.take(), intake.flag.take());
+        drop((intake, outlet));
+        // A forked child may have closed the descriptor and reused its number.
+        if let Some((flag, epoch)) = flag
+            && !epoch.is_current()
+        {
+            std::mem::forget(flag);
+        }
+        drop((spools, waker));
+    }
+
+    pub fn queued(&self) -> Queued {
+        let (outlet, intake) = (self.outlet.lock(), self.intake.lock());
+        outlet.spool.queued().plus(intake.spool.queued())
+    }
+
+    /// Calls `waker` if the mailbox is readable now, and then each time that it becomes readable
+    /// after a receive has found it empty.
+    pub fn set_waker(&self, waker: Option<Waker>) {
+        let (outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
+        intake.armed = waker.is_some();
+        let old = std::mem::replace(&mut intake.waker, waker.map(|waker| (waker.into(), Epoch::current())));
+        self.announce_if_readable(outlet, intake);
+        drop(old);
+    }
+
+    pub fn fd(&self) -> Result<RawFd> {
+        let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
+        if intake.flag.is_none() {
+            intake.flag = Some((PollFlag::new().map_err(|_| Error::System)?, Epoch::current()));
+            outlet.has_flag = true;
+        }
+        let fd = intake.flag().ok_or(Error::Forked)?.fd();
+        self.announce_if_readable(outlet, intake);
+        Ok(fd)
+    }
+
+    fn announce_if_readable(&self, outlet: Locked<'_, Outlet>, intake: Locked<'_, Intake>) {
+        let readable = !outlet.spool.is_empty() || !intake.spool.is_empty() || intake.ended.is_some();
+        drop(outlet);
+        if readable {
+            self.announce(intake);
+        }
+    }
+}

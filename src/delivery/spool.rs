@@ -1,0 +1,203 @@
+//! Stores messages in order, packed into chunks, so that queueing a small one allocates nothing.
+//!
+//! Allocating on one thread and freeing on another costs several times the rest of a delivery.
+
+use std::cell::OnceCell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::message::SharedBytes;
+use crate::{OwnedMessage, Queued};
+
+/// What each message is charged beside its bytes. It covers the record and the chunks' slack.
+const OVERHEAD: usize = 64;
+/// A channel and payload larger than this together are stored once, and shared.
+const MAX_COPIED: usize = 1024;
+const CHUNK_BYTES: usize = 16 << 10;
+const CHUNK_RECORDS: usize = 512;
+/// What an idle spool may keep for reuse.
+const IDLE_BYTES: usize = 4 << 10;
+
+/// One publish's bytes, on their way into any number of spools.
+pub(super) struct Parcel<'a> {
+    pub channel: &'a [u8],
+    pub data: &'a [u8],
+    shared: OnceCell<SharedBytes>,
+}
+
+impl<'a> Parcel<'a> {
+    #[inline]
+    pub fn new(channel: &'a [u8], data: &'a [u8]) -> Self {
+        Self { channel, data, shared: OnceCell::new() }
+    }
+
+    /// What it counts towards a bound.
+    #[inline]
+    pub fn charge(&self, pattern: Option<&[u8]>) -> usize {
+        OVERHEAD + self.channel.len() + self.data.len() + pattern.map_or(0, <[u8]>::len)
+    }
+
+    /// Makes the one copy of a large message. Calling this first keeps the copying out of a lock.
+    #[inline]
+    pub fn shared(&self) -> Option<&SharedBytes> {
+        let is_large = self.channel.len() + self.data.len() > MAX_COPIED;
+        is_large.then(|| self.shared.get_or_init(|| Arc::new([self.channel, self.data].concat().into())))
+    }
+}
+
+struct Record<T> {
+    tag: T,
+    channel_len: u32,
+    body_len: u32,
+    pattern_len: Option<u16>,
+    shared: Option<SharedBytes>,
+}
+
+impl<T> Record<T> {
+    fn pattern_len(&self) -> usize {
+        self.pattern_len.map_or(0, usize::from)
+    }
+
+    fn len_in_chunk(&self) -> usize {
+        self.pattern_len() + if self.shared.is_some() { 0 } else { self.body_len as usize }
+    }
+}
+
+struct Chunk<T> {
+    records: VecDeque<Record<T>>,
+    /// Each record's pattern, then its channel and payload unless those are shared.
+    bytes: Vec<u8>,
+    /// Where the first record's bytes start.
+    start: usize,
+}
+
+/// The oldest message of a spool.
+pub(super) struct Front<'a, T> {
+    pub tag: T,
+    pattern: Option<&'a [u8]>,
+    body: &'a [u8],
+    channel_len: usize,
+    shared: Option<&'a SharedBytes>,
+}
+
+impl<'a, T> Front<'a, T> {
+    #[inline]
+    pub fn to_owned(&self) -> OwnedMessage {
+        OwnedMessage::new(self.pattern, self.body, self.channel_len, self.shared)
+    }
+
+    #[inline]
+    pub fn parcel(&self) -> Parcel<'a> {
+        let (channel, data) = self.body.split_at(self.channel_len);
+        Parcel { channel, data, shared: self.shared.cloned().map_or_else(OnceCell::new, OnceCell::from) }
+    }
+}
+
+/// A queue of messages, each with a tag. Only its last chunk can be empty.
+pub(super) struct Spool<T> {
+    chunks: VecDeque<Chunk<T>>,
+    queued: Queued,
+}
+
+impl<T> Default for Spool<T> {
+    fn default() -> Self {
+        Self { chunks: VecDeque::new(), queued: Queued::default() }
+    }
+}
+
+impl<T: Copy> Spool<T> {
+    #[inline]
+    pub fn queued(&self) -> Queued {
+        self.queued
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queued.messages == 0
+    }
+
+    #[inline]
+    pub fn push(&mut self, tag: T, parcel: &Parcel<'_>, pattern: Option<&[u8]>) {
+        let record = Record {
+            tag,
+            channel_len: parcel.channel.len() as u32,
+            body_len: (parcel.channel.len() + parcel.data.len()) as u32,
+            pattern_len: pattern.map(|pattern| pattern.len() as u16),
+            shared: parcel.shared().cloned(),
+        };
+        let has_room = |Chunk { records, bytes, .. }: &Chunk<T>| {
+            records.len() < CHUNK_RECORDS && bytes.len() + record.len_in_chunk() <= bytes.capacity().max(CHUNK_BYTES)
+        };
+        if !self.chunks.back().is_some_and(has_room) {
+            self.add_chunk();
+        }
+        let chunk = self.chunks.back_mut().expect("a chunk has room");
+        if let Some(pattern) = pattern {
+            chunk.bytes.extend_from_slice(pattern);
+        }
+        if record.shared.is_none() {
+            chunk.bytes.extend_from_slice(parcel.channel);
+            chunk.bytes.extend_from_slice(parcel.data);
+        }
+        chunk.records.push_back(record);
+        self.queued = self.queued.plus(Queued { messages: 1, bytes: parcel.charge(pattern) });
+    }
+
+    /// The first chunk grows from nothing, so that a quiet mailbox stays small.
+    #[cold]
+    fn add_chunk(&mut self) {
+        let (records, bytes) = self.chunks.back().map_or((0, 0), |last| (last.records.len(), CHUNK_BYTES));
+        self.chunks.reserve_exact(usize::from(self.chunks.is_empty()));
+        let (records, bytes) = (VecDeque::with_capacity(records), Vec::with_capacity(bytes));
+        self.chunks.push_back(Chunk { records, bytes, start: 0 });
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<Front<'_, T>> {
+        let chunk = self.chunks.front()?;
+        let record = chunk.records.front()?;
+        let (pattern, copied) = chunk.bytes[chunk.start..][..record.len_in_chunk()].split_at(record.pattern_len());
+        Some(Front {
+            tag: record.tag,
+            pattern: record.pattern_len.map(|_| pattern),
+            body: record.shared.as_ref().map_or(copied, |shared| shared),
+            channel_len: record.channel_len as usize,
+            shared: record.shared.as_ref(),
+        })
+    }
+
+    /// The tag of the message after the front one.
+    #[inline]
+    pub fn second_tag(&self) -> Option<T> {
+        let record = self.chunks.front()?.records.get(1).or_else(|| self.chunks.get(1)?.records.front())?;
+        Some(record.tag)
+    }
+
+    /// Drops the oldest message. Returns false if there is none.
+    #[inline]
+    pub fn pop(&mut self) -> bool {
+        let is_last_chunk = self.chunks.len() == 1;
+        let Some(chunk) = self.chunks.front_mut() else { return false };
+        let Some(record) = chunk.records.pop_front() else { return false };
+        chunk.start += record.len_in_chunk();
+        self.queued.messages -= 1;
+        self.queued.bytes -= OVERHEAD + record.body_len as usize + record.pattern_len();
+        if chunk.records.is_empty() {
+            if is_last_chunk {
+                chunk.bytes.clear();
+                chunk.start = 0;
+            } else {
+                self.chunks.pop_front();
+            }
+        }
+        true
+    }
+
+    /// Gives back what an empty spool kept from a burst.
+    pub fn trim(&mut self) {
+        let kept = |chunk: &Chunk<T>| chunk.bytes.capacity() + chunk.records.capacity() * size_of::<Record<T>>();
+        if self.is_empty() && self.chunks.front().is_some_and(|chunk| kept(chunk) > IDLE_BYTES) {
+            *self = Self::default();
+        }
+    }
+}

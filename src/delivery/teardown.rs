@@ -1,0 +1,115 @@
+//! Freeing a client whose callback may be running.
+//!
+//! A publisher marks its lane, and then checks that the subscription is live. The one who frees ends
+//! the subscriptions, fences, and then reads the marks. So each publisher either is seen or sees
+//! the end, and only the lanes seen can be in the callback, now or ever again.
+//!
+//! Invariant: a departure lists exactly those of these lanes that are not known to have left. A
+//! listed lane checks in before it runs any other user code. Whoever finds the list empty runs the
+//! destructor: the one who frees if it is still there, and otherwise the last lane.
+
+use std::sync::Arc;
+
+use super::Member;
+use super::lane::{Lane, Lanes};
+use crate::sync::{Deadline, Lock, Parker, Thread};
+
+/// Whether freeing a client has finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freed {
+    /// The callback is not running, never runs again, and has been dropped.
+    Done,
+    /// The callback is still running. It is dropped when its last call returns.
+    Deferred,
+}
+
+struct Departure {
+    member: Arc<Member>,
+    lanes: Vec<Arc<Lane>>,
+    /// The thread that sleeps until no lane but its own is left.
+    waiter: Option<(usize, Parker)>,
+    /// What to drop, once the one who frees has gone.
+    remains: Option<Box<dyn Send>>,
+}
+
+/// One list for all brokers, because a cycle of frees can pass through several.
+static DEPARTURES: Lock<Vec<Departure>> = Lock::new(Vec::new());
+
+/// Drops `remains` once the callback of `member`, which is closed, is over on every thread.
+pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, member: &Arc<Member>, remains: T, wait: bool) -> Freed {
+    let thread = Thread::current();
+    lanes.fence(&thread);
+    let inside = lanes.running(member);
+    if inside.is_empty() {
+        return Freed::Done;
+    }
+
+    let mut departures = DEPARTURES.lock();
+    inside.iter().for_each(|lane| lane.await_check_in());
+    departures.push(Departure { member: member.clone(), lanes: inside, waiter: None, remains: None });
+    drop(departures);
+    // After this fence, a lane that still shows its mark is bound to see the request.
+    lanes.fence(&thread);
+
+    let parker = Parker::default();
+    loop {
+        let mut departures = DEPARTURES.lock();
+        let own = departures.iter().position(|other| Arc::ptr_eq(&other.member, member)).expect("it was pushed");
+        departures[own].lanes.retain(|lane| lane.is_running(member));
+        if departures[own].lanes.is_empty() {
+            departures.swap_remove(own);
+            return Freed::Done;
+        }
+        if !wait || !can_wait(&departures, &departures[own], thread.index()) {
+            departures[own].waiter = None;
+            departures[own].remains = Some(Box::new(remains));
+            return Freed::Deferred;
+        }
+        departures[own].waiter = Some((thread.index(), parker.clone()));
+        drop(departures);
+        parker.sleep(Deadline::NEVER);
+    }
+}
+
+/// Whether there is another thread to wait for, and none of them waits for `me` in turn.
+fn can_wait(departures: &[Departure], own: &Departure, me: usize) -> bool {
+    let mut awaited: Vec<usize> = own.lanes.iter().map(|lane| lane.thread()).filter(|&other| other != me).collect();
+    let mut next = 0;
+    while let Some(&thread) = awaited.get(next) {
+        let its_wait = departures.iter().find(|other| other.waiter.as_ref().is_some_and(|waiter| waiter.0 == thread));
+        for lane in its_wait.iter().flat_map(|departure| &departure.lanes) {
+            if lane.thread() == me {
+                return false;
+            }
+            if !awaited.contains(&lane.thread()) {
+                awaited.push(lane.thread());
+            }
+        }
+        next += 1;
+    }
+    !awaited.is_empty()
+}
+
+/// Called by a lane that is between callbacks.
+pub(super) fn check_in(lane: &Lane) {
+    let mut departures = DEPARTURES.lock();
+    for departure in departures.iter_mut() {
+        let before = departure.lanes.len();
+        departure.lanes.retain(|other| !std::ptr::eq(&**other, lane));
+        if let Some((_, parker)) = departure.waiter.as_ref().filter(|_| departure.lanes.len() < before) {
+            parker.wake();
+        }
+    }
+    let over: Vec<_> = departures.extract_if(.., |other| other.lanes.is_empty() && other.remains.is_some()).collect();
+    drop(departures);
+    drop(over);
+}
+
+/// In a forked child, keeps only the frees that were deferred until this thread's own callback ends.
+pub(crate) fn forget_other_threads(thread: &Thread) {
+    let mut departures = DEPARTURES.lock();
+    for departure in departures.iter_mut() {
+        departure.lanes.retain(|lane| lane.thread() == thread.index());
+    }
+    departures.extract_if(.., |other| other.lanes.is_empty() || other.remains.is_none()).for_each(std::mem::forget);
+}

@@ -1,0 +1,93 @@
+//! How much may wait for a client, and what happens past that.
+
+use std::time::Duration;
+
+/// What a full mailbox does with one more message. Every lost message is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Overflow {
+    /// End every subscription, as Redis does. The reader drains what is queued, and then gets
+    /// [`Error::Overflow`](crate::Error::Overflow).
+    Disconnect,
+    /// Drop the oldest messages to make room.
+    DropOldest,
+    /// Drop the new message.
+    DropNewest,
+    /// Make the publisher wait for room, up to the block timeout, and then drop the new message.
+    Block,
+}
+
+/// The bounds of a mailbox, or of a callback client's share of the backlog.
+///
+/// ```
+/// use pubsub::{MailboxOptions, Overflow};
+///
+/// let latest_ten = MailboxOptions::new().max_messages(10).overflow(Overflow::DropOldest);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct MailboxOptions {
+    pub(crate) max_messages: usize,
+    pub(crate) max_bytes: usize,
+    pub(crate) overflow: Option<Overflow>,
+    pub(crate) block_timeout: Duration,
+}
+
+impl MailboxOptions {
+    /// 32 MiB, any number of messages, and a block timeout of one second.
+    pub const fn new() -> Self {
+        Self { max_messages: 0, max_bytes: 32 << 20, overflow: None, block_timeout: Duration::from_secs(1) }
+    }
+
+    /// The most messages that may wait; 0 sets no bound.
+    pub const fn max_messages(self, max_messages: usize) -> Self {
+        Self { max_messages, ..self }
+    }
+
+    /// The most bytes that may wait. A message counts its channel, pattern and payload, and 64
+    /// bytes more. An empty mailbox accepts any one message.
+    pub const fn max_bytes(self, max_bytes: usize) -> Self {
+        Self { max_bytes, ..self }
+    }
+
+    /// By default a mailbox has [`Overflow::Disconnect`], and a callback [`Overflow::DropOldest`].
+    pub const fn overflow(self, overflow: Overflow) -> Self {
+        Self { overflow: Some(overflow), ..self }
+    }
+
+    /// How long a publisher waits under [`Overflow::Block`]. `Duration::MAX` waits for ever.
+    pub const fn block_timeout(self, block_timeout: Duration) -> Self {
+        Self { block_timeout, ..self }
+    }
+
+    /// Whether a message of `bytes` may join what is `queued`.
+    #[inline]
+    pub(crate) fn admits(&self, queued: Queued, bytes: usize) -> bool {
+        queued.messages == 0
+            || (queued.bytes + bytes <= self.max_bytes
+                && (self.max_messages == 0 || queued.messages < self.max_messages))
+    }
+}
+
+impl Default for MailboxOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// What waits for a client.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Queued {
+    /// How many messages wait.
+    pub messages: usize,
+    /// Their size, as [`MailboxOptions::max_bytes`] counts it.
+    pub bytes: usize,
+}
+
+impl Queued {
+    #[inline]
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
+    }
+}

@@ -1,0 +1,59 @@
+//! A client's own side of the books: the subscriptions that it holds.
+
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+
+use super::{Kind, Subscription, Topic};
+
+#[derive(Default)]
+pub(crate) struct Holdings {
+    channels: HashTable<Arc<Subscription>>,
+    patterns: HashTable<Arc<Subscription>>,
+}
+
+/// Hashes an address so that neighbours in memory stay neighbours in the table. Filling, growing
+/// and emptying a large table then walk memory nearly in order.
+fn hash(topic: &Topic) -> u64 {
+    const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
+    let address = std::ptr::from_ref(topic).addr() as u64;
+    let place = ((address >> 14).wrapping_mul(MIX) >> 32) + (address >> 4);
+    (place & (u64::MAX >> 7)) | (address.wrapping_mul(MIX) & !(u64::MAX >> 7))
+}
+
+impl Holdings {
+    fn set(&mut self, kind: Kind) -> &mut HashTable<Arc<Subscription>> {
+        if kind == Kind::Channel { &mut self.channels } else { &mut self.patterns }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.channels.len() + self.patterns.len()
+    }
+
+    pub(super) fn holds(&mut self, topic: &Topic) -> bool {
+        self.set(topic.kind()).find(hash(topic), |held| std::ptr::eq(&*held.topic, topic)).is_some()
+    }
+
+    pub(super) fn insert(&mut self, new: Arc<Subscription>) {
+        self.set(new.topic.kind()).insert_unique(hash(&new.topic), new, |held| hash(&held.topic));
+    }
+
+    pub(super) fn remove(&mut self, topic: &Topic) -> Option<Arc<Subscription>> {
+        let set = self.set(topic.kind());
+        let (old, _) = set.find_entry(hash(topic), |held| std::ptr::eq(&*held.topic, topic)).ok()?.remove();
+        if set.len() < set.capacity() / 8 {
+            set.shrink_to(set.len() * 2, |held| hash(&held.topic));
+        }
+        Some(old)
+    }
+
+    /// Takes the channels, or else both kinds of pattern.
+    pub(super) fn take(&mut self, kind: Kind) -> impl Iterator<Item = Arc<Subscription>> + use<> {
+        std::mem::take(self.set(kind)).into_iter()
+    }
+
+    pub fn names(&mut self, kind: Kind) -> Vec<Vec<u8>> {
+        let of_kind = self.set(kind).iter().filter(|held| held.topic.kind() == kind);
+        of_kind.map(|held| held.topic.name().to_vec()).collect()
+    }
+}

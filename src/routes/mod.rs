@@ -1,0 +1,265 @@
+//! Who is subscribed to what: from each topic to its clients, and from each client to its topics.
+//!
+//! Invariant: both sides change together, under the roster's lock, whose holder is "the writer".
+//! Publishers read under a pin and write nothing. A topic is in the tables exactly while it has a
+//! subscription, and a subscription is retired only after it is unlinked, which keeps its topic
+//! and its client alive for every reader that could have seen it.
+
+mod holdings;
+mod subscribers;
+mod subscription;
+mod topic;
+
+use std::hash::{BuildHasher, Hasher};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+pub(crate) use holdings::Holdings;
+pub(crate) use subscribers::Audience;
+pub(crate) use subscription::{Receiver, Subscription};
+pub(crate) use topic::{Kind, Topic};
+
+use crate::delivery::Member;
+use crate::pattern::{self, Index};
+use crate::reclaim::{Pin, Reclaimer};
+use crate::sync::{Apart, Lock, Locked};
+use crate::table::Table;
+use crate::{Error, Result};
+
+/// Roughly what a subscription and its topic take, beside the name.
+const SUBSCRIPTION_BYTES: usize = 112;
+
+pub(crate) struct Routes {
+    hasher: foldhash::fast::RandomState,
+    channels: Table<Topic>,
+    /// Patterns by their text, for the writer.
+    patterns: Table<Topic>,
+    /// Patterns by what they match, for publishers.
+    index: Index<Topic>,
+    pub reclaimer: Reclaimer,
+    /// Changes after every change of the routes, for those who cache them.
+    pub generation: Apart<AtomicU32>,
+    roster: Apart<Lock<Roster>>,
+}
+
+/// The open clients. Each knows its seat.
+#[derive(Default)]
+struct Roster {
+    members: Vec<Arc<Member>>,
+    closed: bool,
+}
+
+/// The right to change the routes.
+pub(crate) struct Writer<'a> {
+    routes: &'a Routes,
+    roster: Locked<'a, Roster>,
+}
+
+impl Routes {
+    pub fn new() -> Self {
+        Self {
+            hasher: foldhash::fast::RandomState::default(),
+            channels: Table::new(),
+            patterns: Table::new(),
+            index: Index::new(),
+            reclaimer: Reclaimer::new(),
+            generation: Apart::default(),
+            roster: Apart::default(),
+        }
+    }
+
+    pub fn write(&self) -> Writer<'_> {
+        Writer { routes: self, roster: self.roster.lock() }
+    }
+
+    #[inline]
+    fn hash(&self, name: &[u8]) -> u32 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(name);
+        hasher.finish() as u32
+    }
+
+    fn table(&self, kind: Kind) -> &Table<Topic> {
+        if kind == Kind::Channel { &self.channels } else { &self.patterns }
+    }
+
+    /// Those subscribed to the channel itself.
+    #[inline]
+    pub fn channel<'a>(&self, channel: &[u8], pin: &'a Pin<'_>) -> Audience<'a> {
+        // SAFETY: a topic that is found under a pin lives as long as the pin.
+        let topic = |pointer: NonNull<Topic>| unsafe { pointer.as_ref() };
+        let found = self.channels.find(self.hash(channel), pin, |pointer| topic(pointer).is_named(channel));
+        found.map_or(Audience::NOBODY, |pointer| topic(pointer).subscribers.audience(pin))
+    }
+
+    #[inline]
+    pub fn has_patterns(&self) -> bool {
+        !self.index.is_empty()
+    }
+
+    /// Calls `found` for each pattern that matches the channel.
+    #[inline]
+    pub fn patterns<'a>(
+        &'a self,
+        channel: &[u8],
+        pin: &'a Pin<'_>,
+        scratch: &mut pattern::Scratch,
+        mut found: impl FnMut(&'a Topic, Audience<'a>),
+    ) {
+        if self.has_patterns() {
+            self.index.find(channel, pin, scratch, |topic| found(topic, topic.subscribers.audience(pin)));
+        }
+    }
+}
+
+/// Another reference to a topic that is in a table.
+///
+/// # Safety
+/// The caller is the writer, and got the pointer from a table.
+unsafe fn share(topic: NonNull<Topic>) -> Arc<Topic> {
+    // SAFETY: tables hold pointers from `Arc::as_ptr`, to topics that a subscription keeps alive.
+    unsafe {
+        Arc::increment_strong_count(topic.as_ptr());
+        Arc::from_raw(topic.as_ptr())
+    }
+}
+
+fn pointer_to(topic: &Arc<Topic>) -> NonNull<Topic> {
+    NonNull::new(Arc::as_ptr(topic).cast_mut()).expect("an Arc is not null")
+}
+
+impl Writer<'_> {
+    fn find(&self, kind: Kind, name: &[u8]) -> Option<Arc<Topic>> {
+        // SAFETY: this is the writer, and the table's topics are alive.
+        unsafe {
+            let is_it = |topic: NonNull<Topic>| topic.as_ref().is_named(name) && topic.as_ref().kind() == kind;
+            self.routes.table(kind).find_as_writer(self.routes.hash(name), is_it).map(|topic| share(topic))
+        }
+    }
+
+    fn changed(&mut self) {
+        let generation = &self.routes.generation;
+        generation.store(generation.load(Relaxed).wrapping_add(1), Release);
+    }
+
+    /// Seats a new client. A closed broker closes it instead.
+    pub fn admit(&mut self, member: &Arc<Member>) {
+        if self.roster.closed {
+            member.set_ended(Error::Closed);
+        } else {
+            member.seat.store(self.roster.members.len(), Relaxed);
+            self.roster.members.push(member.clone());
+        }
+    }
+
+    /// Ends a client's subscriptions for good, because it is [`Error::Closed`] or had an
+    /// [`Error::Overflow`].
+    pub fn dismiss(&mut self, member: &Member, reason: Error) {
+        let was_closed = member.is_closed();
+        member.set_ended(reason);
+        let mut holdings = member.holdings.lock();
+        for kind in [Kind::Channel, Kind::Pattern] {
+            holdings.take(kind).for_each(|old| self.unlink(old, reason == Error::Overflow));
+        }
+        if reason == Error::Closed && !was_closed {
+            let (members, seat) = (&mut self.roster.members, member.seat.load(Relaxed));
+            members.swap_remove(seat);
+            if let Some(moved) = members.get(seat) {
+                moved.seat.store(seat, Relaxed);
+            }
+            if members.len() < members.capacity() / 4 {
+                members.shrink_to(members.len() * 2);
+            }
+        }
+    }
+
+    /// Admits nobody from now on, and returns those who are still seated.
+    pub fn close(&mut self) -> Vec<Arc<Member>> {
+        self.roster.closed = true;
+        self.roster.members.clone()
+    }
+
+    pub fn subscribe(&mut self, member: &Arc<Member>, kind: Kind, name: &[u8]) -> Result<usize> {
+        member.check_open()?;
+        let mut holdings = member.holdings.lock();
+        let (topic, is_new) = match self.find(kind, name) {
+            Some(topic) if holdings.holds(&topic) => return Ok(holdings.len()),
+            Some(topic) => (topic, false),
+            None => (Arc::new(Topic::new(kind, name)?), true),
+        };
+        let new = Arc::new(Subscription::new(member.clone(), topic));
+        let Routes { index, reclaimer, .. } = self.routes;
+        // SAFETY: this is the writer. The holdings keep the subscription, and so its topic, until
+        // `unlink` has taken them out again.
+        unsafe {
+            new.topic.subscribers.add(Receiver::of(&new), reclaimer);
+            if is_new {
+                self.routes.table(kind).insert(self.routes.hash(name), pointer_to(&new.topic), reclaimer);
+                if kind != Kind::Channel {
+                    index.insert(pointer_to(&new.topic), reclaimer);
+                }
+            }
+        }
+        holdings.insert(new);
+        self.changed();
+        Ok(holdings.len())
+    }
+
+    pub fn unsubscribe(&mut self, member: &Member, kind: Kind, name: &[u8]) -> Result<usize> {
+        member.check_open()?;
+        let mut holdings = member.holdings.lock();
+        if let Some(old) = self.find(kind, name).and_then(|topic| holdings.remove(&topic)) {
+            self.unlink(old, false);
+        }
+        Ok(holdings.len())
+    }
+
+    /// Ends all the client's channels, or else all its patterns of both kinds.
+    pub fn unsubscribe_all(&mut self, member: &Member, kind: Kind) -> Result<usize> {
+        member.check_open()?;
+        let mut holdings = member.holdings.lock();
+        holdings.take(kind).for_each(|old| self.unlink(old, false));
+        Ok(holdings.len())
+    }
+
+    fn unlink(&mut self, old: Arc<Subscription>, by_overflow: bool) {
+        old.end(by_overflow);
+        let Routes { index, reclaimer, .. } = self.routes;
+        let (kind, name) = (old.topic.kind(), old.topic.name());
+        // SAFETY: this is the writer, and `subscribe` linked all of these.
+        unsafe {
+            if !old.topic.subscribers.remove(&old, reclaimer) {
+                self.routes.table(kind).remove(self.routes.hash(name), pointer_to(&old.topic), reclaimer);
+                if kind != Kind::Channel {
+                    index.remove(pointer_to(&old.topic), reclaimer);
+                }
+            }
+        }
+        let bytes = SUBSCRIPTION_BYTES + name.len();
+        reclaimer.retire_arc(old, bytes);
+        self.changed();
+    }
+
+    pub fn numsub(&self, channel: &[u8]) -> usize {
+        // SAFETY: this is the writer.
+        self.find(Kind::Channel, channel).map_or(0, |topic| unsafe { topic.subscribers.audience_as_writer() }.count)
+    }
+
+    /// How many channels, or else patterns of both kinds, have a subscriber.
+    pub fn count(&self, kind: Kind) -> usize {
+        // SAFETY: this is the writer.
+        unsafe { self.routes.table(kind).len() }
+    }
+
+    pub fn clients(&self) -> usize {
+        self.roster.members.len()
+    }
+
+    /// The channels, or else the patterns of both kinds, that have a subscriber.
+    pub fn topics(&self, kind: Kind) -> Vec<Arc<Topic>> {
+        // SAFETY: this is the writer.
+        unsafe { self.routes.table(kind).entries().map(|topic| share(topic)).collect() }
+    }
+}

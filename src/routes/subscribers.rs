@@ -1,0 +1,163 @@
+//! A topic's subscriptions, oldest first.
+//!
+//! Invariant: a list only has slots appended and slots emptied, so the first `len` slots that a
+//! reader saw are a snapshot, less those who have left. A full or half-empty list is replaced,
+//! which makes both changes cost O(1) amortised. The clients own the subscriptions, and retire
+//! each after removing it here.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+
+use super::{Receiver, Subscription};
+use crate::delivery::Home;
+use crate::reclaim::{Pin, Reclaimer};
+
+/// Null, a lone subscription (the usual case, which needs no list), or a list marked by its low bit.
+#[derive(Default)]
+pub(super) struct Subscribers(AtomicPtr<Subscription>);
+
+struct List {
+    /// The slots used, and above them those that are not empty: one load gives a pair that agrees.
+    counts: AtomicU64,
+    /// The home that every subscriber has, or [`Home::MIXED`].
+    home: AtomicUsize,
+    slots: Box<[AtomicPtr<Subscription>]>,
+}
+
+const ONE_LIVE: u64 = 1 << 32;
+
+impl List {
+    /// The slots used, and how many of them are not empty.
+    #[inline]
+    fn used(&self) -> (&[AtomicPtr<Subscription>], usize) {
+        let counts = self.counts.load(Acquire);
+        (&self.slots[..counts as u32 as usize], (counts >> 32) as usize)
+    }
+
+    fn push(&self, new: Receiver<'_>) {
+        let (position, home) = (self.used().0.len(), new.member.home());
+        if position == 0 || self.home.load(Relaxed) != home.0 {
+            self.home.store(if position == 0 { home.0 } else { Home::MIXED.0 }, Relaxed);
+        }
+        new.position.store(position as u32, Relaxed);
+        self.slots[position].store(new.as_ptr(), Release);
+        self.counts.store(self.counts.load(Relaxed) + 1 + ONE_LIVE, Release);
+    }
+}
+
+/// The subscribers that a topic had at one moment.
+#[derive(Clone, Copy)]
+pub(crate) struct Audience<'a> {
+    lone: Option<Receiver<'a>>,
+    slots: &'a [AtomicPtr<Subscription>],
+    pub count: usize,
+    pub home: Home,
+}
+
+impl<'a> Audience<'a> {
+    pub const NOBODY: Self = Self { lone: None, slots: &[], count: 0, home: Home::ANY_THREAD };
+
+    /// # Safety
+    /// `pointer` was in a `Subscribers`, and what it leads to stays alive for `'a`.
+    #[inline]
+    unsafe fn at(pointer: *mut Subscription) -> Self {
+        // SAFETY: by the caller.
+        if let Some(list) = unsafe { as_list(pointer).as_ref() } {
+            let (slots, count) = list.used();
+            return Self { lone: None, slots, count, home: Home(list.home.load(Relaxed)) };
+        }
+        // SAFETY: by the caller.
+        match unsafe { Receiver::from_ptr(pointer) } {
+            Some(lone) => Self { lone: Some(lone), slots: &[], count: 1, home: lone.member.home() },
+            None => Self::NOBODY,
+        }
+    }
+
+    #[inline]
+    pub fn for_each(self, mut visit: impl FnMut(Receiver<'a>)) {
+        if let Some(lone) = self.lone {
+            return visit(lone);
+        }
+        for slot in self.slots {
+            // SAFETY: `at` was promised that the subscriptions live for `'a`.
+            if let Some(receiver) = unsafe { Receiver::from_ptr(slot.load(Acquire)) } {
+                visit(receiver);
+            }
+        }
+    }
+}
+
+#[inline]
+fn as_list(pointer: *mut Subscription) -> *mut List {
+    if pointer.addr() & 1 == 1 { pointer.map_addr(|address| address - 1).cast() } else { std::ptr::null_mut() }
+}
+
+impl Subscribers {
+    #[inline]
+    pub fn audience<'a>(&self, pin: &'a Pin<'_>) -> Audience<'a> {
+        // SAFETY: lists and subscriptions are retired, not freed.
+        unsafe { Audience::at(pin.load(&self.0)) }
+    }
+
+    /// # Safety
+    /// The caller is the only writer, and changes nothing while it uses the result.
+    pub unsafe fn audience_as_writer(&self) -> Audience<'_> {
+        // SAFETY: only the writer retires anything.
+        unsafe { Audience::at(self.0.load(Relaxed)) }
+    }
+
+    /// # Safety
+    /// The caller is the only writer, and keeps `new` alive until it is removed and retired.
+    pub unsafe fn add(&self, new: Receiver<'_>, reclaimer: &Reclaimer) {
+        // SAFETY: by the caller.
+        unsafe {
+            match as_list(self.0.load(Relaxed)).as_ref() {
+                Some(list) if list.used().0.len() < list.slots.len() => list.push(new),
+                _ => self.replace(Some(new), reclaimer),
+            }
+        }
+    }
+
+    /// Returns whether anyone is left.
+    ///
+    /// # Safety
+    /// The caller is the only writer, and `old` is present.
+    pub unsafe fn remove(&self, old: &Subscription, reclaimer: &Reclaimer) -> bool {
+        // SAFETY: only the writer retires a list.
+        let Some(list) = (unsafe { as_list(self.0.load(Relaxed)).as_ref() }) else {
+            self.0.store(std::ptr::null_mut(), Release);
+            return false;
+        };
+        list.slots[old.position.load(Relaxed) as usize].store(std::ptr::null_mut(), Release);
+        list.counts.store(list.counts.load(Relaxed) - ONE_LIVE, Release);
+        let (used, live) = list.used();
+        if live == 1 || live * 2 < used.len() {
+            // SAFETY: by the caller.
+            unsafe { self.replace(None, reclaimer) };
+        }
+        true
+    }
+
+    /// Moves the subscribers, and one more, to a list with room to double.
+    unsafe fn replace(&self, new: Option<Receiver<'_>>, reclaimer: &Reclaimer) {
+        // SAFETY: the caller is the writer, and nothing is retired until the end.
+        let old = unsafe { self.audience_as_writer() };
+        let count = old.count + usize::from(new.is_some());
+        let replacement = if count == 1 {
+            let mut lone = new;
+            old.for_each(|receiver| lone = Some(receiver));
+            lone.expect("one was counted").as_ptr()
+        } else {
+            let slots = (0..count * 2).map(|_| AtomicPtr::default()).collect();
+            let list = Box::new(List { counts: 0.into(), home: 0.into(), slots });
+            old.for_each(|receiver| list.push(receiver));
+            new.into_iter().for_each(|receiver| list.push(receiver));
+            Box::into_raw(list).map_addr(|address| address + 1).cast()
+        };
+        let old = as_list(self.0.swap(replacement, Release));
+        if !old.is_null() {
+            // SAFETY: it was boxed here, and is no longer reachable.
+            unsafe { reclaimer.retire_box(old, size_of::<List>() + size_of_val(&*(*old).slots)) };
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! A channel or a pattern that somebody is subscribed to.
+
+use super::subscribers::Subscribers;
+use crate::Result;
+use crate::limits::{self, Limit};
+use crate::pattern::{Indexed, PathPattern, Pattern};
+
+/// The three ways to subscribe. The same text in two of them makes two topics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Channel,
+    Pattern,
+    Path,
+}
+
+impl Kind {
+    pub fn limit(self) -> Limit {
+        if self == Self::Channel { limits::CHANNEL } else { limits::PATTERN }
+    }
+}
+
+/// With its reference counts a topic then fills one 64-byte allocation.
+const INLINE_LEN: usize = 29;
+
+enum Name {
+    Inline(Kind, u8, [u8; INLINE_LEN]),
+    Boxed(Kind, Box<[u8]>),
+    Path(Box<PathPattern>),
+}
+
+/// Its subscriptions own it, so it goes with the last of them.
+pub(crate) struct Topic {
+    pub(super) subscribers: Subscribers,
+    name: Name,
+}
+
+impl Topic {
+    pub(super) fn new(kind: Kind, text: &[u8]) -> Result<Self> {
+        let name = if kind == Kind::Path {
+            Name::Path(Box::new(PathPattern::new(text)?))
+        } else if text.len() <= INLINE_LEN {
+            let mut bytes = [0; INLINE_LEN];
+            bytes[..text.len()].copy_from_slice(text);
+            Name::Inline(kind, text.len() as u8, bytes)
+        } else {
+            Name::Boxed(kind, text.into())
+        };
+        Ok(Self { subscribers: Subscribers::default(), name })
+    }
+
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        match self.name {
+            Name::Inline(kind, ..) | Name::Boxed(kind, _) => kind,
+            Name::Path(_) => Kind::Path,
+        }
+    }
+
+    #[inline]
+    pub fn name(&self) -> &[u8] {
+        match &self.name {
+            Name::Inline(_, len, bytes) => &bytes[..usize::from(*len)],
+            Name::Boxed(_, bytes) => bytes,
+            Name::Path(pattern) => pattern.text(),
+        }
+    }
+
+    /// What a message delivered for this topic gives as its pattern.
+    #[inline]
+    pub fn as_pattern(&self) -> Option<&[u8]> {
+        (self.kind() != Kind::Channel).then(|| self.name())
+    }
+
+    /// Compares short names in place, where a call to `memcmp` would cost as much as the lookup.
+    #[inline]
+    pub(super) fn is_named(&self, other: &[u8]) -> bool {
+        fn same_ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
+            (a.first_chunk::<N>() == b.first_chunk()) & (a.last_chunk::<N>() == b.last_chunk())
+        }
+        let name = self.name();
+        name.len() == other.len()
+            && match name.len() {
+                8..=16 => same_ends::<8>(name, other),
+                4..8 => same_ends::<4>(name, other),
+                17..=32 => same_ends::<16>(name, other),
+                _ => name == other,
+            }
+    }
+}
+
+impl Indexed for Topic {
+    fn pattern(&self) -> Pattern<'_> {
+        match &self.name {
+            Name::Path(pattern) => Pattern::Path(pattern),
+            _ => Pattern::Glob(self.name()),
+        }
+    }
+}
