@@ -15,9 +15,7 @@ fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
 
     // With a SONAME, an interpreter's module would be taken for the C library by the loader.
-    let is_module = ["CARGO_FEATURE_PYO3", "CARGO_FEATURE_NAPI"]
-        .iter()
-        .any(|feature| env::var_os(feature).is_some());
+    let is_module = ["CARGO_FEATURE_PYO3", "CARGO_FEATURE_NAPI"].iter().any(|feature| env::var_os(feature).is_some());
     if !is_module {
         // Not the `-cdylib` form: Cargo passes that on to the libraries of dependent crates.
         let major = env!("CARGO_PKG_VERSION_MAJOR");

@@ -23,6 +23,7 @@ mod callback;
 mod client;
 mod delivery;
 mod error;
+mod ffi;
 mod hook;
 mod hub;
 mod limits;

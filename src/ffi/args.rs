@@ -1,0 +1,99 @@
+//! Checks C's arguments and turns them into Rust's. Every function trusts a pointer that is not null.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use super::table::{self, Handle};
+use super::types::*;
+use crate::callback::{CallFn, Callback, UserData, abort_on_unwind};
+use crate::limits::Limit;
+use crate::routes::Kind;
+use crate::{Error, MailboxOptions, Overflow, Result};
+
+/// What a handle holds. The table that led here says that it is this copy's, and not null.
+#[inline(always)]
+pub(super) unsafe fn own<'a, T>(handle: *mut impl Sized) -> &'a T {
+    // SAFETY: by the caller.
+    unsafe { &(*handle.cast::<Handle<T>>()).value }
+}
+
+/// The length is checked first, so an absurd one is never made into a slice.
+#[inline(always)]
+pub(super) unsafe fn bytes<'a>(pointer: *const u8, len: usize, limit: Limit) -> Result<&'a [u8]> {
+    if pointer.is_null() {
+        return if len == 0 { Ok(c"".to_bytes()) } else { Err(Error::Invalid) };
+    }
+    limit.check(len)?;
+    // SAFETY: by the caller.
+    Ok(unsafe { std::slice::from_raw_parts(pointer, len) })
+}
+
+/// Fills an out-parameter, making the value only if there is somewhere to put it.
+pub(super) unsafe fn fill<T>(out: *mut T, value: impl FnOnce() -> Result<T>) -> Result<usize> {
+    let out = NonNull::new(out).ok_or(Error::Invalid)?;
+    // SAFETY: by the caller.
+    unsafe { out.write(value()?) };
+    Ok(0)
+}
+
+/// Checks that a struct that starts with its size has all the fields of `T`.
+pub(super) unsafe fn check_size<T>(sized: *const T) -> Result<()> {
+    // SAFETY: by the caller.
+    let fits = !sized.is_null() && unsafe { sized.cast::<usize>().read() } >= size_of::<T>();
+    if fits { Ok(()) } else { Err(Error::Invalid) }
+}
+
+pub(super) fn kind(kind: c_int) -> Result<Kind> {
+    match kind {
+        table::CHANNEL => Ok(Kind::Channel),
+        table::PATTERN => Ok(Kind::Pattern),
+        table::PATH => Ok(Kind::Path),
+        _ => Err(Error::Unsupported),
+    }
+}
+
+/// -1 is no limit.
+pub(super) fn timeout(amount: i64, unit: fn(u64) -> Duration) -> Result<Option<Duration>> {
+    if amount == -1 { Ok(None) } else { amount.try_into().map(unit).map(Some).map_err(|_| Error::Invalid) }
+}
+
+pub(super) unsafe fn options(options: *const pubsub_mailbox_options) -> Result<MailboxOptions> {
+    if options.is_null() {
+        return Ok(MailboxOptions::new());
+    }
+    // SAFETY: by the caller, and it is large enough.
+    let options = unsafe { check_size(options).map(|()| *options) }?;
+    let overflow = match options.overflow {
+        PUBSUB_OVERFLOW_DISCONNECT => Overflow::Disconnect,
+        PUBSUB_OVERFLOW_DROP_OLDEST => Overflow::DropOldest,
+        PUBSUB_OVERFLOW_DROP_NEWEST => Overflow::DropNewest,
+        PUBSUB_OVERFLOW_BLOCK => Overflow::Block,
+        _ => return Err(Error::Invalid),
+    };
+    if options.max_bytes == 0 {
+        return Err(Error::Invalid);
+    }
+    let block_timeout = timeout(options.block_timeout_ms.into(), Duration::from_millis)?.unwrap_or(Duration::MAX);
+    let bounds = MailboxOptions::new().max_messages(options.max_messages).max_bytes(options.max_bytes);
+    Ok(bounds.overflow(overflow).block_timeout(block_timeout))
+}
+
+/// Takes over `data`, so it is destroyed if this or anything later fails.
+pub(super) unsafe fn callback(call: pubsub_callback, data: *mut c_void, destroy: pubsub_destroy) -> Result<Callback> {
+    // SAFETY: the header asks this of the data. The two function types differ only in what they
+    // call the message's view.
+    unsafe {
+        let data = UserData::new(data, destroy);
+        let call = std::mem::transmute::<pubsub_callback, Option<CallFn>>(call).ok_or(Error::Invalid)?;
+        Ok(Callback { call, data })
+    }
+}
+
+/// Shows `visit` each name until it says to stop, and returns how many it saw.
+pub(super) unsafe fn list(names: &[Vec<u8>], visit: pubsub_visit, data: *mut c_void) -> Result<usize> {
+    let visit = visit.ok_or(Error::Invalid)?;
+    // SAFETY: by the caller.
+    let stops = |name: &Vec<u8>| abort_on_unwind(|| unsafe { visit(name.as_ptr().cast(), name.len(), data) }) != 0;
+    Ok(names.iter().position(stops).map_or(names.len(), |last| last + 1))
+}

@@ -1,0 +1,9 @@
+//! This copy's entries of the table. Each only translates, and trusts what the header asks of C.
+
+mod backlog;
+mod broker;
+mod client;
+
+pub(super) use backlog::*;
+pub(super) use broker::*;
+pub(super) use client::*;

@@ -1,0 +1,175 @@
+//! The types and constants of pubsub.h. Their comments are the header's.
+
+#![allow(dead_code, reason = "some constants are only for C")]
+
+use std::ffi::{c_char, c_int, c_void};
+
+/// pubsub_client_free could not finish: `destroy` runs when the last callback returns.
+pub const PUBSUB_DEFERRED: c_int = 1;
+/// A NULL pointer, or a value out of its range.
+pub const PUBSUB_ERR_INVALID: c_int = -1;
+/// The client or its broker is closed.
+pub const PUBSUB_ERR_CLOSED: c_int = -2;
+/// The time allowed has passed.
+pub const PUBSUB_ERR_TIMEOUT: c_int = -3;
+/// The client fell behind and was cut off by PUBSUB_OVERFLOW_DISCONNECT.
+pub const PUBSUB_ERR_OVERFLOW: c_int = -4;
+/// The call needs a thread or descriptor from before the process forked.
+pub const PUBSUB_ERR_FORKED: c_int = -5;
+/// The library has a bug, and caught its own panic.
+pub const PUBSUB_ERR_PANIC: c_int = -6;
+/// The channel is longer than PUBSUB_MAX_CHANNEL_LEN.
+pub const PUBSUB_ERR_CHANNEL_TOO_LONG: c_int = -7;
+/// The pattern is longer than PUBSUB_MAX_PATTERN_LEN.
+pub const PUBSUB_ERR_PATTERN_TOO_LONG: c_int = -8;
+/// The payload is larger than PUBSUB_MAX_PAYLOAD_LEN.
+pub const PUBSUB_ERR_PAYLOAD_TOO_LARGE: c_int = -9;
+/// Under one outermost publish, callbacks queued 1,000,000 publishes in all, or 256 MiB at once.
+pub const PUBSUB_ERR_FEEDBACK_LOOP: c_int = -10;
+/// A path pattern's braces give more than 256 alternatives.
+pub const PUBSUB_ERR_TOO_MANY_EXPANSIONS: c_int = -11;
+/// A path pattern is not UTF-8.
+pub const PUBSUB_ERR_PATTERN_NOT_UTF8: c_int = -12;
+/// A path pattern has a `[` with no `]`.
+pub const PUBSUB_ERR_PATTERN_UNCLOSED_CLASS: c_int = -13;
+/// A path pattern has a `{` with no `}`.
+pub const PUBSUB_ERR_PATTERN_UNCLOSED_BRACE: c_int = -14;
+/// A path pattern has a `}` with no `{`.
+pub const PUBSUB_ERR_PATTERN_UNOPENED_BRACE: c_int = -15;
+/// A path pattern ends in a backslash.
+pub const PUBSUB_ERR_PATTERN_DANGLING_ESCAPE: c_int = -16;
+/// A path pattern has a range such as `[z-a]`.
+pub const PUBSUB_ERR_PATTERN_REVERSED_RANGE: c_int = -17;
+/// A mailbox's call was made on a callback client.
+pub const PUBSUB_ERR_NOT_MAILBOX: c_int = -18;
+/// The copy of the library that made the broker is too old for the call, or was built without it.
+pub const PUBSUB_ERR_UNSUPPORTED: c_int = -19;
+/// A callback failed. Only the error hook sees this.
+pub const PUBSUB_ERR_CALLBACK: c_int = -20;
+/// Messages that waited for a callback were dropped. Only the error hook sees this.
+pub const PUBSUB_ERR_DROPPED: c_int = -21;
+/// The system refused a descriptor or a thread.
+pub const PUBSUB_ERR_SYSTEM: c_int = -22;
+
+/// The longest channel: 64 KiB.
+pub const PUBSUB_MAX_CHANNEL_LEN: usize = 65536;
+/// The longest pattern: 4 KiB.
+pub const PUBSUB_MAX_PATTERN_LEN: usize = 4096;
+/// The largest payload: 512 MiB.
+pub const PUBSUB_MAX_PAYLOAD_LEN: usize = 536870912;
+
+/// When full, end every subscription. The reader drains, and then gets PUBSUB_ERR_OVERFLOW.
+pub const PUBSUB_OVERFLOW_DISCONNECT: c_int = 0;
+/// When full, drop the oldest messages to make room.
+pub const PUBSUB_OVERFLOW_DROP_OLDEST: c_int = 1;
+/// When full, drop the new message.
+pub const PUBSUB_OVERFLOW_DROP_NEWEST: c_int = 2;
+/// When full, make the publisher wait up to `block_timeout_ms`, and then drop the new message.
+/// A network thread, and the thread that last received from the mailbox, drop without waiting.
+pub const PUBSUB_OVERFLOW_BLOCK: c_int = 3;
+
+/// A handle to a bus of channels and patterns.
+pub enum pubsub_broker {}
+
+/// A set of subscriptions, with a callback or a mailbox.
+pub enum pubsub_client {}
+
+/// One delivery. Only the library makes these, and they may grow at the end.
+/// No field is NUL-terminated.
+#[repr(C)]
+pub struct pubsub_message {
+    /// The channel that the message was published to.
+    pub channel: *const c_char,
+    pub channel_len: usize,
+    /// The pattern that matched. NULL for a channel subscription, and only then.
+    pub pattern: *const c_char,
+    pub pattern_len: usize,
+    /// The payload. It has no particular alignment.
+    pub data: *const c_void,
+    pub data_len: usize,
+}
+
+/// The bounds on what waits for a client. Start from PUBSUB_MAILBOX_OPTIONS_INIT, or for a
+/// callback client from PUBSUB_CALLBACK_OPTIONS_INIT.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pubsub_mailbox_options {
+    /// sizeof(pubsub_mailbox_options).
+    pub size: usize,
+    /// The most messages that may wait; 0 sets no bound.
+    pub max_messages: usize,
+    /// The most bytes that may wait; not 0. A message counts its channel, pattern and payload,
+    /// and 64 bytes more. An empty mailbox accepts any one message.
+    pub max_bytes: usize,
+    /// One of PUBSUB_OVERFLOW_*.
+    pub overflow: c_int,
+    /// How long a publisher waits under PUBSUB_OVERFLOW_BLOCK; -1 waits for ever.
+    pub block_timeout_ms: c_int,
+}
+
+/// A broker's counts. Start from PUBSUB_TOTALS_INIT.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct pubsub_totals {
+    /// sizeof(pubsub_totals).
+    pub size: usize,
+    /// Clients that are not closed.
+    pub clients: u64,
+    /// Channels that have a subscriber.
+    pub channels: u64,
+    /// Distinct patterns, of both kinds.
+    pub patterns: u64,
+    /// Publishes that succeeded.
+    pub published: u64,
+    /// The subscriptions that those matched, less `dropped`.
+    pub delivered: u64,
+    /// Messages lost to full mailboxes and backlogs.
+    pub dropped: u64,
+}
+
+/// Receives a message, which is valid until it returns. It runs on the publishing thread with no
+/// lock held, perhaps on several threads at once, and may call anything. It must return: an
+/// exception or a thread exit that unwinds out of it aborts the process.
+pub type pubsub_callback = Option<unsafe extern "C-unwind" fn(message: *const pubsub_message, user_data: *mut c_void)>;
+
+/// Releases `user_data`. It runs exactly once, on any thread, with no lock held.
+pub type pubsub_destroy = Option<unsafe extern "C-unwind" fn(user_data: *mut c_void)>;
+
+/// Sees one name, which is valid until it returns. It may call anything. Nonzero stops the listing.
+pub type pubsub_visit =
+    Option<unsafe extern "C-unwind" fn(name: *const c_char, len: usize, user_data: *mut c_void) -> c_int>;
+
+/// Hears of a failure that no caller can be told of. `code` is a PUBSUB_ERR_* code, and `text` is
+/// NUL-terminated. `message` is the one that a callback failed on, or NULL. Both are valid until it
+/// returns. It runs on any thread.
+pub type pubsub_error_hook = Option<
+    unsafe extern "C-unwind" fn(
+        code: c_int,
+        text: *const c_char,
+        message: *const pubsub_message,
+        user_data: *mut c_void,
+    ),
+>;
+
+#[cfg(test)]
+mod tests {
+    use crate::Error;
+
+    #[test]
+    fn each_error_has_the_constant_of_its_name() {
+        let constants = include_str!("types.rs").lines().filter_map(|line| line.strip_prefix("pub const PUBSUB_ERR_"));
+        let constants: Vec<_> = constants.map(|line| line.replace('_', "")).collect();
+        let errors = (1..).map_while(|code| Error::from_code(-code));
+        let errors: Vec<_> =
+            errors.map(|error| format!("{}: cint = {};", format!("{error:?}").to_uppercase(), error.code())).collect();
+        assert_eq!(constants, errors);
+    }
+
+    #[test]
+    fn the_limits_and_the_message_layout_are_the_crates() {
+        assert_eq!(super::PUBSUB_MAX_CHANNEL_LEN, crate::MAX_CHANNEL_LEN);
+        assert_eq!(super::PUBSUB_MAX_PATTERN_LEN, crate::MAX_PATTERN_LEN);
+        assert_eq!(super::PUBSUB_MAX_PAYLOAD_LEN, crate::MAX_PAYLOAD_LEN);
+        assert_eq!(size_of::<super::pubsub_message>(), size_of::<crate::message::View>());
+    }
+}
