@@ -1,0 +1,104 @@
+# The C and C++ library: its header, installation, examples and tests.
+
+TESTS += test-c test-c-abi test-c-examples test-c-install test-c-valgrind
+LINTS += lint-header
+.PHONY: demo header install lint-header cbindgen libuv valgrind
+.PHONY: test-c test-c-abi test-c-examples test-c-install test-c-valgrind
+
+# The header
+
+CBINDGEN_VERSION := 0.29.4
+CBINDGEN := cbindgen --quiet --config bindings/c/cbindgen.toml
+
+cbindgen:
+	@[ "$$(cbindgen --version 2>/dev/null)" = "cbindgen $(CBINDGEN_VERSION)" ] || \
+		cargo install --locked --debug --root "$(TOOLS)" cbindgen@$(CBINDGEN_VERSION)
+
+header: cbindgen
+	$(CBINDGEN) --output include/pubsub.h
+
+lint-header: cbindgen
+	@mkdir -p $(BUILD)
+	$(CBINDGEN) --output $(BUILD)/current.h
+	@diff -u include/pubsub.h $(BUILD)/current.h || { echo "include/pubsub.h is stale: run make header"; exit 1; }
+
+# Installation. The templates find the headers by a relative path, so the installed tree can be moved.
+
+FILL_TEMPLATE = sed -e 's|@VERSION@|$(VERSION)|' -e 's|@SONAME@|$(SONAME)|' \
+	-e "s|@LIB_TO_PREFIX@|$$(realpath -ms --relative-to="$(LIBDIR)" "$(PREFIX)/")|"
+
+# Under sudo there is often no cargo; what `make` built is installed then.
+install: $(if $(shell command -v cargo),lib)
+	install -d "$(DESTDIR)$(PREFIX)/include" "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(LIBDIR)/cmake/pubsub"
+	install -m 644 include/pubsub.h include/pubsub.hpp "$(DESTDIR)$(PREFIX)/include"
+	install -m 644 $(LIB_DIR)/libpubsub.a "$(DESTDIR)$(LIBDIR)"
+	install -m 755 $(LIB_DIR)/libpubsub.so "$(DESTDIR)$(LIBDIR)/libpubsub.so.$(VERSION)"
+	ln -sf libpubsub.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
+	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libpubsub.so"
+	for file in pkgconfig/pubsub.pc cmake/pubsub/pubsub-config.cmake cmake/pubsub/pubsub-config-version.cmake; do \
+		$(FILL_TEMPLATE) bindings/c/$${file##*/}.in >"$(DESTDIR)$(LIBDIR)/$$file" && \
+		chmod 644 "$(DESTDIR)$(LIBDIR)/$$file" || exit 1; \
+	done
+
+# Examples and tests
+
+C_WARNINGS := -Wall -Wextra -pedantic
+C_EXAMPLES := $(addprefix $(BUILD)/,$(basename $(wildcard examples/c/*.c examples/cpp/*.cpp)))
+C_TESTS := $(addprefix $(BUILD)/,$(basename $(wildcard tests/c/*.c tests/cpp/*.cpp)))
+C_TEST_HEADERS := include/pubsub.h $(wildcard tests/c/*.h)
+
+$(BUILD)/examples/c/%: examples/c/%.c include/pubsub.h | lib
+	@mkdir -p $(@D)
+	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $@ $< $(LINK_PUBSUB)
+
+$(BUILD)/examples/cpp/%: examples/cpp/%.cpp include/pubsub.h include/pubsub.hpp | lib
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 $(C_WARNINGS) $(CXXFLAGS) -o $@ $< $(LINK_PUBSUB)
+
+$(BUILD)/tests/c/%: tests/c/%.c $(C_TEST_HEADERS) | lib
+	@mkdir -p $(@D)
+	$(CC) -std=c11 -D_GNU_SOURCE $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_PUBSUB) $(C_TEST_FLAGS)
+
+$(BUILD)/tests/cpp/%: tests/cpp/%.cpp $(C_TEST_HEADERS) include/pubsub.hpp | lib
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_PUBSUB)
+
+$(BUILD)/tests/c/plugin.so: tests/c/plugin/plugin.c include/pubsub.h | lib
+	@mkdir -p $(@D)
+	$(CC) -std=c11 $(C_WARNINGS) -gdwarf-4 -shared -fPIC -o $@ $< $(LINK_PUBSUB)
+
+# A file of its own, so the loader maps it apart from the library that the tests link.
+$(BUILD)/tests/c/copy-%.so: lib
+	@mkdir -p $(@D)
+	@install -C $(LIB_DIR)/libpubsub.so $@
+
+$(BUILD)/tests/c/copies: private C_TEST_FLAGS := -ldl -DLOADABLE='"$(BUILD)/tests/c/"'
+$(BUILD)/tests/c/copies: | $(addprefix $(BUILD)/tests/c/,copy-global.so copy-local.so copy-closed.so plugin.so)
+$(BUILD)/tests/c/descriptor: private C_TEST_FLAGS := -I"$(TOOLS)/include" -L"$(TOOLS)/lib" -Wl,-rpath,"$(TOOLS)/lib" -luv
+$(BUILD)/tests/c/descriptor: | libuv
+
+libuv:
+	@$(NEED) "libuv1-dev libuv1" libuv uv.h
+
+valgrind:
+	@$(NEED) valgrind valgrind valgrind
+
+demo: $(BUILD)/examples/c/demo
+	@$<
+
+test-c: $(C_TESTS)
+	@tests/c/run $^
+
+test-c-valgrind: $(C_TESTS) | valgrind
+	@tests/c/run --valgrind $^
+
+test-c-abi: lib
+	@CC="$(CC)" CXX="$(CXX)" tests/c/abi.sh $(LIB_DIR)/libpubsub.so $(SONAME)
+
+test-c-examples: $(C_EXAMPLES)
+	@tests/c/examples.sh $^
+
+test-c-install: lib
+	@$(NEED) "cmake cmake-data" cmake cmake
+	@$(NEED) "pkgconf pkgconf-bin" pkg-config pkg-config
+	@CC="$(CC)" tests/install/run $(VERSION) $(SONAME)
