@@ -1,0 +1,191 @@
+/* What a full mailbox does. */
+#include "support.h"
+
+static void publish_digits(const char *digits) {
+    for (; *digits; digits++) CHECK_EQ(pubsub_publish(broker, BYTES("n"), digits, 1), 1);
+}
+
+TEST(the_defaults_are_32_mib_and_disconnect) {
+    pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
+    CHECK_EQ(options.size, sizeof options);
+    CHECK_EQ(options.max_messages, 0);
+    CHECK_EQ(options.max_bytes, 32 << 20);
+    CHECK_EQ(options.overflow, PUBSUB_OVERFLOW_DISCONNECT);
+    CHECK_EQ(options.block_timeout_ms, 1000);
+}
+
+BROKER_TEST(a_mailbox_without_options_is_cut_off_at_32_mib) {
+    static char mebibyte[1 << 20];
+    pubsub_client *mailbox = keep(mailbox_on("n", NULL));
+    for (int i = 0; i < 32; i++) CHECK_EQ(pubsub_publish(broker, BYTES("n"), mebibyte, sizeof mebibyte), 1);
+    CHECK_EQ(pubsub_client_queued_messages(mailbox), 31);
+    CHECK_EQ(numsub("n"), 0);
+}
+
+BROKER_TEST(a_reader_that_was_cut_off_gets_what_it_was_owed_and_then_overflow) {
+    pubsub_client *mailbox = keep(bounded_mailbox_on("n", 2, PUBSUB_OVERFLOW_DISCONNECT));
+    subscribe(mailbox, "other");
+    psubscribe(mailbox, "z*");
+    publish_digits("123");
+    CHECK_EQ(publish("n", "4") + numsub("other") + pubsub_numpat(broker), 0);
+    CHECK_EQ(pubsub_client_dropped(mailbox), 1);
+    CHECK_EQ(drain(mailbox), PUBSUB_ERR_OVERFLOW);
+    CHECK_NOTES("box:n=1 box:n=2");
+    CHECK_EQ(take(mailbox, -1), PUBSUB_ERR_OVERFLOW);
+    CHECK_EQ(subscribe(mailbox, "n"), PUBSUB_ERR_OVERFLOW);
+    CHECK(strstr(pubsub_strerror(PUBSUB_ERR_OVERFLOW), "overflow"));
+}
+
+BROKER_TEST(drop_oldest_keeps_the_latest) {
+    pubsub_client *mailbox = keep(bounded_mailbox_on("n", 2, PUBSUB_OVERFLOW_DROP_OLDEST));
+    publish_digits("12345");
+    CHECK_EQ(pubsub_client_dropped(mailbox), 3);
+    take(mailbox, 0);
+    publish_digits("67");
+    CHECK_EQ(drain(mailbox), PUBSUB_ERR_TIMEOUT);
+    CHECK_NOTES("box:n=4 box:n=6 box:n=7");
+}
+
+BROKER_TEST(drop_newest_keeps_the_earliest) {
+    pubsub_client *mailbox = keep(bounded_mailbox_on("n", 2, PUBSUB_OVERFLOW_DROP_NEWEST));
+    publish_digits("12345");
+    CHECK_EQ(pubsub_client_dropped(mailbox), 3);
+    take(mailbox, 0);
+    publish_digits("67");
+    CHECK_EQ(drain(mailbox), PUBSUB_ERR_TIMEOUT);
+    CHECK_NOTES("box:n=1 box:n=2 box:n=6");
+}
+
+BROKER_TEST(an_empty_mailbox_accepts_any_one_message) {
+    int policies[] = {PUBSUB_OVERFLOW_DISCONNECT, PUBSUB_OVERFLOW_DROP_OLDEST, PUBSUB_OVERFLOW_DROP_NEWEST,
+                      PUBSUB_OVERFLOW_BLOCK};
+    for (int i = 0; i < COUNT(policies); i++) {
+        pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
+        options.max_bytes = 1;
+        options.overflow = policies[i];
+        pubsub_client *mailbox = mailbox_on("n", &options);
+        publish("n", "too large");
+        take(mailbox, 0);
+        publish("n", "again");
+        take(mailbox, 0);
+        CHECK_NOTES("box:n=too large box:n=again");
+        pubsub_client_free(mailbox);
+    }
+}
+
+BROKER_TEST(the_byte_bound_holds_for_empty_and_for_large_payloads) {
+    static char large[3000];
+    pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
+    options.max_bytes = 4096;
+    options.overflow = PUBSUB_OVERFLOW_DROP_OLDEST;
+    pubsub_client *mailbox = keep(mailbox_on("", &options));
+    for (int i = 1; i <= 2000; i++) {
+        pubsub_publish(broker, BYTES(""), large, i % 1000 ? 0 : sizeof large);
+        CHECK(pubsub_client_queued_bytes(mailbox) <= 4096);
+        CHECK(pubsub_client_queued_messages(mailbox) <= 4096 / 16);
+        CHECK_EQ(pubsub_client_queued_messages(mailbox) + pubsub_client_dropped(mailbox), i);
+    }
+    CHECK(pubsub_client_queued_bytes(mailbox) > 3000);
+}
+
+static void *count_rising_numbers(void *mailbox) {
+    intptr_t received = 0;
+    int previous[2] = {-1, -1};
+    for (pubsub_message *message; pubsub_receive(mailbox, -1, &message) == 0; received++) {
+        numbered got = number_of(message);
+        CHECK(got.number > previous[got.sender]);
+        previous[got.sender] = got.number;
+        pubsub_message_free(message);
+    }
+    return (void *)received;
+}
+
+static void *send_numbers(void *sender) {
+    for (int i = 0, n = rounds(20000); i < n; i++) CHECK_EQ(publish_numbered("n", (intptr_t)sender, i), 4);
+    return NULL;
+}
+
+BROKER_TEST(an_outrun_reader_knows_exactly_what_it_missed_and_the_others_miss_nothing) {
+    pubsub_client *mailboxes[] = {
+        keep(mailbox_on("n", NULL)),
+        keep(bounded_mailbox_on("n", 16, PUBSUB_OVERFLOW_BLOCK)),
+        keep(bounded_mailbox_on("n", 2, PUBSUB_OVERFLOW_DROP_OLDEST)),
+        keep(bounded_mailbox_on("n", 2, PUBSUB_OVERFLOW_DROP_NEWEST)),
+    };
+    pthread_t readers[4], first = spawn(send_numbers, (void *)0), second = spawn(send_numbers, (void *)1);
+    while (pubsub_client_dropped(mailboxes[2]) == 0 || pubsub_client_dropped(mailboxes[3]) == 0) usleep(50);
+    for (int i = 0; i < 4; i++) readers[i] = spawn(count_rising_numbers, mailboxes[i]);
+    join(first);
+    join(second);
+    int64_t dropped = 0;
+    for (int i = 0; i < 4; i++) {
+        pubsub_client_close(mailboxes[i]);
+        CHECK_EQ(join(readers[i]) + pubsub_client_dropped(mailboxes[i]), 2 * rounds(20000));
+        CHECK_EQ(pubsub_client_dropped(mailboxes[i]) > 0, i >= 2);
+        dropped += pubsub_client_dropped(mailboxes[i]);
+    }
+    CHECK_EQ(totals().dropped, dropped);
+    CHECK_EQ(totals().delivered, 8 * rounds(20000) - dropped);
+}
+
+static void *publish_and_note(UNUSED void *argument) {
+    publish("n", "x");
+    note("returned");
+    return NULL;
+}
+
+BROKER_TEST(a_blocked_publisher_waits_for_room_and_holds_up_nobody_else) {
+    pubsub_client *mailbox = keep(bounded_mailbox_on("n", 1, PUBSUB_OVERFLOW_BLOCK));
+    publish_digits("1");
+    pthread_t publisher = spawn(publish_and_note, NULL);
+    linger();
+    pubsub_client *other = client_on("other", record, "other", note_destroyed);
+    publish("other", "1");
+    CHECK_EQ(pubsub_client_free(other), 0);
+    CHECK_NOTES("other:other=1 other:destroyed");
+
+    pubsub_message *first = NULL;
+    CHECK_EQ(pubsub_receive(mailbox, 0, &first), 0);
+    pubsub_message_free(first);
+    join(publisher);
+    drain(mailbox);
+    CHECK_NOTES("returned box:n=x");
+    CHECK_EQ(pubsub_client_dropped(mailbox), 0);
+}
+
+BROKER_TEST(a_blocked_publisher_drops_the_message_when_its_time_is_up) {
+    pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
+    options.max_messages = 1;
+    options.overflow = PUBSUB_OVERFLOW_BLOCK;
+    options.block_timeout_ms = 10;
+    pubsub_client *mailbox = keep(mailbox_on("n", &options));
+    publish_digits("123");
+    CHECK_EQ(pubsub_client_dropped(mailbox), 2);
+    CHECK_EQ(drain(mailbox), PUBSUB_ERR_TIMEOUT);
+    CHECK_NOTES("box:n=1");
+}
+
+BROKER_TEST(the_thread_that_reads_a_mailbox_never_blocks_on_it) {
+    pubsub_client *mailbox = keep(bounded_mailbox_on("n", 1, PUBSUB_OVERFLOW_BLOCK));
+    publish_digits("1");
+    take(mailbox, 0);
+    publish_digits("23");
+    CHECK_EQ(pubsub_client_dropped(mailbox), 1);
+    drain(mailbox);
+    CHECK_NOTES("box:n=1 box:n=2");
+}
+
+BROKER_TEST(closing_or_freeing_a_mailbox_wakes_its_blocked_publishers) {
+    for (int by_closing = 0; by_closing < 2; by_closing++) {
+        pubsub_client *mailbox = bounded_mailbox_on("n", 1, PUBSUB_OVERFLOW_BLOCK);
+        publish_digits("1");
+        pthread_t first = spawn(publish_and_note, NULL), second = spawn(publish_and_note, NULL);
+        linger();
+        CHECK_NOTES("");
+        if (by_closing) pubsub_client_close(keep(mailbox));
+        else CHECK_EQ(pubsub_client_free(mailbox), 0);
+        join(first);
+        join(second);
+        CHECK_NOTES("returned returned");
+    }
+}
