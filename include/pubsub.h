@@ -143,6 +143,36 @@
 #define PUBSUB_ERR_SYSTEM -22
 
 /**
+ * A URL or a listening address is malformed.
+ */
+#define PUBSUB_ERR_ADDRESS -23
+
+/**
+ * The server cannot be reached, or the link to it broke before it answered.
+ */
+#define PUBSUB_ERR_CONNECTION -24
+
+/**
+ * The server did not accept the user and password.
+ */
+#define PUBSUB_ERR_AUTH -25
+
+/**
+ * The server answered a command with an error, as its ACL does.
+ */
+#define PUBSUB_ERR_REFUSED -26
+
+/**
+ * Too much is waiting to be sent to the server.
+ */
+#define PUBSUB_ERR_BUFFER_FULL -27
+
+/**
+ * The address cannot be listened on, or not safely.
+ */
+#define PUBSUB_ERR_LISTEN -28
+
+/**
  * The longest channel: 64 KiB.
  */
 #define PUBSUB_MAX_CHANNEL_LEN 65536

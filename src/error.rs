@@ -78,6 +78,18 @@ errors! {
     Dropped = -21, c"a callback fell behind and messages for it were dropped";
     /// The system refused a descriptor or a thread.
     System = -22, c"the system refused a descriptor or a thread";
+    /// A URL or a listening address is malformed.
+    Address = -23, c"the URL or address is malformed";
+    /// The server cannot be reached, or the link to it broke before it answered.
+    Connection = -24, c"the connection to the server failed";
+    /// The server did not accept the user and password.
+    Auth = -25, c"the server did not accept the user and password";
+    /// The server answered a command with an error, as its ACL does.
+    Refused = -26, c"the server refused the command";
+    /// Too much is waiting to be sent to the server.
+    BufferFull = -27, c"too much is waiting to be sent to the server";
+    /// The address cannot be listened on, or not safely.
+    Listen = -28, c"cannot listen on the address";
 }
 
 impl Error {

@@ -35,6 +35,8 @@ mod os;
 mod pattern;
 mod reclaim;
 mod routes;
+#[cfg(any(feature = "redis", feature = "server"))]
+mod runtime;
 mod sync;
 mod table;
 

@@ -50,6 +50,18 @@ pub const PUBSUB_ERR_CALLBACK: c_int = -20;
 pub const PUBSUB_ERR_DROPPED: c_int = -21;
 /// The system refused a descriptor or a thread.
 pub const PUBSUB_ERR_SYSTEM: c_int = -22;
+/// A URL or a listening address is malformed.
+pub const PUBSUB_ERR_ADDRESS: c_int = -23;
+/// The server cannot be reached, or the link to it broke before it answered.
+pub const PUBSUB_ERR_CONNECTION: c_int = -24;
+/// The server did not accept the user and password.
+pub const PUBSUB_ERR_AUTH: c_int = -25;
+/// The server answered a command with an error, as its ACL does.
+pub const PUBSUB_ERR_REFUSED: c_int = -26;
+/// Too much is waiting to be sent to the server.
+pub const PUBSUB_ERR_BUFFER_FULL: c_int = -27;
+/// The address cannot be listened on, or not safely.
+pub const PUBSUB_ERR_LISTEN: c_int = -28;
 
 /// The longest channel: 64 KiB.
 pub const PUBSUB_MAX_CHANNEL_LEN: usize = 65536;
