@@ -41,6 +41,13 @@ impl UserData {
     pub fn pointer(&self) -> *mut c_void {
         self.pointer
     }
+
+    /// Gives up the pointer and its destructor, to be passed through a function table.
+    #[cfg(any(test, feature = "pyo3", feature = "napi"))]
+    pub fn into_raw(self) -> (*mut c_void, Option<DestroyFn>) {
+        let this = std::mem::ManuallyDrop::new(self);
+        (this.pointer, this.destroy)
+    }
 }
 
 impl Drop for UserData {

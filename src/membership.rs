@@ -7,12 +7,13 @@ use crate::callback::{Callback, UserData};
 use crate::delivery::{Backlog, Inbox, Member, Queue, teardown};
 use crate::hub::Hub;
 use crate::routes::Kind;
+use crate::sync::Lock;
 use crate::{Error, Freed, MailboxOptions, Queued, Result};
 
 /// It must be given to [`free`](Self::free), which drops it once that is safe.
 pub(crate) struct Membership {
     /// Dropped first, so that the user's destructor still finds the rest.
-    _data: Option<UserData>,
+    data: Lock<Option<UserData>>,
     member: Arc<Member>,
     hub: Arc<Hub>,
 }
@@ -25,11 +26,11 @@ impl Membership {
         options: MailboxOptions,
     ) -> Self {
         let member = hub.join(Member::with_callback(&callback, backlog, options));
-        Self { _data: Some(callback.data), member, hub: hub.clone() }
+        Self { data: Lock::new(Some(callback.data)), member, hub: hub.clone() }
     }
 
     pub fn with_mailbox(hub: &Arc<Hub>, options: MailboxOptions) -> Self {
-        Self { _data: None, member: hub.join(Member::with_mailbox(options)), hub: hub.clone() }
+        Self { data: Lock::default(), member: hub.join(Member::with_mailbox(options)), hub: hub.clone() }
     }
 
     pub fn subscribe(&self, kind: Kind, name: &[u8]) -> Result<usize> {
@@ -71,6 +72,13 @@ impl Membership {
 
     pub fn close(&self) {
         self.hub.dismiss(&self.member, Error::Closed);
+    }
+
+    /// Closes the client, and drops its callback once that is over. The membership stays usable.
+    pub fn retire(&self, wait: bool) -> Freed {
+        self.close();
+        let data = self.data.lock().take();
+        teardown::free(&self.hub.lanes, &self.member, data, wait)
     }
 
     /// Closes the client, and drops `owner` once its callback is over. Until then the callback may

@@ -111,20 +111,28 @@ fn key(member: &Member) -> usize {
 
 /// How far each backlog must have drained for one thread to have nothing left in it.
 #[derive(Default)]
-pub(super) struct Marks(Vec<(Arc<AtomicU64>, u64)>);
+pub(super) struct Marks {
+    /// A lane passes to a later thread, which is not held back by these.
+    thread: Option<ThreadId>,
+    marks: Vec<(Arc<AtomicU64>, u64)>,
+}
 
 impl Marks {
     #[inline]
     pub fn is_waiting_in(&self, backlog: &Backlog) -> bool {
-        self.0.iter().any(|(done, mark)| Arc::ptr_eq(done, &backlog.done) && done.load(Acquire) < *mark)
+        self.marks.iter().any(|(done, mark)| Arc::ptr_eq(done, &backlog.done) && done.load(Acquire) < *mark)
+            && self.thread == Some(ThreadId::current())
     }
 
     fn set(&mut self, backlog: &Backlog, mark: u64) {
-        match self.0.iter_mut().find(|(done, _)| Arc::ptr_eq(done, &backlog.done)) {
+        if self.thread.replace(ThreadId::current()) != self.thread {
+            self.marks.clear();
+        }
+        match self.marks.iter_mut().find(|(done, _)| Arc::ptr_eq(done, &backlog.done)) {
             Some((_, old)) => *old = mark,
             None => {
-                self.0.retain(|(done, mark)| done.load(Acquire) < *mark);
-                self.0.push((backlog.done.clone(), mark));
+                self.marks.retain(|(done, mark)| done.load(Acquire) < *mark);
+                self.marks.push((backlog.done.clone(), mark));
             }
         }
     }

@@ -24,10 +24,11 @@ pub enum Freed {
 }
 
 struct Departure {
-    member: Arc<Member>,
+    /// Names the departure, and wakes the one who frees.
+    parker: Parker,
     lanes: Vec<Arc<Lane>>,
     /// The thread that sleeps until no lane but its own is left.
-    waiter: Option<(usize, Parker)>,
+    waiter: Option<usize>,
     /// What to drop, once the one who frees has gone.
     remains: Option<Box<dyn Send>>,
 }
@@ -36,7 +37,7 @@ struct Departure {
 static DEPARTURES: Lock<Vec<Departure>> = Lock::new(Vec::new());
 
 /// Drops `remains` once the callback of `member`, which is closed, is over on every thread.
-pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, member: &Arc<Member>, remains: T, wait: bool) -> Freed {
+pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, member: &Member, remains: T, wait: bool) -> Freed {
     let thread = Thread::current();
     lanes.fence(&thread);
     let inside = lanes.running(member);
@@ -44,17 +45,17 @@ pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, member: &Arc<Member>, remai
         return Freed::Done;
     }
 
+    let parker = Parker::default();
     let mut departures = DEPARTURES.lock();
     inside.iter().for_each(|lane| lane.await_check_in());
-    departures.push(Departure { member: member.clone(), lanes: inside, waiter: None, remains: None });
+    departures.push(Departure { parker: parker.clone(), lanes: inside, waiter: None, remains: None });
     drop(departures);
     // After this fence, a lane that still shows its mark is bound to see the request.
     lanes.fence(&thread);
 
-    let parker = Parker::default();
     loop {
         let mut departures = DEPARTURES.lock();
-        let own = departures.iter().position(|other| Arc::ptr_eq(&other.member, member)).expect("it was pushed");
+        let own = departures.iter().position(|other| other.parker.is(&parker)).expect("it was pushed");
         departures[own].lanes.retain(|lane| lane.is_running(member));
         if departures[own].lanes.is_empty() {
             departures.swap_remove(own);
@@ -65,7 +66,7 @@ pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, member: &Arc<Member>, remai
             departures[own].remains = Some(Box::new(remains));
             return Freed::Deferred;
         }
-        departures[own].waiter = Some((thread.index(), parker.clone()));
+        departures[own].waiter = Some(thread.index());
         drop(departures);
         parker.sleep(Deadline::NEVER);
     }
@@ -76,7 +77,7 @@ fn can_wait(departures: &[Departure], own: &Departure, me: usize) -> bool {
     let mut awaited: Vec<usize> = own.lanes.iter().map(|lane| lane.thread()).filter(|&other| other != me).collect();
     let mut next = 0;
     while let Some(&thread) = awaited.get(next) {
-        let its_wait = departures.iter().find(|other| other.waiter.as_ref().is_some_and(|waiter| waiter.0 == thread));
+        let its_wait = departures.iter().find(|other| other.waiter == Some(thread));
         for lane in its_wait.iter().flat_map(|departure| &departure.lanes) {
             if lane.thread() == me {
                 return false;
@@ -96,8 +97,8 @@ pub(super) fn check_in(lane: &Lane) {
     for departure in departures.iter_mut() {
         let before = departure.lanes.len();
         departure.lanes.retain(|other| !std::ptr::eq(&**other, lane));
-        if let Some((_, parker)) = departure.waiter.as_ref().filter(|_| departure.lanes.len() < before) {
-            parker.wake();
+        if departure.lanes.len() < before {
+            departure.parker.wake();
         }
     }
     let over: Vec<_> = departures.extract_if(.., |other| other.lanes.is_empty() && other.remains.is_some()).collect();

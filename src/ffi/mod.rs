@@ -7,6 +7,8 @@
 #![allow(non_camel_case_types, reason = "the names are C's")]
 
 mod args;
+#[cfg(any(test, feature = "pyo3", feature = "napi"))]
+pub(crate) mod bridge;
 mod exports;
 mod own;
 pub(crate) mod table;

@@ -101,6 +101,8 @@ table! {
     fn mailbox_new(broker: *mut pubsub_broker, options: *const pubsub_mailbox_options, out: *mut *mut pubsub_client);
     fn client_close(client: *mut pubsub_client);
     fn client_free(client: *mut pubsub_client, wait: bool);
+    /// All that `client_free` does for a callback, but the handle stays valid until that call.
+    fn client_retire(client: *mut pubsub_client, wait: bool);
     fn subscribe(client: *mut pubsub_client, kind: c_int, name: *const u8, len: usize);
     fn unsubscribe(client: *mut pubsub_client, kind: c_int, name: *const u8, len: usize);
     fn unsubscribe_all(client: *mut pubsub_client, kind: c_int);

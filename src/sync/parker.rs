@@ -49,6 +49,10 @@ impl Parker {
         *woken = false;
     }
 
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Does nothing to a sleeper that a fork left behind.
     pub fn wake(&self) {
         if self.1.is_current() {
@@ -70,7 +74,7 @@ impl Sleepers {
     }
 
     pub fn remove(&mut self, parker: &Parker) {
-        self.0.retain(|other| !Arc::ptr_eq(&other.0, &parker.0));
+        self.0.retain(|other| !other.is(parker));
     }
 
     /// Takes everyone, to be woken once the lock is released.

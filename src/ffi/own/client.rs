@@ -67,7 +67,16 @@ impl Drop for Leaving {
 }
 
 pub unsafe fn client_free(client: *mut pubsub_client, wait: bool) -> Result<usize> {
-    Ok(if Membership::free(Leaving(client), wait) == Freed::Done { 0 } else { PUBSUB_DEFERRED as usize })
+    Ok(code(Membership::free(Leaving(client), wait)))
+}
+
+pub unsafe fn client_retire(client: *mut pubsub_client, wait: bool) -> Result<usize> {
+    // SAFETY: by the table.
+    Ok(code(unsafe { own::<Membership>(client) }.retire(wait)))
+}
+
+fn code(freed: Freed) -> usize {
+    if freed == Freed::Done { 0 } else { PUBSUB_DEFERRED as usize }
 }
 
 pub unsafe fn subscribe(client: *mut pubsub_client, kind: c_int, name: *const u8, len: usize) -> Result<usize> {
