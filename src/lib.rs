@@ -30,13 +30,21 @@ mod limits;
 mod mailbox;
 mod membership;
 mod message;
+#[cfg(feature = "napi")]
+#[path = "../bindings/node/src/mod.rs"]
+mod node;
 mod options;
 mod os;
 mod pattern;
+#[cfg(feature = "pyo3")]
+#[path = "../bindings/python/src/mod.rs"]
+mod python;
 mod reclaim;
 mod routes;
 #[cfg(any(feature = "redis", feature = "server"))]
 mod runtime;
+#[cfg(feature = "server")]
+mod server;
 mod sync;
 mod table;
 

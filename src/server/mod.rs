@@ -1,0 +1,1 @@
+//! Serves a broker over Redis's wire protocol.
