@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::callback::Callback;
-use crate::delivery::{Origin, Publisher};
+use crate::delivery::{self, Origin};
 use crate::hub::Hub;
 use crate::membership::Membership;
 use crate::pattern::glob;
 use crate::routes::Kind;
-use crate::sync::Thread;
 use crate::{Client, Failure, Mailbox, MailboxOptions, Message, Result, limits};
 
 /// A handle to a bus of channels and patterns.
@@ -94,8 +93,7 @@ impl Broker {
 
     #[inline(always)]
     pub(crate) fn publish_inline(&self, channel: &[u8], data: &[u8]) -> Result<usize> {
-        let (thread, mut keep_alive) = (Thread::current(), None);
-        Publisher::new(&self.hub, &thread, Origin::default()).publish(channel, data, &mut keep_alive)
+        delivery::publish(&self.hub, &Origin::PLAIN, channel, data)
     }
 
     /// How many clients are subscribed to the channel. Patterns do not count.

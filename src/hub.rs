@@ -46,7 +46,7 @@ impl Hub {
     }
 
     pub fn drop_handle(self: &Arc<Self>) {
-        self.lanes.outlive_publish(|| self.clone());
+        self.lanes.outlive_publish(self);
         if self.handles.fetch_sub(1, AcqRel) == 1 {
             let members = self.routes.write().close();
             members.iter().for_each(|member| self.dismiss(member, Error::Closed));

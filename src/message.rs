@@ -2,6 +2,7 @@
 
 use std::alloc::{self, Layout};
 use std::ffi::{c_int, c_void};
+use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -50,22 +51,32 @@ unsafe impl Sync for Message {}
 static LENT: MessageFunctions = MessageFunctions { size: size_of::<MessageFunctions>(), free: keep, report };
 static OWNED: MessageFunctions = MessageFunctions { size: size_of::<MessageFunctions>(), free, report };
 
+/// A message that borrows the publisher's bytes.
+pub(crate) struct Lent<'a>(Message, PhantomData<&'a [u8]>);
+
+impl<'a> Lent<'a> {
+    #[inline(always)]
+    pub fn new(channel: &'a [u8], data: &'a [u8], hook: &'a ErrorHook, note: usize) -> Self {
+        let (hook, view) = (ptr::from_ref(hook).cast(), View::new(channel, data));
+        Self(Message { note: note.into(), hook, functions: &LENT, view }, PhantomData)
+    }
+
+    #[inline]
+    pub fn set_pattern(&mut self, pattern: Option<&'a [u8]>) {
+        self.0.view.set_pattern(pattern);
+    }
+}
+
+impl std::ops::Deref for Lent<'_> {
+    type Target = Message;
+
+    #[inline]
+    fn deref(&self) -> &Message {
+        &self.0
+    }
+}
+
 impl Message {
-    /// # Safety
-    /// The message must not outlive the arguments.
-    #[inline]
-    pub(crate) unsafe fn lend(channel: &[u8], data: &[u8], hook: &ErrorHook, note: usize) -> Self {
-        Self { note: note.into(), hook: ptr::from_ref(hook).cast(), functions: &LENT, view: View::new(channel, data) }
-    }
-
-    /// # Safety
-    /// `pattern` must live until the message is dropped or its pattern is set again.
-    #[inline]
-    pub(crate) unsafe fn set_pattern(&mut self, pattern: Option<&[u8]>) {
-        self.view.pattern = pattern.map_or(ptr::null(), <[u8]>::as_ptr);
-        self.view.pattern_len = pattern.map_or(0, <[u8]>::len);
-    }
-
     /// The channel that the message was published to.
     pub fn channel(&self) -> &[u8] {
         // SAFETY: a message does not outlive its bytes.
@@ -104,6 +115,12 @@ impl Message {
 }
 
 impl View {
+    #[inline]
+    fn set_pattern(&mut self, pattern: Option<&[u8]>) {
+        self.pattern = pattern.map_or(ptr::null(), <[u8]>::as_ptr);
+        self.pattern_len = pattern.map_or(0, <[u8]>::len);
+    }
+
     #[inline]
     fn new(channel: &[u8], data: &[u8]) -> Self {
         Self {
@@ -180,7 +197,7 @@ impl OwnedMessage {
             let (channel, data) = body.split_at(channel_len);
             let view = View::new(channel, data);
             let mut message = Message { note: 0.into(), hook: ptr::null(), functions: &OWNED, view };
-            message.set_pattern(pattern.map(|pattern| copy(pattern, copied.len())));
+            message.view.set_pattern(pattern.map(|pattern| copy(pattern, copied.len())));
             block.write(Block { message, shared: shared.cloned(), layout });
             Self(block.cast())
         }

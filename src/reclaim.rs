@@ -4,6 +4,7 @@
 //! provided that the writer retires it only after making it unreachable. Retired values drop on
 //! any thread and under any lock, so their destructors must run no user code.
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -12,7 +13,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use seize::{Collector, Guard, LocalGuard, OwnedGuard};
 
 use crate::sync::fork::Section;
-use crate::sync::{Apart, Thread};
+use crate::sync::{Apart, LiveThread, Thread};
 
 /// Handing a batch over interrupts every running thread, so batches are large.
 const BATCH_VALUES: usize = 1024;
@@ -40,12 +41,16 @@ impl Reclaimer {
     }
 
     #[inline]
-    pub fn pin<'a>(&'a self, thread: &'a Thread) -> Pin<'a> {
-        if thread.is_exiting() {
-            Pin(Held::Exiting(Box::new(ExitingGuard::new(self.collector()))))
-        } else {
-            Pin(Held::Live(self.collector().enter()))
-        }
+    pub fn pin<'a>(&'a self, thread: &'a Thread) -> Pinned<'a, impl Sized> {
+        let live = (!thread.is_exiting()).then(|| self.collector().enter());
+        let exiting = live.is_none().then(|| Box::new(ExitingGuard::new(self.collector())));
+        Pinned((live, exiting), Pin(PhantomData))
+    }
+
+    /// [`pin`](Self::pin) for the fast path, small enough to stay in registers.
+    #[inline(always)]
+    pub fn pin_live<'a>(&'a self, _: &'a LiveThread) -> Pinned<'a, LocalGuard<'a>> {
+        Pinned(self.collector().enter(), Pin(PhantomData))
     }
 
     /// Drops the box at `value` after the readers that are pinned now. `bytes` is roughly the
@@ -109,20 +114,26 @@ impl Drop for Reclaimer {
     }
 }
 
-/// A reader's promise to be quick, and the writer's to free nothing that it can see.
-pub(crate) struct Pin<'a>(#[expect(dead_code, reason = "held for its destructor")] Held<'a>);
-
-#[expect(dead_code, reason = "held for their destructors")]
-enum Held<'a> {
-    Live(LocalGuard<'a>),
-    Exiting(Box<ExitingGuard<'a>>),
-}
+/// Proof that the writer frees nothing which this thread can see, for as long as it is borrowed.
+pub(crate) struct Pin<'a>(PhantomData<&'a *const ()>);
 
 impl Pin<'_> {
-    /// Loads a pointer that stays valid while this pin lives.
+    /// Loads a pointer that stays valid while this pin is borrowed.
     #[inline]
     pub fn load<T>(&self, pointer: &AtomicPtr<T>) -> *mut T {
         pointer.load(SeqCst)
+    }
+}
+
+/// Holds a [`Pin`] until it is dropped.
+pub(crate) struct Pinned<'a, G>(G, Pin<'a>);
+
+impl<'a, G> std::ops::Deref for Pinned<'a, G> {
+    type Target = Pin<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Pin<'a> {
+        &self.1
     }
 }
 

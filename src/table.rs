@@ -56,6 +56,24 @@ fn has_empty(tags: u64) -> bool {
     tags & (tags << 1) & HIGH_BITS != 0
 }
 
+struct Probe<'a> {
+    tags: &'a [AtomicU64],
+    group: usize,
+    stride: usize,
+}
+
+impl Iterator for Probe<'_> {
+    type Item = (usize, u64);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.group = self.group.wrapping_add(self.stride) & (self.tags.len() - 1);
+        self.stride += 1;
+        // SAFETY: the length is a power of two, and the index is masked by it.
+        Some((self.group, unsafe { self.tags.get_unchecked(self.group) }.load(Acquire)))
+    }
+}
+
 impl<T> Array<T> {
     fn new(groups: usize) -> Self {
         let hashes = vec![0; groups * GROUP].into();
@@ -66,41 +84,34 @@ impl<T> Array<T> {
         }
     }
 
-    /// Calls `visit` on each group where `hash` may be, with the group's tags, until it answers.
-    #[inline]
-    fn probe<R>(&self, hash: u32, mut visit: impl FnMut(usize, u64) -> Option<R>) -> R {
-        let mask = self.tags.len() - 1;
-        let (mut group, mut stride) = (hash as usize, 0);
-        loop {
-            group &= mask;
-            // SAFETY: the length is a power of two, and the index is masked by it.
-            let tags = unsafe { self.tags.get_unchecked(group) }.load(Acquire);
-            if let Some(answer) = visit(group, tags) {
-                return answer;
-            }
-            stride += 1;
-            group += stride;
-        }
+    /// The groups where `hash` may be, each with its tags. It visits them all, and never ends.
+    #[inline(always)]
+    fn probe(&self, hash: u32) -> Probe<'_> {
+        Probe { tags: &self.tags, group: hash as usize, stride: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(
         &self,
         hash: u32,
         load: impl Fn(&AtomicPtr<T>) -> *mut T,
         mut is_it: impl FnMut(NonNull<T>) -> bool,
     ) -> Option<(usize, NonNull<T>)> {
-        self.probe(hash, |group, tags| {
+        for (group, tags) in self.probe(hash) {
             let differences = tags ^ (LOW_BITS * u64::from(tag(hash)));
             for slot in slots_in(group, differences.wrapping_sub(LOW_BITS) & !differences & HIGH_BITS) {
                 // SAFETY: every group has its eight slots.
-                let entry = NonNull::new(load(unsafe { self.slots.get_unchecked(slot) }));
-                if let Some(entry) = entry.filter(|&entry| is_it(entry)) {
-                    return Some(Some((slot, entry)));
+                if let Some(entry) = NonNull::new(load(unsafe { self.slots.get_unchecked(slot) }))
+                    && is_it(entry)
+                {
+                    return Some((slot, entry));
                 }
             }
-            has_empty(tags).then_some(None)
-        })
+            if has_empty(tags) {
+                break;
+            }
+        }
+        None
     }
 
     /// Returns the tag that the slot had.
@@ -114,7 +125,10 @@ impl<T> Array<T> {
     }
 
     fn place(&self, ledger: &mut Ledger, hash: u32, entry: *mut T) {
-        let slot = self.probe(hash, |group, tags| slots_in(group, tags & HIGH_BITS).next());
+        let slot = self
+            .probe(hash)
+            .find_map(|(group, tags)| slots_in(group, tags & HIGH_BITS).next())
+            .expect("a probe never ends");
         ledger.hashes[slot] = hash;
         ledger.entries += 1;
         if self.set(slot, tag(hash), entry) == TOMBSTONE {
@@ -134,7 +148,7 @@ impl<T: 'static> Table<T> {
     }
 
     /// The entry with this hash that `is_it` accepts. It may be offered entries of other hashes.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, hash: u32, pin: &Pin<'_>, is_it: impl FnMut(NonNull<T>) -> bool) -> Option<NonNull<T>> {
         // SAFETY: arrays are retired, not freed.
         let array = unsafe { pin.load(&self.array).as_ref() }?;

@@ -8,17 +8,20 @@ use super::publish::{KeepAlive, Match};
 use super::spool::Parcel;
 use super::{Home, Publisher};
 use crate::limits::{MAX_NESTED_BYTES, MAX_NESTED_PUBLISHES};
-use crate::routes::{Receiver, Subscription};
+use crate::message::Lent;
+use crate::routes::{Audience, Receiver, Subscription};
 use crate::{Error, Message, Result};
 
 impl Publisher<'_> {
-    /// Lends `calls` the message, with the lane busy, and clears the lane's mark afterwards.
+    /// Makes the lane busy, and a message for its callbacks. [`end_calls`](Self::end_calls) follows them.
     #[inline(always)]
-    fn lend(&self, channel: &[u8], data: &[u8], note: usize, calls: impl FnOnce(&mut Message)) {
-        // SAFETY: the message ends with this call.
-        let mut message = unsafe { Message::lend(channel, data, &self.hub.on_error, note) };
+    fn begin_calls<'m>(&'m self, channel: &'m [u8], data: &'m [u8], note: usize) -> Lent<'m> {
         self.lane.busy.set(true);
-        calls(&mut message);
+        Lent::new(channel, data, &self.hub.on_error, note)
+    }
+
+    #[inline(always)]
+    fn end_calls(&self) {
         self.lane.mark(ptr::null());
     }
 
@@ -33,22 +36,37 @@ impl Publisher<'_> {
     }
 
     #[inline]
-    fn call_with_own_pattern(&self, receiver: Receiver<'_>, message: &mut Message) {
-        // SAFETY: every call sets the pattern first.
-        unsafe { message.set_pattern(receiver.topic.as_pattern()) };
+    fn call_with_own_pattern<'m>(&self, receiver: Receiver<'m>, message: &mut Lent<'m>) {
+        message.set_pattern(receiver.get().topic.as_pattern());
         self.call(receiver, message);
     }
 
-    /// Calls everyone in `matches`, all of whom this publisher may call.
     #[inline(always)]
-    pub(super) fn call_matches<'p>(&self, channel: &[u8], data: &[u8], matches: impl IntoIterator<Item = Match<'p>>) {
-        self.lend(channel, data, self.origin.note, |message| {
-            for (pattern, audience) in matches {
-                // SAFETY: the pattern lives as long as its audience.
-                unsafe { message.set_pattern(pattern) };
-                audience.for_each(|receiver| self.call(receiver, message));
-            }
-        });
+    fn call_audience(&self, audience: Audience<'_>, message: &Message) {
+        if let Some(lone) = audience.lone() {
+            return self.call(lone, message);
+        }
+        for receiver in audience.listed() {
+            self.call(receiver, message);
+        }
+    }
+
+    /// Calls a channel's subscribers, all of whom this publisher may call.
+    #[inline(always)]
+    pub(super) fn call_channel(&self, channel: &[u8], data: &[u8], audience: Audience<'_>) {
+        self.call_audience(audience, &self.begin_calls(channel, data, self.origin.note));
+        self.end_calls();
+    }
+
+    /// Calls everyone in `matches`, all of whom this publisher may call.
+    #[inline]
+    pub(super) fn call_matches(&self, channel: &[u8], data: &[u8], matches: &[Match<'_>]) {
+        let mut message = self.begin_calls(channel, data, self.origin.note);
+        for &(pattern, audience) in matches {
+            message.set_pattern(pattern);
+            self.call_audience(audience, &message);
+        }
+        self.end_calls();
     }
 
     /// Runs the callbacks, or queues them if this publish is nested. Returns those whose backlog
@@ -73,16 +91,16 @@ impl Publisher<'_> {
     /// backlogs. In that order, a reply from a backlog's host cannot overtake the request.
     fn run(&self, parcel: &Parcel<'_>, note: usize, callbacks: &mut Vec<Receiver<'_>>) -> Vec<Arc<Subscription>> {
         let own_home = self.origin.backlog.map(Home::of).filter(|&home| self.may_call(home));
-        self.lend(parcel.channel, parcel.data, note, |message| {
-            callbacks.retain(|&receiver| {
-                let home = receiver.member.home();
-                let runs_here = if home == Home::ANY_THREAD { self.may_call(home) } else { Some(home) == own_home };
-                if runs_here {
-                    self.call_with_own_pattern(receiver, message);
-                }
-                !runs_here
-            });
+        let mut message = self.begin_calls(parcel.channel, parcel.data, note);
+        callbacks.retain(|&receiver| {
+            let home = receiver.member.home();
+            let runs_here = if home == Home::ANY_THREAD { self.may_call(home) } else { Some(home) == own_home };
+            if runs_here {
+                self.call_with_own_pattern(receiver, &mut message);
+            }
+            !runs_here
         });
+        self.end_calls();
         self.fill_backlogs(parcel, callbacks)
     }
 
@@ -103,7 +121,7 @@ impl Publisher<'_> {
 
     /// Gives each nested publish its turn, and those that they make in turn.
     #[cold]
-    pub(super) fn run_nested(self, keep_alive: &mut KeepAlive) {
+    pub(super) fn run_nested(self) -> KeepAlive {
         let mut round = Pending::default();
         while !self.lane.nested.borrow().is_empty() {
             round = self.lane.nested.replace(round);
@@ -115,15 +133,13 @@ impl Publisher<'_> {
         }
         self.lane.nested_count.set(0);
         self.lane.unfinished.set(false);
-        if let Some(broker) = self.lane.keep_alive.take() {
-            *keep_alive = Some(broker);
-        }
+        self.lane.keep_alive.take()
     }
 
     /// Runs what a host queued with [`Origin::nested`](super::Origin::nested), once its own callbacks are over.
     pub fn finish_for_host(&self) {
         if !self.lane.busy.get() {
-            self.finish(&mut None);
+            self.finish();
         }
     }
 
@@ -133,11 +149,11 @@ impl Publisher<'_> {
         let Some(backlog) = self.origin.backlog else { return false };
         self.lane.busy.get()
             || backlog.drain(most, |parcel, callbacks| {
-                self.lend(parcel.channel, parcel.data, 0, |message| {
-                    callbacks.iter().for_each(|&receiver| self.call_with_own_pattern(receiver, message));
-                });
+                let mut message = self.begin_calls(parcel.channel, parcel.data, 0);
+                callbacks.iter().for_each(|&receiver| self.call_with_own_pattern(receiver, &mut message));
+                self.end_calls();
                 // The caller holds the broker.
-                self.finish(&mut None);
+                self.finish();
             })
     }
 }

@@ -47,7 +47,8 @@ pub(crate) fn start_courier(hub: &Arc<Hub>) -> Result<()> {
     let own = hub.clone();
     let started = std::thread::Builder::new().name("pubsub-delivery".into()).spawn(move || {
         let thread = Thread::current();
-        let publisher = Publisher::new(&own, &thread, Origin { backlog: Some(&own.courier), ..Origin::default() });
+        let origin = Origin { backlog: Some(&own.courier), ..Origin::PLAIN };
+        let publisher = Publisher::new(&own, &thread, &origin);
         while own.courier.host().is_some() {
             if !publisher.drain(BATCH) {
                 parker.sleep(Deadline::NEVER);

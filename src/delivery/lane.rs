@@ -3,7 +3,6 @@
 //! Invariant: only the thread that holds a lane's index touches its [`Own`] part, or writes its
 //! counters and its mark. Nested publishes are queued, so a lane runs at most one callback at a time.
 
-use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,8 +11,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::backlog::Marks;
 use super::pending::Pending;
-use super::publish::Scratch;
+use super::publish::{KeepAlive, Scratch};
 use super::{Member, teardown};
+use crate::hub::Hub;
 use crate::os;
 use crate::sync::{Lock, Thread};
 
@@ -51,7 +51,7 @@ pub(super) struct Own {
     pub nested_count: Cell<usize>,
     pub nested_bytes: Cell<usize>,
     /// The broker, if a callback dropped the handle that the outermost publish came through.
-    pub keep_alive: Cell<Option<Arc<dyn Any + Send + Sync>>>,
+    pub keep_alive: Cell<KeepAlive>,
 }
 
 impl Lane {
@@ -136,7 +136,7 @@ impl Lanes {
         Self { near, far, all: Lock::default(), can_fence_others: os::can_fence_all_threads() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn existing<'a>(&'a self, thread: &'a Thread) -> Option<OwnLane<'a>> {
         let index = thread.index();
         let slot = match self.near.get(index) {
@@ -194,9 +194,9 @@ impl Lanes {
     }
 
     /// If this thread is inside a publish, has that publish hold `broker` until it returns.
-    pub fn outlive_publish(&self, broker: impl FnOnce() -> Arc<dyn Any + Send + Sync>) {
+    pub fn outlive_publish(&self, broker: &Arc<Hub>) {
         if let Some(lane) = self.existing(&Thread::current()).filter(|lane| lane.busy.get()) {
-            lane.keep_alive.set(Some(broker()));
+            lane.keep_alive.set(Some(broker.clone()));
             lane.unfinished.set(true);
         }
     }

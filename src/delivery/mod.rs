@@ -19,7 +19,7 @@ pub(crate) use backlog::{Backlog, Host};
 pub(crate) use courier::start_courier;
 pub(crate) use lane::Lanes;
 pub(crate) use member::{Home, Inbox, Member};
-pub(crate) use publish::{Origin, Publisher};
+pub(crate) use publish::{Origin, Publisher, publish};
 pub(crate) use queue::Queue;
 
 /// What became of a message that was offered to a bounded queue.

@@ -69,14 +69,18 @@ impl Publisher<'_> {
 
     /// Returns the subscriptions that must be waited for.
     #[inline]
-    pub(super) fn fill_mailboxes(&self, parcel: &Parcel<'_>, mailboxes: &[Receiver<'_>]) -> Vec<Arc<Subscription>> {
+    pub(super) fn fill_mailboxes<'r>(
+        &self,
+        parcel: &Parcel<'_>,
+        mailboxes: impl Iterator<Item = Receiver<'r>>,
+    ) -> Vec<Arc<Subscription>> {
         let mut full = Vec::new();
         // A client's later deliveries stay behind the one that waits.
         let mut waiting: Option<HashSet<*const Member>> = None;
         for receiver in mailboxes {
             let member = Arc::as_ptr(&receiver.member);
             if waiting.as_ref().is_some_and(|waiting| waiting.contains(&member))
-                || !self.offer_to_mailbox(parcel, receiver, self.patience())
+                || !self.offer_to_mailbox(parcel, &receiver, self.patience())
             {
                 waiting.get_or_insert_default().insert(member);
                 full.push(receiver.to_arc());

@@ -3,7 +3,6 @@
 //! Invariant: the receivers are fixed before any user code runs, and no lock is held while it does.
 //! The lane is busy from the first callback until every nested publish has had its turn.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use super::lane::OwnLane;
@@ -12,7 +11,7 @@ use super::{Backlog, Home};
 use crate::hub::Hub;
 use crate::reclaim::Pin;
 use crate::routes::{Audience, Receiver};
-use crate::sync::Thread;
+use crate::sync::{LiveThread, Thread};
 use crate::{Result, limits, pattern};
 
 /// Who publishes, which decides whose callbacks they may run.
@@ -26,6 +25,11 @@ pub(crate) struct Origin<'a> {
     pub nested: bool,
     /// A network thread runs no callback and never waits.
     pub network: bool,
+}
+
+impl Origin<'_> {
+    /// A program's own thread, on behalf of no host.
+    pub const PLAIN: Self = Self { backlog: None, note: 0, nested: false, network: false };
 }
 
 /// The subscribers of one topic that matched, with its text if it is a pattern.
@@ -51,65 +55,101 @@ impl Scratch<'_> {
 }
 
 /// The broker itself, if a callback dropped the caller's handle. Drop it after the last borrow.
-pub(crate) type KeepAlive = Option<Arc<dyn Any + Send + Sync>>;
+pub(crate) type KeepAlive = Option<Arc<Hub>>;
+
+/// Publishes on the calling thread, and returns how many subscriptions matched.
+#[inline(always)]
+pub(crate) fn publish(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
+    limits::CHANNEL.check(channel.len())?;
+    limits::PAYLOAD.check(data.len())?;
+    let mut keep_alive = None;
+    Ok(match publish_to_channel(hub, origin, channel, data, &mut keep_alive) {
+        Some(count) => count,
+        None => return publish_to_anyone(hub, origin, channel, data),
+    })
+}
+
+/// The usual case, where there are no patterns and the channel has only callbacks or only mailboxes,
+/// is kept in straight-line code that needs no list of its own.
+#[inline(always)]
+fn publish_to_channel(
+    hub: &Hub,
+    origin: &Origin<'_>,
+    channel: &[u8],
+    data: &[u8],
+    keep_alive: &mut KeepAlive,
+) -> Option<usize> {
+    if let Some(thread) = LiveThread::current()
+        && let Some(lane) = hub.lanes.existing(&thread)
+        && let publisher = (Publisher { hub, lane, origin })
+        && !publisher.is_nested()
+        && !hub.routes.has_patterns()
+    {
+        let pin = hub.routes.reclaimer.pin_live(&thread);
+        let audience = hub.routes.channel(channel, &pin);
+        if publisher.may_call(audience.home) {
+            let count = audience.count;
+            lane.count(1, count as u64);
+            publisher.call_channel(channel, data, audience);
+            drop(pin);
+            *keep_alive = publisher.finish();
+            return Some(count);
+        }
+        if audience.home == Home::MAILBOX {
+            let parcel = Parcel::new(channel, data);
+            let (publisher, mut count) = (Publisher { ..publisher }, 0);
+            let full = publisher.fill_mailboxes(&parcel, audience.iter().inspect(|_| count += 1));
+            lane.count(1, count as u64);
+            drop(pin);
+            if !full.is_empty() {
+                publisher.wait_for_mailboxes(&parcel, &full);
+            }
+            return Some(count);
+        }
+    }
+    None
+}
+
+#[inline(never)]
+fn publish_to_anyone(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
+    let (thread, mut keep_alive) = (Thread::current(), None);
+    Publisher::new(hub, &thread, origin).publish(&thread, channel, data, &mut keep_alive)
+}
 
 /// One thread's call into one broker.
 pub(crate) struct Publisher<'a> {
     pub(super) hub: &'a Hub,
-    pub(super) thread: &'a Thread,
     pub(super) lane: OwnLane<'a>,
-    pub(super) origin: Origin<'a>,
+    pub(super) origin: &'a Origin<'a>,
 }
 
 impl<'a> Publisher<'a> {
     #[inline]
-    pub fn new(hub: &'a Hub, thread: &'a Thread, origin: Origin<'a>) -> Self {
-        Self { hub, thread, lane: hub.lanes.own(thread), origin }
+    pub fn new(hub: &'a Hub, thread: &'a Thread, origin: &'a Origin<'a>) -> Self {
+        Self { hub, lane: hub.lanes.own(thread), origin }
     }
 
-    /// Returns how many subscriptions matched.
     #[inline(always)]
-    pub fn publish(self, channel: &[u8], data: &[u8], keep_alive: &mut KeepAlive) -> Result<usize> {
-        limits::CHANNEL.check(channel.len())?;
-        limits::PAYLOAD.check(data.len())?;
-        let routes = &self.hub.routes;
-        let pin = routes.reclaimer.pin(self.thread);
-        if !routes.has_patterns() && !self.is_nested() {
-            // The usual case, one channel's callbacks, needs no list of its own.
-            let audience = routes.channel(channel, &pin);
-            if self.may_call(audience.home) {
-                let count = audience.count;
-                self.lane.count(1, count as u64);
-                self.call_matches(channel, data, [(None, audience)]);
-                drop(pin);
-                self.finish(keep_alive);
-                return Ok(count);
-            }
-        }
-        self.publish_to_anyone(pin, channel, data, keep_alive)
-    }
-
-    #[inline(never)]
-    fn publish_to_anyone(self, pin: Pin<'_>, channel: &[u8], data: &[u8], keep_alive: &mut KeepAlive) -> Result<usize> {
+    fn publish(self, thread: &Thread, channel: &[u8], data: &[u8], keep_alive: &mut KeepAlive) -> Result<usize> {
+        let pin = self.hub.routes.reclaimer.pin(thread);
         let mut scratch: Box<Scratch<'_>> = self.lane.scratch.take().unwrap_or_default();
         self.find(channel, &pin, &mut scratch);
         let nested = self.is_nested();
         if !nested && scratch.matches.iter().all(|(_, audience)| self.may_call(audience.home)) {
             let count = scratch.matches.iter().map(|(_, audience)| audience.count).sum();
             self.lane.count(1, count as u64);
-            self.call_matches(channel, data, scratch.matches.iter().copied());
+            self.call_matches(channel, data, &scratch.matches);
             self.lane.scratch.set(Some(scratch.recycle()));
             drop(pin);
-            self.finish(keep_alive);
+            *keep_alive = self.finish();
             return Ok(count);
         }
 
         let Scratch { matches, mailboxes, callbacks, .. } = &mut *scratch;
         for (_, audience) in matches {
-            audience.for_each(|receiver| match receiver.member.home() {
-                Home::MAILBOX => mailboxes.push(receiver),
-                _ => callbacks.push(receiver),
-            });
+            for receiver in audience.iter() {
+                if receiver.member.home() == Home::MAILBOX { &mut *mailboxes } else { &mut *callbacks }.push(receiver);
+            }
         }
         let (parcel, count) = (Parcel::new(channel, data), mailboxes.len() + callbacks.len());
         if nested {
@@ -117,7 +157,7 @@ impl<'a> Publisher<'a> {
         }
         self.lane.count(1, count as u64);
 
-        let full_mailboxes = self.fill_mailboxes(&parcel, mailboxes);
+        let full_mailboxes = self.fill_mailboxes(&parcel, mailboxes.iter().copied());
         let full_backlogs = if full_mailboxes.is_empty() {
             let full_backlogs = self.run_or_queue(&parcel, callbacks);
             self.lane.scratch.set(Some(scratch.recycle()));
@@ -132,7 +172,7 @@ impl<'a> Publisher<'a> {
         };
         self.wait_for_backlogs(&parcel, &full_backlogs);
         if !nested {
-            self.finish(keep_alive);
+            *keep_alive = self.finish();
         }
         Ok(count)
     }
@@ -145,16 +185,19 @@ impl<'a> Publisher<'a> {
     {
         let Scratch { index, matches, .. } = scratch;
         let routes = &self.hub.routes;
-        matches.extend(Some((None, routes.channel(channel, pin))).filter(|(_, audience)| audience.count > 0));
+        let audience = routes.channel(channel, pin);
+        if audience.count > 0 {
+            matches.push((None, audience));
+        }
         routes.patterns(channel, pin, index, |topic, audience| matches.push((Some(topic.name()), audience)));
     }
 
     /// Shows `visit` each subscription that a publish to `channel` would match, in order.
-    pub fn resolve(&self, channel: &[u8], mut visit: impl FnMut(Receiver<'_>)) {
-        let pin = self.hub.routes.reclaimer.pin(self.thread);
+    pub fn resolve(&self, thread: &Thread, channel: &[u8], visit: impl FnMut(Receiver<'_>)) {
+        let pin = self.hub.routes.reclaimer.pin(thread);
         let mut scratch: Box<Scratch<'_>> = self.lane.scratch.take().unwrap_or_default();
         self.find(channel, &pin, &mut scratch);
-        scratch.matches.iter().for_each(|(_, audience)| audience.for_each(&mut visit));
+        scratch.matches.iter().flat_map(|(_, audience)| audience.iter()).for_each(visit);
         self.lane.scratch.set(Some(scratch.recycle()));
     }
 
@@ -170,7 +213,7 @@ impl<'a> Publisher<'a> {
 
     /// Whether this publisher may run callbacks of that home now. A host must not overtake what its
     /// own thread has already put in its backlog.
-    #[inline]
+    #[inline(always)]
     pub(super) fn may_call(&self, home: Home) -> bool {
         if home == Home::ANY_THREAD {
             return !self.origin.network;
@@ -179,11 +222,10 @@ impl<'a> Publisher<'a> {
     }
 
     /// Ends an outermost publish.
-    #[inline]
-    pub(super) fn finish(&self, keep_alive: &mut KeepAlive) {
-        if self.lane.unfinished.get() {
-            Self { ..*self }.run_nested(keep_alive);
-        }
+    #[inline(always)]
+    pub(super) fn finish(&self) -> KeepAlive {
+        let keep_alive = if self.lane.unfinished.get() { Self { ..*self }.run_nested() } else { None };
         self.lane.busy.set(false);
+        keep_alive
     }
 }

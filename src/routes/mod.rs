@@ -74,7 +74,7 @@ impl Routes {
         Writer { routes: self, roster: self.roster.lock() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hash(&self, name: &[u8]) -> u32 {
         let mut hasher = self.hasher.build_hasher();
         hasher.write(name);
@@ -86,12 +86,19 @@ impl Routes {
     }
 
     /// Those subscribed to the channel itself.
-    #[inline]
+    #[inline(always)]
     pub fn channel<'a>(&self, channel: &[u8], pin: &'a Pin<'_>) -> Audience<'a> {
         // SAFETY: a topic that is found under a pin lives as long as the pin.
         let topic = |pointer: NonNull<Topic>| unsafe { pointer.as_ref() };
-        let found = self.channels.find(self.hash(channel), pin, |pointer| topic(pointer).is_named(channel));
-        found.map_or(Audience::NOBODY, |pointer| topic(pointer).subscribers.audience(pin))
+        match self.channels.find(
+            self.hash(channel),
+            pin,
+            #[inline(always)]
+            |pointer| topic(pointer).is_named(channel),
+        ) {
+            Some(pointer) => topic(pointer).subscribers.audience(pin),
+            None => Audience::NOBODY,
+        }
     }
 
     #[inline]

@@ -59,7 +59,7 @@ impl<'a> Audience<'a> {
 
     /// # Safety
     /// `pointer` was in a `Subscribers`, and what it leads to stays alive for `'a`.
-    #[inline]
+    #[inline(always)]
     unsafe fn at(pointer: *mut Subscription) -> Self {
         // SAFETY: by the caller.
         if let Some(list) = unsafe { as_list(pointer).as_ref() } {
@@ -73,17 +73,22 @@ impl<'a> Audience<'a> {
         }
     }
 
+    /// The subscriber of a topic that has only one, and so no list.
+    #[inline(always)]
+    pub fn lone(self) -> Option<Receiver<'a>> {
+        self.lone
+    }
+
+    /// Everyone but a [`lone`](Self::lone) subscriber.
+    #[inline(always)]
+    pub fn listed(self) -> impl Iterator<Item = Receiver<'a>> {
+        // SAFETY: `at` was promised that the subscriptions live for `'a`.
+        self.slots.iter().filter_map(|slot| unsafe { Receiver::from_ptr(slot.load(Acquire)) })
+    }
+
     #[inline]
-    pub fn for_each(self, mut visit: impl FnMut(Receiver<'a>)) {
-        if let Some(lone) = self.lone {
-            return visit(lone);
-        }
-        for slot in self.slots {
-            // SAFETY: `at` was promised that the subscriptions live for `'a`.
-            if let Some(receiver) = unsafe { Receiver::from_ptr(slot.load(Acquire)) } {
-                visit(receiver);
-            }
-        }
+    pub fn iter(self) -> impl Iterator<Item = Receiver<'a>> {
+        self.lone.into_iter().chain(self.listed())
     }
 }
 
@@ -93,7 +98,7 @@ fn as_list(pointer: *mut Subscription) -> *mut List {
 }
 
 impl Subscribers {
-    #[inline]
+    #[inline(always)]
     pub fn audience<'a>(&self, pin: &'a Pin<'_>) -> Audience<'a> {
         // SAFETY: lists and subscriptions are retired, not freed.
         unsafe { Audience::at(pin.load(&self.0)) }
@@ -144,14 +149,11 @@ impl Subscribers {
         let old = unsafe { self.audience_as_writer() };
         let count = old.count + usize::from(new.is_some());
         let replacement = if count == 1 {
-            let mut lone = new;
-            old.for_each(|receiver| lone = Some(receiver));
-            lone.expect("one was counted").as_ptr()
+            old.iter().chain(new).next().expect("one was counted").as_ptr()
         } else {
             let slots = (0..count * 2).map(|_| AtomicPtr::default()).collect();
             let list = Box::new(List { counts: 0.into(), home: 0.into(), slots });
-            old.for_each(|receiver| list.push(receiver));
-            new.into_iter().for_each(|receiver| list.push(receiver));
+            old.iter().chain(new).for_each(|receiver| list.push(receiver));
             Box::into_raw(list).map_addr(|address| address + 1).cast()
         };
         let old = as_list(self.0.swap(replacement, Release));

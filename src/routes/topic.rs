@@ -56,7 +56,7 @@ impl Topic {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn name(&self) -> &[u8] {
         match &self.name {
             Name::Inline(_, len, bytes) => &bytes[..usize::from(*len)],
@@ -72,7 +72,7 @@ impl Topic {
     }
 
     /// Compares short names in place, where a call to `memcmp` would cost as much as the lookup.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_named(&self, other: &[u8]) -> bool {
         fn same_ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
             (a.first_chunk::<N>() == b.first_chunk()) & (a.last_chunk::<N>() == b.last_chunk())

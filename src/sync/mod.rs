@@ -7,7 +7,7 @@ mod thread;
 
 pub(crate) use lock::{Lock, Locked};
 pub(crate) use parker::{Deadline, Parker, Sleepers};
-pub(crate) use thread::{Thread, ThreadId};
+pub(crate) use thread::{LiveThread, Thread, ThreadId};
 
 /// Keeps a value on cache lines of its own.
 #[derive(Default)]

@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Lock;
@@ -18,7 +19,7 @@ struct Local {
     index: Cell<usize>,
     borrowed: Cell<usize>,
     exiting: Cell<bool>,
-    exit_section: Cell<Option<std::mem::ManuallyDrop<Section>>>,
+    exit_section: Cell<Option<ManuallyDrop<Section>>>,
     id: Cell<u64>,
 }
 
@@ -55,11 +56,11 @@ struct ExitHook;
 impl Drop for ExitHook {
     fn drop(&mut self) {
         LOCAL.with(|local| match local.exit_section.take() {
-            Some(section) => drop(std::mem::ManuallyDrop::into_inner(section)),
+            Some(section) => drop(ManuallyDrop::into_inner(section)),
             None => {
                 local.exiting.set(true);
                 return_index(local.index.replace(NONE));
-                local.exit_section.set(Some(std::mem::ManuallyDrop::new(Section::enter())));
+                local.exit_section.set(Some(ManuallyDrop::new(Section::enter())));
             }
         });
     }
@@ -84,14 +85,7 @@ pub(crate) struct Thread {
 impl Thread {
     #[inline]
     pub fn current() -> Self {
-        Self::if_live().unwrap_or_else(Self::register)
-    }
-
-    /// The calling thread, unless this is its first call or it is exiting.
-    #[inline]
-    pub fn if_live() -> Option<Self> {
-        let index = LOCAL.with(|local| local.index.get());
-        (index != NONE).then(|| Self::new(index, Tenure::Live))
+        LiveThread::current().map_or_else(Self::register, |live| Self::new(live.index, Tenure::Live))
     }
 
     #[inline]
@@ -142,6 +136,26 @@ impl Drop for Thread {
         if self.tenure == Tenure::Borrower {
             give_back();
         }
+    }
+}
+
+/// A [`Thread`] that has made a call before and is not exiting, so it has nothing to give back.
+pub(crate) struct LiveThread(ManuallyDrop<Thread>);
+
+impl LiveThread {
+    #[inline(always)]
+    pub fn current() -> Option<Self> {
+        let index = LOCAL.with(|local| local.index.get());
+        (index != NONE).then(|| Self(ManuallyDrop::new(Thread::new(index, Tenure::Live))))
+    }
+}
+
+impl std::ops::Deref for LiveThread {
+    type Target = Thread;
+
+    #[inline]
+    fn deref(&self) -> &Thread {
+        &self.0
     }
 }
 

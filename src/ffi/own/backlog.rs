@@ -2,12 +2,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use crate::callback::{UserData, abort_on_unwind};
-use crate::delivery::{Backlog, Home, Host, Origin, Publisher};
+use crate::delivery::{self, Backlog, Home, Host, Origin, Publisher};
 use crate::ffi::args::{self, own};
 use crate::ffi::table::{Handle, HostFunctions, VisitReceiver, pubsub_backlog};
 use crate::ffi::types::*;
 use crate::hub::Hub;
 use crate::membership::Membership;
+use crate::routes::Receiver;
 use crate::sync::Thread;
 use crate::{Broker, Error, Failure, Result, limits};
 
@@ -18,9 +19,9 @@ struct Hosting {
 }
 
 impl Hosting {
-    #[inline]
-    fn publisher<'a>(&'a self, thread: &'a Thread, origin: Origin<'a>) -> Publisher<'a> {
-        Publisher::new(&self.hub, thread, Origin { backlog: Some(&self.backlog), ..origin })
+    fn with_publisher<R>(&self, call: impl FnOnce(Publisher<'_>, &Thread) -> R) -> R {
+        let (thread, origin) = (Thread::current(), Origin { backlog: Some(&self.backlog), ..Origin::PLAIN });
+        call(Publisher::new(&self.hub, &thread, &origin), &thread)
     }
 }
 
@@ -107,20 +108,23 @@ pub unsafe fn backlog_publish(
     if hosting.hub.is_closed() {
         return Err(Error::Closed);
     }
-    hosting
-        .publisher(&Thread::current(), Origin { note, nested, ..Origin::default() })
-        .publish(channel, data, &mut None)
+    delivery::publish(
+        &hosting.hub,
+        &Origin { backlog: Some(&hosting.backlog), note, nested, ..Origin::PLAIN },
+        channel,
+        data,
+    )
 }
 
 pub unsafe fn backlog_run_nested(backlog: *mut pubsub_backlog) -> Result<usize> {
     // SAFETY: by the table.
-    unsafe { own::<Hosting>(backlog) }.publisher(&Thread::current(), Origin::default()).finish_for_host();
+    unsafe { own::<Hosting>(backlog) }.with_publisher(|publisher, _| publisher.finish_for_host());
     Ok(0)
 }
 
 pub unsafe fn backlog_drain(backlog: *mut pubsub_backlog, most: usize) -> Result<usize> {
     // SAFETY: by the table.
-    Ok(unsafe { own::<Hosting>(backlog) }.publisher(&Thread::current(), Origin::default()).drain(most).into())
+    Ok(unsafe { own::<Hosting>(backlog) }.with_publisher(|publisher, _| publisher.drain(most)).into())
 }
 
 pub unsafe fn backlog_resolve(
@@ -133,7 +137,7 @@ pub unsafe fn backlog_resolve(
     // SAFETY: by the table.
     let (hosting, channel) = unsafe { (own::<Hosting>(backlog), args::bytes(channel, len, limits::CHANNEL)?) };
     let mut all_own = true;
-    hosting.publisher(&Thread::current(), Origin::default()).resolve(channel, |receiver| {
+    let visit = |receiver: Receiver<'_>| {
         all_own &= receiver.member.home() == Home::of(&hosting.backlog);
         if all_own {
             let pattern = receiver.topic.as_pattern();
@@ -141,12 +145,13 @@ pub unsafe fn backlog_resolve(
             // SAFETY: by the table.
             abort_on_unwind(|| unsafe { visit(receiver.member.data(), pattern, len, visitor) });
         }
-    });
+    };
+    hosting.with_publisher(|publisher, thread| publisher.resolve(thread, channel, visit));
     Ok(all_own.into())
 }
 
 pub unsafe fn backlog_count(backlog: *mut pubsub_backlog, published: u64, matched: u64) -> Result<usize> {
     // SAFETY: by the table.
-    unsafe { own::<Hosting>(backlog) }.publisher(&Thread::current(), Origin::default()).count(published, matched);
+    unsafe { own::<Hosting>(backlog) }.with_publisher(|publisher, _| publisher.count(published, matched));
     Ok(0)
 }
