@@ -82,7 +82,7 @@ impl Callback {
 }
 
 /// Runs foreign code. An exception cannot be carried through the broker, so one ends the process.
-#[inline]
+#[inline(always)]
 pub(crate) fn abort_on_unwind<R>(foreign: impl FnOnce() -> R) -> R {
     struct Abort;
     impl Drop for Abort {

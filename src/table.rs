@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use crate::reclaim::{Pin, Reclaimer};
-use crate::sync::Apart;
+use crate::sync::{Apart, rare};
 
 /// A group's eight one-byte tags share a word. An entry's tag is seven bits of its hash.
 const GROUP: usize = 8;
@@ -106,10 +106,12 @@ impl<T> Array<T> {
                 {
                     return Some((slot, entry));
                 }
+                rare();
             }
             if has_empty(tags) {
                 break;
             }
+            rare();
         }
         None
     }

@@ -3,14 +3,46 @@
 use std::ptr;
 use std::sync::Arc;
 
+use super::lane::OwnLane;
 use super::pending::Pending;
 use super::publish::{KeepAlive, Match};
 use super::spool::Parcel;
 use super::{Home, Publisher};
 use crate::limits::{MAX_NESTED_BYTES, MAX_NESTED_PUBLISHES};
 use crate::message::Lent;
-use crate::routes::{Audience, Receiver, Subscription};
+use crate::routes::{Audience, Receiver, Slot, Subscription};
 use crate::{Error, Message, Result};
+
+#[inline(always)]
+fn call(lane: OwnLane<'_>, receiver: Receiver<'_>, message: &Message) {
+    let member = &*receiver.get().member;
+    lane.mark(member);
+    if receiver.may_call() {
+        // SAFETY: the lane was marked before the check.
+        unsafe { member.call(message) };
+    }
+}
+
+#[inline(never)]
+fn call_each(lane: OwnLane<'_>, slots: &[Slot], message: &Message) {
+    #[cold]
+    fn ask_the_subscription(lane: OwnLane<'_>, slot: &Slot, message: &Message) {
+        if let Some(receiver) = slot.receiver() {
+            call(lane, receiver, message);
+        }
+    }
+    for slot in slots {
+        if let Some(member) = slot.live_member() {
+            lane.mark(member);
+            if slot.live_member().is_some() {
+                // SAFETY: the lane was marked before the second check.
+                unsafe { member.call(message) };
+                continue;
+            }
+        }
+        ask_the_subscription(lane, slot, message);
+    }
+}
 
 impl Publisher<'_> {
     /// Makes the lane busy, and a message for its callbacks. [`end_calls`](Self::end_calls) follows them.
@@ -25,29 +57,17 @@ impl Publisher<'_> {
         self.lane.mark(ptr::null());
     }
 
-    #[inline(always)]
-    fn call(&self, receiver: Receiver<'_>, message: &Message) {
-        let member = &*receiver.get().member;
-        self.lane.mark(member);
-        if receiver.may_call() {
-            // SAFETY: the lane was marked before the check.
-            unsafe { member.call(message) };
-        }
-    }
-
     #[inline]
     fn call_with_own_pattern<'m>(&self, receiver: Receiver<'m>, message: &mut Lent<'m>) {
         message.set_pattern(receiver.get().topic.as_pattern());
-        self.call(receiver, message);
+        call(self.lane, receiver, message);
     }
 
     #[inline(always)]
     fn call_audience(&self, audience: Audience<'_>, message: &Message) {
-        if let Some(lone) = audience.lone() {
-            return self.call(lone, message);
-        }
-        for receiver in audience.listed() {
-            self.call(receiver, message);
+        match audience.lone() {
+            Some(lone) => call(self.lane, lone, message),
+            None => call_each(self.lane, audience.listed(), message),
         }
     }
 

@@ -15,7 +15,7 @@ use super::publish::{KeepAlive, Scratch};
 use super::{Member, teardown};
 use crate::hub::Hub;
 use crate::os;
-use crate::sync::{Lock, Thread};
+use crate::sync::{Lock, Thread, rare};
 
 /// This system cannot fence other threads, so each mark pays for a fence of its own.
 const SELF_FENCE: u8 = 1;
@@ -91,7 +91,7 @@ impl OwnLane<'_> {
 
     /// Says which client this thread will call next, or null for none. The store is ordered before
     /// the caller's later loads, as [`Lanes::fence`] sees them.
-    #[inline]
+    #[inline(always)]
     pub fn mark(self, member: *const Member) {
         self.0.running.store(member.cast_mut(), Release);
         compiler_fence(SeqCst);
@@ -141,7 +141,10 @@ impl Lanes {
         let index = thread.index();
         let slot = match self.near.get(index) {
             Some(slot) => slot,
-            None => &self.far[index.ilog2() as usize].get()?[index - (1 << index.ilog2())],
+            None => {
+                rare();
+                &self.far[index.ilog2() as usize].get()?[index - (1 << index.ilog2())]
+            }
         };
         Some(OwnLane(slot.get()?, std::marker::PhantomData))
     }

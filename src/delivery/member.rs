@@ -97,7 +97,7 @@ impl Member {
     /// # Safety
     /// The calling thread's lane is marked as running this member, and after marking it the
     /// caller saw that a subscription of the member may be called.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn call(&self, message: &Message) {
         // SAFETY: teardown waits for such a lane before it destroys the data.
         abort_on_unwind(|| unsafe { (self.call)(message.as_view(), self.data) });

@@ -67,20 +67,22 @@ impl Publisher<'_> {
         self.settle(&to.member, queue.offer(&to.member.options, parcel, to.topic.as_pattern(), patience))
     }
 
+    /// Returns false, having done nothing, if the mailbox must be waited for.
+    #[inline(never)]
+    pub(super) fn fill_one_mailbox(&self, channel: &[u8], data: &[u8], to: &Subscription) -> bool {
+        self.offer_to_mailbox(&Parcel::new(channel, data), to, self.patience())
+    }
+
     /// Returns the subscriptions that must be waited for.
     #[inline]
-    pub(super) fn fill_mailboxes<'r>(
-        &self,
-        parcel: &Parcel<'_>,
-        mailboxes: impl Iterator<Item = Receiver<'r>>,
-    ) -> Vec<Arc<Subscription>> {
+    pub(super) fn fill_mailboxes(&self, parcel: &Parcel<'_>, mailboxes: &[Receiver<'_>]) -> Vec<Arc<Subscription>> {
         let mut full = Vec::new();
         // A client's later deliveries stay behind the one that waits.
         let mut waiting: Option<HashSet<*const Member>> = None;
         for receiver in mailboxes {
             let member = Arc::as_ptr(&receiver.member);
             if waiting.as_ref().is_some_and(|waiting| waiting.contains(&member))
-                || !self.offer_to_mailbox(parcel, &receiver, self.patience())
+                || !self.offer_to_mailbox(parcel, receiver, self.patience())
             {
                 waiting.get_or_insert_default().insert(member);
                 full.push(receiver.to_arc());

@@ -11,7 +11,7 @@ use super::{Backlog, Home};
 use crate::hub::Hub;
 use crate::reclaim::Pin;
 use crate::routes::{Audience, Receiver};
-use crate::sync::{LiveThread, Thread};
+use crate::sync::{LiveThread, Thread, rare};
 use crate::{Result, limits, pattern};
 
 /// Who publishes, which decides whose callbacks they may run.
@@ -65,11 +65,15 @@ pub(crate) fn publish(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data:
     let mut keep_alive = None;
     Ok(match publish_to_channel(hub, origin, channel, data, &mut keep_alive) {
         Some(count) => count,
-        None => return publish_to_anyone(hub, origin, channel, data),
+        // Not `return`, which would send the usual result through memory too.
+        None => {
+            rare();
+            publish_to_anyone(hub, origin, channel, data)?
+        }
     })
 }
 
-/// The usual case, where there are no patterns and the channel has only callbacks or only mailboxes,
+/// The usual case, where there are no patterns and the channel has only callbacks or one mailbox,
 /// is kept in straight-line code that needs no list of its own.
 #[inline(always)]
 fn publish_to_channel(
@@ -95,16 +99,12 @@ fn publish_to_channel(
             *keep_alive = publisher.finish();
             return Some(count);
         }
-        if audience.home == Home::MAILBOX {
-            let parcel = Parcel::new(channel, data);
-            let (publisher, mut count) = (Publisher { ..publisher }, 0);
-            let full = publisher.fill_mailboxes(&parcel, audience.iter().inspect(|_| count += 1));
-            lane.count(1, count as u64);
-            drop(pin);
-            if !full.is_empty() {
-                publisher.wait_for_mailboxes(&parcel, &full);
-            }
-            return Some(count);
+        if audience.home == Home::MAILBOX
+            && let Some(lone) = audience.lone()
+            && (Publisher { ..publisher }).fill_one_mailbox(channel, data, &lone)
+        {
+            lane.count(1, 1);
+            return Some(1);
         }
     }
     None
@@ -157,7 +157,7 @@ impl<'a> Publisher<'a> {
         }
         self.lane.count(1, count as u64);
 
-        let full_mailboxes = self.fill_mailboxes(&parcel, mailboxes.iter().copied());
+        let full_mailboxes = self.fill_mailboxes(&parcel, mailboxes);
         let full_backlogs = if full_mailboxes.is_empty() {
             let full_backlogs = self.run_or_queue(&parcel, callbacks);
             self.lane.scratch.set(Some(scratch.recycle()));

@@ -24,6 +24,9 @@ use crate::{Error, MailboxOptions, Overflow, OwnedMessage, Queued, Result};
 const SPIN: Duration = Duration::from_micros(20);
 /// It looks only this often, so that a steady publisher is met in batches.
 const LOOK_EVERY: Duration = Duration::from_micros(1);
+/// Each swap costs the publisher several cache misses. So a reader that may wait, and is being sent a
+/// stream, leaves this long between swaps.
+const GATHER: Duration = Duration::from_micros(10);
 
 #[derive(Default)]
 pub(crate) struct Queue {
@@ -52,6 +55,8 @@ struct Outlet {
     last_reader: Option<ThreadId>,
     publishers: Sleepers,
     has_flag: bool,
+    /// When the last swap was, if it brought several messages.
+    streamed_at: Option<Instant>,
 }
 
 impl Intake {
@@ -151,8 +156,17 @@ impl Queue {
     /// `take` runs under a lock, and only stores them.
     #[inline]
     pub fn receive(&self, timeout: Option<Duration>, most: usize, mut take: impl FnMut(OwnedMessage)) -> Result<usize> {
-        match self.try_receive(most, &mut take, None) {
-            Err(Error::Timeout) if timeout != Some(Duration::ZERO) => self.wait(timeout, most, &mut take),
+        let may_wait = timeout != Some(Duration::ZERO);
+        let mut outlet = self.outlet.lock();
+        if let (true, Some(swapped)) = (may_wait && outlet.spool.is_empty(), outlet.streamed_at) {
+            drop(outlet);
+            while swapped.elapsed() < GATHER {
+                std::hint::spin_loop();
+            }
+            outlet = self.outlet.lock();
+        }
+        match self.try_receive(outlet, most, &mut take, None) {
+            Err(Error::Timeout) if may_wait => self.wait(timeout, most, &mut take),
             result => result,
         }
     }
@@ -160,12 +174,12 @@ impl Queue {
     fn wait(&self, timeout: Option<Duration>, most: usize, take: &mut dyn FnMut(OwnedMessage)) -> Result<usize> {
         let deadline = Deadline::after(timeout);
         self.spin();
-        let mut result = self.try_receive(most, take, None);
+        let mut result = self.try_receive(self.outlet.lock(), most, take, None);
         if result == Err(Error::Timeout) {
             let parker = Parker::default();
             loop {
                 let is_last_try = deadline.has_passed();
-                result = self.try_receive(most, take, Some(&parker));
+                result = self.try_receive(self.outlet.lock(), most, take, Some(&parker));
                 if result != Err(Error::Timeout) || is_last_try {
                     break;
                 }
@@ -191,11 +205,16 @@ impl Queue {
     }
 
     #[inline]
-    fn try_receive<F>(&self, most: usize, take: &mut F, sleeper: Option<&Parker>) -> Result<usize>
+    fn try_receive<F>(
+        &self,
+        mut outlet: Locked<'_, Outlet>,
+        most: usize,
+        take: &mut F,
+        sleeper: Option<&Parker>,
+    ) -> Result<usize>
     where
         F: FnMut(OwnedMessage) + ?Sized,
     {
-        let mut outlet = self.outlet.lock();
         outlet.last_reader = Some(ThreadId::current());
         let mut count = 0;
         while count < most {
@@ -227,8 +246,11 @@ impl Queue {
         intake.in_outlet = intake.spool.queued();
         if !intake.spool.is_empty() {
             std::mem::swap(&mut intake.spool, &mut outlet.spool);
+            drop(intake);
+            outlet.streamed_at = (outlet.spool.queued().messages > 1).then(Instant::now);
             return Ok(());
         }
+        outlet.streamed_at = None;
         if let Some(reason) = intake.ended {
             return Err(reason);
         }

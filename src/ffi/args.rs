@@ -9,6 +9,7 @@ use super::types::*;
 use crate::callback::{CallFn, Callback, UserData, abort_on_unwind};
 use crate::limits::Limit;
 use crate::routes::Kind;
+use crate::sync::rare;
 use crate::{Error, MailboxOptions, Overflow, Result};
 
 /// What a handle holds. The table that led here says that it is this copy's, and not null.
@@ -22,6 +23,7 @@ pub(super) unsafe fn own<'a, T>(handle: *mut impl Sized) -> &'a T {
 #[inline(always)]
 pub(super) unsafe fn bytes<'a>(pointer: *const u8, len: usize, limit: Limit) -> Result<&'a [u8]> {
     if pointer.is_null() {
+        rare();
         return if len == 0 { Ok(c"".to_bytes()) } else { Err(Error::Invalid) };
     }
     limit.check(len)?;

@@ -17,7 +17,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 pub(crate) use holdings::Holdings;
-pub(crate) use subscribers::Audience;
+pub(crate) use subscribers::{Audience, Slot};
 pub(crate) use subscription::{Receiver, Subscription};
 pub(crate) use topic::{Kind, Topic};
 

@@ -5,11 +5,12 @@
 //! which makes both changes cost O(1) amortised. The clients own the subscriptions, and retire
 //! each after removing it here.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use super::{Receiver, Subscription};
-use crate::delivery::Home;
+use crate::delivery::{Home, Member};
 use crate::reclaim::{Pin, Reclaimer};
 
 /// Null, a lone subscription (the usual case, which needs no list), or a list marked by its low bit.
@@ -21,15 +22,38 @@ struct List {
     counts: AtomicU64,
     /// The home that every subscriber has, or [`Home::MIXED`].
     home: AtomicUsize,
-    slots: Box<[AtomicPtr<Subscription>]>,
+    slots: Box<[Slot]>,
+}
+
+#[derive(Default)]
+pub(crate) struct Slot {
+    subscription: AtomicPtr<Subscription>,
+    /// Spares a fan-out one cache miss for each subscription. It is cleared when the subscription
+    /// ends, and when its list is replaced and would not hear of that.
+    member: AtomicPtr<Member>,
+}
+
+impl Slot {
+    /// The client, if it is known to be still subscribed. Otherwise ask [`receiver`](Self::receiver).
+    #[inline(always)]
+    pub fn live_member(&self) -> Option<&Member> {
+        // SAFETY: a slot is lent only for as long as its subscription, which owns the member, lives.
+        unsafe { self.member.load(Acquire).as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn receiver(&self) -> Option<Receiver<'_>> {
+        // SAFETY: as above.
+        unsafe { Receiver::from_ptr(self.subscription.load(Acquire)) }
+    }
 }
 
 const ONE_LIVE: u64 = 1 << 32;
 
 impl List {
     /// The slots used, and how many of them are not empty.
-    #[inline]
-    fn used(&self) -> (&[AtomicPtr<Subscription>], usize) {
+    #[inline(always)]
+    fn used(&self) -> (&[Slot], usize) {
         let counts = self.counts.load(Acquire);
         (&self.slots[..counts as u32 as usize], (counts >> 32) as usize)
     }
@@ -40,7 +64,8 @@ impl List {
             self.home.store(if position == 0 { home.0 } else { Home::MIXED.0 }, Relaxed);
         }
         new.position.store(position as u32, Relaxed);
-        self.slots[position].store(new.as_ptr(), Release);
+        self.slots[position].subscription.store(new.as_ptr(), Release);
+        self.slots[position].member.store(Arc::as_ptr(&new.member).cast_mut(), Release);
         self.counts.store(self.counts.load(Relaxed) + 1 + ONE_LIVE, Release);
     }
 }
@@ -49,7 +74,7 @@ impl List {
 #[derive(Clone, Copy)]
 pub(crate) struct Audience<'a> {
     lone: Option<Receiver<'a>>,
-    slots: &'a [AtomicPtr<Subscription>],
+    slots: &'a [Slot],
     pub count: usize,
     pub home: Home,
 }
@@ -81,14 +106,13 @@ impl<'a> Audience<'a> {
 
     /// Everyone but a [`lone`](Self::lone) subscriber.
     #[inline(always)]
-    pub fn listed(self) -> impl Iterator<Item = Receiver<'a>> {
-        // SAFETY: `at` was promised that the subscriptions live for `'a`.
-        self.slots.iter().filter_map(|slot| unsafe { Receiver::from_ptr(slot.load(Acquire)) })
+    pub fn listed(self) -> &'a [Slot] {
+        self.slots
     }
 
     #[inline]
     pub fn iter(self) -> impl Iterator<Item = Receiver<'a>> {
-        self.lone.into_iter().chain(self.listed())
+        self.lone.into_iter().chain(self.slots.iter().filter_map(Slot::receiver))
     }
 }
 
@@ -133,7 +157,9 @@ impl Subscribers {
             self.0.store(std::ptr::null_mut(), Release);
             return false;
         };
-        list.slots[old.position.load(Relaxed) as usize].store(std::ptr::null_mut(), Release);
+        let slot = &list.slots[old.position.load(Relaxed) as usize];
+        slot.member.store(std::ptr::null_mut(), Release);
+        slot.subscription.store(std::ptr::null_mut(), Release);
         list.counts.store(list.counts.load(Relaxed) - ONE_LIVE, Release);
         let (used, live) = list.used();
         if live == 1 || live * 2 < used.len() {
@@ -151,11 +177,12 @@ impl Subscribers {
         let replacement = if count == 1 {
             old.iter().chain(new).next().expect("one was counted").as_ptr()
         } else {
-            let slots = (0..count * 2).map(|_| AtomicPtr::default()).collect();
+            let slots = (0..count * 2).map(|_| Slot::default()).collect();
             let list = Box::new(List { counts: 0.into(), home: 0.into(), slots });
             old.iter().chain(new).for_each(|receiver| list.push(receiver));
             Box::into_raw(list).map_addr(|address| address + 1).cast()
         };
+        old.slots.iter().for_each(|slot| slot.member.store(std::ptr::null_mut(), Release));
         let old = as_list(self.0.swap(replacement, Release));
         if !old.is_null() {
             // SAFETY: it was boxed here, and is no longer reachable.

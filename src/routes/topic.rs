@@ -4,6 +4,7 @@ use super::subscribers::Subscribers;
 use crate::Result;
 use crate::limits::{self, Limit};
 use crate::pattern::{Indexed, PathPattern, Pattern};
+use crate::sync::rare;
 
 /// The three ways to subscribe. The same text in two of them makes two topics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,12 +78,16 @@ impl Topic {
         fn same_ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
             (a.first_chunk::<N>() == b.first_chunk()) & (a.last_chunk::<N>() == b.last_chunk())
         }
-        let name = self.name();
+        let Name::Inline(_, len, bytes) = &self.name else {
+            rare();
+            return self.name() == other;
+        };
+        let name = &bytes[..usize::from(*len)];
         name.len() == other.len()
             && match name.len() {
                 8..=16 => same_ends::<8>(name, other),
                 4..8 => same_ends::<4>(name, other),
-                17..=32 => same_ends::<16>(name, other),
+                17.. => same_ends::<16>(name, other),
                 _ => name == other,
             }
     }

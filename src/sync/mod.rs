@@ -21,3 +21,9 @@ impl<T> std::ops::Deref for Apart<T> {
         &self.0
     }
 }
+
+/// Marks the branch that calls it as rare. Left to guess, the optimiser takes the usual publish, which
+/// lies behind many tests, for cold code.
+#[cold]
+#[inline(always)]
+pub(crate) fn rare() {}
