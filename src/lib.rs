@@ -56,3 +56,5 @@ pub use limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
 pub use mailbox::Mailbox;
 pub use message::{Message, OwnedMessage};
 pub use options::{MailboxOptions, Overflow, Queued};
+#[cfg(feature = "server")]
+pub use server::{ListenOptions, Server, ServerTotals};

@@ -1,0 +1,72 @@
+//! A queue of bytes that holds no memory while its connection is idle.
+
+use std::cell::RefCell;
+
+/// The size of the allocations that the connections of one thread pass between them.
+const SPARE_BYTES: usize = 128 << 10;
+/// A connection's turn uses one for input and one for output.
+const SPARES: usize = 2;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+#[derive(Default)]
+pub(super) struct Buffer {
+    bytes: Vec<u8>,
+    /// The bytes before this have been consumed.
+    start: usize,
+}
+
+impl Buffer {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
+
+    /// The vector to append to, with space for `room` more bytes.
+    #[inline]
+    pub fn with_room(&mut self, room: usize) -> &mut Vec<u8> {
+        if self.bytes.capacity() - self.bytes.len() < room {
+            self.grow(room);
+        }
+        &mut self.bytes
+    }
+
+    #[cold]
+    fn grow(&mut self, room: usize) {
+        if self.bytes.capacity() < SPARE_BYTES {
+            self.move_to(SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(SPARE_BYTES)));
+        } else if self.start >= self.bytes().len() {
+            self.bytes.drain(..std::mem::take(&mut self.start));
+        }
+        self.bytes.reserve(room);
+    }
+
+    #[inline]
+    pub fn consume(&mut self, count: usize) {
+        self.start += count;
+        if self.start == self.bytes.len() {
+            self.bytes.clear();
+            self.start = 0;
+        }
+    }
+
+    /// Gives up an allocation that is mostly unused.
+    pub fn rest(&mut self) {
+        if self.bytes().len() < self.bytes.capacity() / 8 {
+            self.move_to(Vec::new());
+        }
+    }
+
+    fn move_to(&mut self, mut new: Vec<u8>) {
+        new.extend_from_slice(self.bytes());
+        let mut old = std::mem::replace(self, Self { bytes: new, start: 0 }).bytes;
+        SPARE.with_borrow_mut(|spare| {
+            if old.capacity() == SPARE_BYTES && spare.len() < SPARES {
+                old.clear();
+                spare.push(old);
+            }
+        });
+    }
+}

@@ -1,0 +1,166 @@
+//! Moves bytes between one socket and its session.
+//!
+//! Invariant: a turn reads and writes a bounded amount, and then lets other tasks run. A connection
+//! sleeps only when its socket, its mailbox or a timer is sure to wake it for whatever is left.
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use socket2::Socket;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{Interest, Ready};
+use tokio::sync::watch;
+use tokio::task::yield_now;
+use tokio::time::{Sleep, sleep, timeout};
+
+use super::service::{Ending, Seat};
+use super::session::Session;
+
+/// The most that one turn reads.
+const READ_BYTES: usize = 32 << 10;
+/// A mailbox that is not being read wakes nobody when it overflows, so it is looked at this often.
+const OVERFLOW_CHECK: Duration = Duration::from_millis(200);
+/// How long a peer that broke the protocol may go on sending. Closing on unread bytes resets the
+/// connection, which could cost the peer the error that says what it did.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Serves a connection to its end. `stopped` changes when the server closes.
+pub(super) async fn serve(socket: Socket, seat: Seat, mut stopped: watch::Receiver<()>) {
+    // SAFETY: the socket owns its one descriptor.
+    let Ok(socket) = (unsafe { AsyncFd::register(socket) }) else { return };
+    let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    let session = Session::new(seat, waker);
+    let mut connection = Connection { session, socket: Stream(socket), auth: Timer(None), check: Timer(None) };
+    tokio::select! {
+        biased;
+        () = connection.run() => return,
+        _ = stopped.changed() => connection.session.end(Ending::Done),
+    }
+    connection.run().await;
+}
+
+struct Connection {
+    /// Dropped first, so that a peer that sees the end finds its subscriptions and its seat gone.
+    session: Session,
+    socket: Stream,
+    auth: Timer,
+    check: Timer,
+}
+
+enum Turn {
+    Again,
+    Over,
+}
+
+impl Connection {
+    async fn run(&mut self) {
+        while let Ok(Turn::Again) = poll_fn(|context| self.turn(context)).await {
+            yield_now().await;
+        }
+        if self.session.ending() == Some(Ending::Malformed) {
+            // Boxed, so that its timer takes no room in every idle connection.
+            let _ = Box::pin(timeout(LINGER, self.socket.linger())).await;
+        }
+    }
+
+    fn turn(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Turn>> {
+        let wanted_input = self.session.wants_input();
+        let mut again = wanted_input && self.read(context)?;
+        let held_back = self.session.advance();
+        again |= !wanted_input && self.session.wants_input();
+        let is_stuck = !self.write(context)?;
+        again |= held_back && !is_stuck;
+
+        if self.auth.has_passed(self.session.time_to_authenticate(), context) {
+            self.session.end(Ending::Unwelcome);
+        }
+        again |= self.check.has_passed((is_stuck && self.session.is_subscribed()).then_some(OVERFLOW_CHECK), context);
+        if self.session.is_over() {
+            return Poll::Ready(Ok(Turn::Over));
+        }
+        if again {
+            return Poll::Ready(Ok(Turn::Again));
+        }
+        self.session.rest();
+        Poll::Pending
+    }
+
+    /// Reads once. Returns whether there may be more; if not, the socket wakes the task.
+    fn read(&mut self, context: &mut Context<'_>) -> io::Result<bool> {
+        let Poll::Ready(mut ready) = self.socket.0.poll_read_ready(context)? else { return Ok(false) };
+        let input = self.session.input().with_room(READ_BYTES);
+        let Ok(count) = ready.try_io(|socket| socket.get_ref().recv(&mut input.spare_capacity_mut()[..READ_BYTES]))
+        else {
+            return Ok(true);
+        };
+        let count = count?;
+        // SAFETY: `recv` has filled that much of the spare capacity.
+        unsafe { input.set_len(input.len() + count) };
+        if count == 0 {
+            self.session.end(Ending::Done);
+        } else if count < READ_BYTES {
+            // A short read has emptied the socket, which saves the call that would say so.
+            ready.clear_ready_matching(Ready::READABLE);
+        }
+        Ok(self.socket.0.poll_read_ready(context).is_ready())
+    }
+
+    /// Returns whether everything went; if not, the socket wakes the task.
+    fn write(&mut self, context: &mut Context<'_>) -> io::Result<bool> {
+        let output = self.session.output();
+        while output.len() > 0 {
+            let Poll::Ready(mut ready) = self.socket.0.poll_write_ready(context)? else { return Ok(false) };
+            let mut slices = [IoSlice::new(&[]); 32];
+            let slices = output.slices(&mut slices);
+            // A host program need not ignore SIGPIPE.
+            if let Ok(sent) =
+                ready.try_io(|socket| socket.get_ref().send_vectored_with_flags(slices, libc::MSG_NOSIGNAL))
+            {
+                output.consume(sent?);
+            }
+        }
+        Ok(true)
+    }
+}
+
+struct Stream(AsyncFd<Socket>);
+
+impl Stream {
+    /// Says that nothing more comes, and discards what the peer sends until it says the same.
+    async fn linger(&self) -> io::Result<()> {
+        self.0.get_ref().shutdown(Shutdown::Write)?;
+        let discard = |socket: &Socket| socket.recv(&mut [MaybeUninit::uninit(); READ_BYTES]);
+        while self.0.async_io(Interest::READABLE, discard).await? > 0 {
+            yield_now().await;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Stream {
+    /// Closing is not enough while a forked child holds the descriptor too.
+    fn drop(&mut self) {
+        let _ = self.0.get_ref().shutdown(Shutdown::Both);
+    }
+}
+
+/// Measures how long a condition has held, and takes no memory while it does not.
+struct Timer(Option<Pin<Box<Sleep>>>);
+
+impl Timer {
+    /// Whether `limit` has been given on every call for that long. It then starts over.
+    fn has_passed(&mut self, limit: Option<Duration>, context: &mut Context<'_>) -> bool {
+        let passed = limit.is_some_and(|limit| {
+            self.0.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(context).is_ready()
+        });
+        if passed || limit.is_none() {
+            self.0 = None;
+        }
+        passed
+    }
+}
