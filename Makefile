@@ -8,7 +8,7 @@
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
-FEATURES ?= server
+FEATURES ?= redis server
 CFLAGS ?= -O2 -g
 CXXFLAGS ?= -O2 -g
 

@@ -24,6 +24,9 @@
 /** The defaults of a callback client: the same bounds, and drop the oldest when full. */
 #define PUBSUB_CALLBACK_OPTIONS_INIT {sizeof(pubsub_mailbox_options), 0, 33554432, PUBSUB_OVERFLOW_DROP_OLDEST, 1000}
 
+/** The defaults of a link: 64 MiB of publishes, 10 s to connect, a heartbeat of 5 s, 2 s to close. */
+#define PUBSUB_CONNECT_OPTIONS_INIT {sizeof(pubsub_connect_options), NULL, 67108864, 10000, 5000, 2000}
+
 /** An empty pubsub_totals, ready to be filled in. */
 #define PUBSUB_TOTALS_INIT {sizeof(pubsub_totals), 0, 0, 0, 0, 0, 0}
 
@@ -209,6 +212,26 @@
 #define PUBSUB_OVERFLOW_BLOCK 3
 
 /**
+ * The broker has no server. The status hook never sees this.
+ */
+#define PUBSUB_STATUS_EMBEDDED 0
+
+/**
+ * The link is up, and the server holds the broker's subscriptions.
+ */
+#define PUBSUB_STATUS_CONNECTED 1
+
+/**
+ * The link is down, and what others publish is missed.
+ */
+#define PUBSUB_STATUS_DISCONNECTED 2
+
+/**
+ * Who publishes, which decides whose callbacks they may run.
+ */
+typedef struct Origin Origin;
+
+/**
  * A handle to a bus of channels and patterns.
  */
 typedef struct pubsub_broker pubsub_broker;
@@ -320,11 +343,50 @@ typedef struct pubsub_mailbox_options {
 } pubsub_mailbox_options;
 
 /**
+ * How a broker connects to its server. Start from PUBSUB_CONNECT_OPTIONS_INIT. A time of -1 is for ever.
+ */
+typedef struct pubsub_connect_options {
+  /**
+   * sizeof(pubsub_connect_options).
+   */
+  size_t size;
+  /**
+   * For rediss://, the path of a PEM file of authorities to trust in place of the system's, or NULL.
+   */
+  const char *ca_file;
+  /**
+   * The most bytes of publishes that may wait for the server's acknowledgement; not 0. Each counts
+   * its channel and payload, and 32 bytes more. An empty buffer accepts any one publish.
+   */
+  size_t max_buffered_bytes;
+  /**
+   * How long one attempt to connect may take; not 0.
+   */
+  int timeout_ms;
+  /**
+   * How often a quiet link is tested; not 0. A silent server is given up within three of these.
+   */
+  int heartbeat_ms;
+  /**
+   * How long freeing the last handle waits for publishes that are not yet acknowledged.
+   */
+  int close_timeout_ms;
+} pubsub_connect_options;
+
+/**
+ * Hears that the link is PUBSUB_STATUS_DISCONNECTED, or PUBSUB_STATUS_CONNECTED again. `cause` is
+ * NUL-terminated, and valid until it returns. It runs on a thread of the link's own, and may call anything.
+ */
+typedef void (*pubsub_status_hook)(int status, const char *cause, void *user_data);
+
+/**
  * Hears of a failure that no caller can be told of. `code` is a PUBSUB_ERR_* code, and `text` is
  * NUL-terminated. `message` is the one that a callback failed on, or NULL. Both are valid until it
  * returns. It runs on any thread.
  */
 typedef void (*pubsub_error_hook)(int code, const char *text, const struct pubsub_message *message, void *user_data);
+
+
 
 
 
@@ -350,8 +412,9 @@ struct pubsub_broker *pubsub_broker_new(void);
 struct pubsub_broker *pubsub_broker_clone(struct pubsub_broker *broker);
 
 /**
- * Releases a handle, without waiting. The broker closes with its last handle. Its clients must
- * still be freed, and until then report PUBSUB_ERR_CLOSED.
+ * Releases a handle. The broker closes with its last handle. Its clients must still be freed, and
+ * until then report PUBSUB_ERR_CLOSED. Only a connected broker ever waits here: up to
+ * `close_timeout_ms`, for publishes that its server has yet to acknowledge.
  */
 void pubsub_broker_free(struct pubsub_broker *broker);
 
@@ -499,6 +562,59 @@ int64_t pubsub_client_patterns(struct pubsub_client *client, pubsub_visit visit,
  * Like pubsub_client_channels, for the client's path patterns.
  */
 int64_t pubsub_client_path_patterns(struct pubsub_client *client, pubsub_visit visit, void *user_data);
+
+/**
+ * Makes a broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded
+ * one. `url` is NUL-terminated: redis://[[user]:password@]host[:port], the same with rediss:// for
+ * TLS, or unix:///path[?user=...&pass=...]. `options` may be NULL.
+ *
+ * The first connection is made before this returns; after an outage the broker connects again by
+ * itself. On such a broker pubsub_publish only queues, and callbacks run on one delivery thread.
+ *
+ * On failure, `error` gets the cause: NUL-terminated, cut to `error_size`, and never with the
+ * password. `error` may be NULL.
+ */
+int pubsub_broker_connect(const char *url,
+                          const struct pubsub_connect_options *options,
+                          struct pubsub_broker **out,
+                          char *error,
+                          size_t error_size);
+
+/**
+ * Waits until the server has acknowledged every earlier publish and change of subscription. By then
+ * the broker's own messages are in its mailboxes, or wait for its callbacks. -1 waits for ever.
+ *
+ * It fails if anything was refused, or lost to an outage, that no earlier flush has told of. `error`
+ * is as in pubsub_broker_connect. On an embedded broker it returns 0 at once.
+ */
+int pubsub_flush(struct pubsub_broker *broker, int timeout_ms, char *error, size_t error_size);
+
+/**
+ * Publishes, waits for the server, and returns its count of the subscriptions that matched. After
+ * PUBSUB_ERR_TIMEOUT the message may still be sent. On an embedded broker this is pubsub_publish.
+ */
+int64_t pubsub_publish_confirmed(struct pubsub_broker *broker,
+                                 const char *channel,
+                                 size_t channel_len,
+                                 const void *data,
+                                 size_t data_len,
+                                 int timeout_ms,
+                                 char *error,
+                                 size_t error_size);
+
+/**
+ * Sets the hook that hears when the link breaks and when it is back. With none, or NULL, an outage
+ * goes to the error hook. `destroy` is as in pubsub_broker_on_error.
+ */
+int pubsub_broker_on_status(struct pubsub_broker *broker,
+                            pubsub_status_hook hook,
+                            void *user_data,
+                            pubsub_destroy destroy);
+
+/**
+ * Returns the broker's PUBSUB_STATUS_*.
+ */
+int pubsub_broker_status(struct pubsub_broker *broker);
 
 /**
  * Makes a client whose messages wait until it receives them. NULL options are

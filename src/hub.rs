@@ -10,12 +10,14 @@ use crate::delivery::{Backlog, Inbox, Lanes, Member, teardown};
 use crate::hook::ErrorHook;
 use crate::routes::Routes;
 use crate::sync::{Apart, Lock, Thread, fork};
+use crate::uplink::StatusHook;
 
 /// It closes with the last broker handle, and stays in memory for as long as a client does.
 pub(crate) struct Hub {
     pub routes: Routes,
     pub lanes: Lanes,
     pub on_error: ErrorHook,
+    on_status: Lock<Option<StatusHook>>,
     /// Where plain callbacks wait when the publisher is a network thread.
     pub courier: Apart<Backlog>,
     pub dropped: Apart<AtomicU64>,
@@ -33,6 +35,7 @@ impl Hub {
             routes: Routes::new(),
             lanes: Lanes::new(),
             on_error: ErrorHook::default(),
+            on_status: Lock::default(),
             courier: Apart::default(),
             dropped: Apart::default(),
             handles: Apart(AtomicUsize::new(1)),
@@ -48,11 +51,26 @@ impl Hub {
     pub fn drop_handle(self: &Arc<Self>) {
         self.lanes.outlive_publish(self);
         if self.handles.fetch_sub(1, AcqRel) == 1 {
+            if let Some(Err(failure)) = self.routes.uplink().map(|uplink| uplink.close()) {
+                self.on_error.report(&failure, None);
+            }
             let members = self.routes.write().close();
             members.iter().for_each(|member| self.dismiss(member, Error::Closed));
             self.courier.close();
             self.on_error.set(None);
+            self.set_status_hook(None);
         }
+    }
+
+    /// The old hook is dropped once its running call has returned.
+    pub fn set_status_hook(&self, hook: Option<StatusHook>) {
+        let old = std::mem::replace(&mut *self.on_status.lock(), hook);
+        drop(old);
+    }
+
+    #[cfg(feature = "redis")]
+    pub fn status_hook(&self) -> Option<StatusHook> {
+        self.on_status.lock().clone()
     }
 
     pub fn is_closed(&self) -> bool {
@@ -66,7 +84,15 @@ impl Hub {
         if let (true, Inbox::Mailbox(queue)) = (member.is_closed(), &member.inbox) {
             queue.end(Error::Closed);
         }
+        self.end_if_orphaned(&member);
         member
+    }
+
+    /// In a forked child a connected broker hears nothing more, so no receive may wait for it.
+    fn end_if_orphaned(&self, member: &Member) {
+        if let (Some(Err(error)), Inbox::Mailbox(queue)) = (self.routes.uplink().map(|it| it.check()), &member.inbox) {
+            queue.end(error);
+        }
     }
 
     /// Ends a client, because it is [`Error::Closed`] or had an [`Error::Overflow`]. It never waits.
@@ -105,6 +131,10 @@ fn repair_after_fork() {
         if hub.lanes.forget_other_threads(&thread) {
             // SAFETY: a child has one thread, and its lane is not in a publish.
             unsafe { hub.routes.reclaimer.forget_pins() };
+        }
+        if hub.routes.uplink().is_some() {
+            let members = hub.routes.write().members();
+            members.iter().for_each(|member| hub.end_if_orphaned(member));
         }
     }
 }

@@ -21,12 +21,15 @@
 mod broker;
 mod callback;
 mod client;
+mod connect;
 mod delivery;
 mod error;
 mod ffi;
 mod hook;
 mod hub;
 mod limits;
+#[cfg(feature = "redis")]
+mod link;
 mod mailbox;
 mod membership;
 mod message;
@@ -47,9 +50,11 @@ mod runtime;
 mod server;
 mod sync;
 mod table;
+mod uplink;
 
 pub use broker::{Broker, Totals};
 pub use client::Client;
+pub use connect::ConnectOptions;
 pub use delivery::teardown::Freed;
 pub use error::{Error, Failure, Result};
 pub use limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
@@ -58,3 +63,4 @@ pub use message::{Message, OwnedMessage};
 pub use options::{MailboxOptions, Overflow, Queued};
 #[cfg(feature = "server")]
 pub use server::{ListenOptions, Server, ServerTotals};
+pub use uplink::Status;

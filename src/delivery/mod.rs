@@ -11,6 +11,7 @@ mod offers;
 mod pending;
 mod publish;
 mod queue;
+pub(crate) mod remote;
 mod spool;
 pub(crate) mod teardown;
 

@@ -62,7 +62,7 @@ impl Publisher<'_> {
     }
 
     #[inline]
-    fn offer_to_mailbox(&self, parcel: &Parcel<'_>, to: &Subscription, patience: Patience<'_>) -> bool {
+    pub(super) fn offer_to_mailbox(&self, parcel: &Parcel<'_>, to: &Subscription, patience: Patience<'_>) -> bool {
         let Inbox::Mailbox(queue) = &to.member.inbox else { unreachable!("its home is a mailbox") };
         self.settle(&to.member, queue.offer(&to.member.options, parcel, to.topic.as_pattern(), patience))
     }

@@ -87,7 +87,7 @@ fn publish_to_channel(
         && let Some(lane) = hub.lanes.existing(&thread)
         && let publisher = (Publisher { hub, lane, origin })
         && !publisher.is_nested()
-        && !hub.routes.has_patterns()
+        && hub.routes.is_plain()
     {
         let pin = hub.routes.reclaimer.pin_live(&thread);
         let audience = hub.routes.channel(channel, &pin);
@@ -112,6 +112,9 @@ fn publish_to_channel(
 
 #[inline(never)]
 fn publish_to_anyone(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
+    if let Some(uplink) = hub.routes.uplink() {
+        return super::remote::send(hub, uplink, channel, data);
+    }
     let (thread, mut keep_alive) = (Thread::current(), None);
     Publisher::new(hub, &thread, origin).publish(&thread, channel, data, &mut keep_alive)
 }
@@ -199,6 +202,16 @@ impl<'a> Publisher<'a> {
         self.find(channel, &pin, &mut scratch);
         scratch.matches.iter().flat_map(|(_, audience)| audience.iter()).for_each(visit);
         self.lane.scratch.set(Some(scratch.recycle()));
+    }
+
+    /// How many subscriptions a publish to `channel` would match.
+    pub(super) fn count_matches(&self, thread: &Thread, channel: &[u8]) -> usize {
+        let pin = self.hub.routes.reclaimer.pin(thread);
+        let mut scratch: Box<Scratch<'_>> = self.lane.scratch.take().unwrap_or_default();
+        self.find(channel, &pin, &mut scratch);
+        let count = scratch.matches.iter().map(|(_, audience)| audience.count).sum();
+        self.lane.scratch.set(Some(scratch.recycle()));
+        count
     }
 
     /// Adds publishes that a host delivered by itself to the broker's totals.

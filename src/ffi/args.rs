@@ -1,6 +1,6 @@
 //! Checks C's arguments and turns them into Rust's. Every function trusts a pointer that is not null.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::callback::{CallFn, Callback, UserData, abort_on_unwind};
 use crate::limits::Limit;
 use crate::routes::Kind;
 use crate::sync::rare;
-use crate::{Error, MailboxOptions, Overflow, Result};
+use crate::{Error, Failure, MailboxOptions, Overflow, Result};
 
 /// What a handle holds. The table that led here says that it is this copy's, and not null.
 #[inline(always)]
@@ -98,4 +98,34 @@ pub(super) unsafe fn list(names: &[Vec<u8>], visit: pubsub_visit, data: *mut c_v
     // SAFETY: by the caller.
     let stops = |name: &Vec<u8>| abort_on_unwind(|| unsafe { visit(name.as_ptr().cast(), name.len(), data) }) != 0;
     Ok(names.iter().position(stops).map_or(names.len(), |last| last + 1))
+}
+
+pub(super) fn c_text(text: &str) -> CString {
+    CString::new(text.replace('\0', "\\0")).expect("it has no NUL")
+}
+
+/// A caller's buffer for the text of an error. It may be null.
+pub(super) struct ErrorText(*mut c_char, usize);
+
+impl ErrorText {
+    pub unsafe fn new(buffer: *mut c_char, size: usize) -> Self {
+        Self(buffer, if buffer.is_null() { 0 } else { size })
+    }
+
+    /// Writes the whole characters that fit, and a NUL.
+    pub fn write(&self, text: &str) {
+        let Some(room) = self.1.checked_sub(1) else { return };
+        let len = (0..=room.min(text.len())).rfind(|&len| text.is_char_boundary(len)).unwrap_or(0);
+        // SAFETY: `new` was given a buffer of more than `len` bytes.
+        unsafe {
+            self.0.cast::<u8>().copy_from_nonoverlapping(text.as_ptr(), len);
+            self.0.add(len).write(0);
+        }
+    }
+
+    /// Writes the failure's text, and returns its kind.
+    pub fn tell(&self, failure: &Failure) -> Error {
+        self.write(failure.text());
+        failure.error()
+    }
 }

@@ -23,6 +23,14 @@ pub(crate) const DROPPED: c_int = 0;
 pub(crate) const QUEUED_MESSAGES: c_int = 1;
 pub(crate) const QUEUED_BYTES: c_int = 2;
 
+/// The values of `kind` in `ask`: those of [`Request`](crate::uplink::Request).
+pub(crate) const FLUSH: c_int = 0;
+pub(crate) const IDLE: c_int = 1;
+pub(crate) const PUBLISH: c_int = 2;
+
+/// Takes the answer to a request: a count, or an error's code and text.
+pub(crate) type Answered = unsafe extern "C-unwind" fn(asker: *mut c_void, code: i64, text: *const u8, len: usize);
+
 /// A handle to a backlog and, through it, to the broker's memory. It keeps no broker open.
 pub(crate) enum pubsub_backlog {}
 
@@ -143,6 +151,25 @@ table! {
     fn backlog_resolve(backlog: *mut pubsub_backlog, channel: *const u8, len: usize, visit: VisitReceiver, visitor: *mut c_void);
     /// Adds publishes that the host delivered by itself to the totals.
     fn backlog_count(backlog: *mut pubsub_backlog, published: u64, matched: u64);
+
+    /// Unless this fails, `answered` is called exactly once. With `waits` that is on this thread,
+    /// before this returns. A timeout of -1 is for ever.
+    fn ask(
+        broker: *mut pubsub_broker,
+        kind: c_int,
+        channel: *const u8,
+        channel_len: usize,
+        data: *const u8,
+        data_len: usize,
+        timeout_ns: i64,
+        waits: bool,
+        answered: Answered,
+        asker: *mut c_void,
+    );
+    fn on_status(broker: *mut pubsub_broker, hook: pubsub_status_hook, data: *mut c_void, destroy: pubsub_destroy);
+    fn link_status(broker: *mut pubsub_broker);
+    /// How many publishes the server has yet to acknowledge.
+    fn link_pending(broker: *mut pubsub_broker);
 }
 
 /// What a handle of this copy points to. Other copies read only the first field.

@@ -80,6 +80,13 @@ pub const PUBSUB_OVERFLOW_DROP_NEWEST: c_int = 2;
 /// A network thread, and the thread that last received from the mailbox, drop without waiting.
 pub const PUBSUB_OVERFLOW_BLOCK: c_int = 3;
 
+/// The broker has no server. The status hook never sees this.
+pub const PUBSUB_STATUS_EMBEDDED: c_int = 0;
+/// The link is up, and the server holds the broker's subscriptions.
+pub const PUBSUB_STATUS_CONNECTED: c_int = 1;
+/// The link is down, and what others publish is missed.
+pub const PUBSUB_STATUS_DISCONNECTED: c_int = 2;
+
 /// A handle to a bus of channels and patterns.
 pub enum pubsub_broker {}
 
@@ -117,6 +124,25 @@ pub struct pubsub_mailbox_options {
     pub overflow: c_int,
     /// How long a publisher waits under PUBSUB_OVERFLOW_BLOCK; -1 waits for ever.
     pub block_timeout_ms: c_int,
+}
+
+/// How a broker connects to its server. Start from PUBSUB_CONNECT_OPTIONS_INIT. A time of -1 is for ever.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pubsub_connect_options {
+    /// sizeof(pubsub_connect_options).
+    pub size: usize,
+    /// For rediss://, the path of a PEM file of authorities to trust in place of the system's, or NULL.
+    pub ca_file: *const c_char,
+    /// The most bytes of publishes that may wait for the server's acknowledgement; not 0. Each counts
+    /// its channel and payload, and 32 bytes more. An empty buffer accepts any one publish.
+    pub max_buffered_bytes: usize,
+    /// How long one attempt to connect may take; not 0.
+    pub timeout_ms: c_int,
+    /// How often a quiet link is tested; not 0. A silent server is given up within three of these.
+    pub heartbeat_ms: c_int,
+    /// How long freeing the last handle waits for publishes that are not yet acknowledged.
+    pub close_timeout_ms: c_int,
 }
 
 /// A broker's counts. Start from PUBSUB_TOTALS_INIT.
@@ -162,6 +188,11 @@ pub type pubsub_error_hook = Option<
         user_data: *mut c_void,
     ),
 >;
+
+/// Hears that the link is PUBSUB_STATUS_DISCONNECTED, or PUBSUB_STATUS_CONNECTED again. `cause` is
+/// NUL-terminated, and valid until it returns. It runs on a thread of the link's own, and may call anything.
+pub type pubsub_status_hook =
+    Option<unsafe extern "C-unwind" fn(status: c_int, cause: *const c_char, user_data: *mut c_void)>;
 
 #[cfg(test)]
 mod tests {

@@ -12,9 +12,9 @@ mod topic;
 
 use std::hash::{BuildHasher, Hasher};
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use holdings::Holdings;
 pub(crate) use subscribers::{Audience, Slot};
@@ -26,6 +26,7 @@ use crate::pattern::{self, Index};
 use crate::reclaim::{Pin, Reclaimer};
 use crate::sync::{Apart, Lock, Locked};
 use crate::table::Table;
+use crate::uplink::Uplink;
 use crate::{Error, Result};
 
 /// Roughly what a subscription and its topic take, beside the name.
@@ -38,6 +39,9 @@ pub(crate) struct Routes {
     patterns: Table<Topic>,
     /// Patterns by what they match, for publishers.
     index: Index<Topic>,
+    /// There is no pattern and no uplink, which a publisher learns from one load.
+    is_plain: AtomicBool,
+    uplink: OnceLock<Box<dyn Uplink>>,
     pub reclaimer: Reclaimer,
     /// Changes after every change of the routes, for those who cache them.
     pub generation: Apart<AtomicU32>,
@@ -64,6 +68,8 @@ impl Routes {
             channels: Table::new(),
             patterns: Table::new(),
             index: Index::new(),
+            is_plain: AtomicBool::new(true),
+            uplink: OnceLock::new(),
             reclaimer: Reclaimer::new(),
             generation: Apart::default(),
             roster: Apart::default(),
@@ -99,6 +105,18 @@ impl Routes {
             Some(pointer) => topic(pointer).subscribers.audience(pin),
             None => Audience::NOBODY,
         }
+    }
+
+    /// Whether a publish goes to its channel's subscribers and nowhere else.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain.load(Relaxed)
+    }
+
+    /// The server that every publish goes through, if there is one.
+    #[inline]
+    pub fn uplink(&self) -> Option<&dyn Uplink> {
+        self.uplink.get().map(|uplink| &**uplink)
     }
 
     #[inline]
@@ -146,7 +164,18 @@ impl Writer<'_> {
         }
     }
 
+    /// Call it once, before the broker has a client.
+    #[cfg(feature = "redis")]
+    pub fn set_uplink(&mut self, uplink: Box<dyn Uplink>) {
+        self.routes.uplink.get_or_init(|| uplink);
+        self.changed();
+    }
+
     fn changed(&mut self) {
+        let is_plain = !self.routes.has_patterns() && self.routes.uplink().is_none();
+        if is_plain != self.routes.is_plain() {
+            self.routes.is_plain.store(is_plain, Relaxed);
+        }
         let generation = &self.routes.generation;
         generation.store(generation.load(Relaxed).wrapping_add(1), Release);
     }
@@ -185,11 +214,12 @@ impl Writer<'_> {
     /// Admits nobody from now on, and returns those who are still seated.
     pub fn close(&mut self) -> Vec<Arc<Member>> {
         self.roster.closed = true;
-        self.roster.members.clone()
+        self.members()
     }
 
     pub fn subscribe(&mut self, member: &Arc<Member>, kind: Kind, name: &[u8]) -> Result<usize> {
         member.check_open()?;
+        self.routes.uplink().map_or(Ok(()), Uplink::check)?;
         let mut holdings = member.holdings.lock();
         let (topic, is_new) = match self.find(kind, name) {
             Some(topic) if holdings.holds(&topic) => return Ok(holdings.len()),
@@ -209,6 +239,7 @@ impl Writer<'_> {
                 }
             }
         }
+        self.routes.uplink().inspect(|uplink| uplink.join(&new));
         holdings.insert(new);
         self.changed();
         Ok(holdings.len())
@@ -233,6 +264,7 @@ impl Writer<'_> {
 
     fn unlink(&mut self, old: Arc<Subscription>, by_overflow: bool) {
         old.end(by_overflow);
+        self.routes.uplink().inspect(|uplink| uplink.leave(&old));
         let Routes { index, reclaimer, .. } = self.routes;
         let (kind, name) = (old.topic.kind(), old.topic.name());
         // SAFETY: this is the writer, and `subscribe` linked all of these.
@@ -258,6 +290,10 @@ impl Writer<'_> {
     pub fn count(&self, kind: Kind) -> usize {
         // SAFETY: this is the writer.
         unsafe { self.routes.table(kind).len() }
+    }
+
+    pub fn members(&self) -> Vec<Arc<Member>> {
+        self.roster.members.clone()
     }
 
     pub fn clients(&self) -> usize {

@@ -32,6 +32,11 @@ impl Subscription {
         self.state.store(if by_overflow { CUT_OFF } else { ENDED }, Relaxed);
     }
 
+    #[cfg(feature = "redis")]
+    pub fn is_live(&self) -> bool {
+        self.state.load(Relaxed) == LIVE
+    }
+
     /// Whether a callback may start for a message that was routed here.
     #[inline]
     pub fn may_call(&self) -> bool {

@@ -15,6 +15,9 @@ pub struct RedisServer {
 }
 
 impl RedisServer {
+    /// An argument that stands for the server's port.
+    pub const PORT: &str = "{port}";
+
     /// Returns once the server accepts connections. `arguments` are added to its command line.
     pub fn start(arguments: &[&str]) -> Self {
         let arguments: Vec<String> = arguments.iter().map(ToString::to_string).collect();
@@ -51,6 +54,22 @@ impl RedisServer {
     pub fn stop(&mut self) {
         self.process.kill().expect("the server can be killed");
         self.process.wait().expect("the server can be waited for");
+    }
+
+    /// Freezes the server with its sockets open, and returns once it is frozen.
+    pub fn pause(&self) {
+        self.signal(libc::SIGSTOP);
+        // SAFETY: the status may be null.
+        assert!(unsafe { libc::waitpid(self.pid() as i32, std::ptr::null_mut(), libc::WUNTRACED) } > 0);
+    }
+
+    pub fn resume(&self) {
+        self.signal(libc::SIGCONT);
+    }
+
+    fn signal(&self, signal: i32) {
+        // SAFETY: kill takes no pointer.
+        assert_eq!(unsafe { libc::kill(self.pid() as i32, signal) }, 0);
     }
 
     /// Stops the server if it is running, and starts a new one on the same port.
@@ -94,7 +113,7 @@ fn spawn(port: u16, arguments: &[String]) -> Child {
         let spawned = Command::new(program)
             .args(["--bind", "127.0.0.1", "--port", &port.to_string()])
             .args(["--save", "", "--dir", env!("CARGO_TARGET_TMPDIR")])
-            .args(arguments)
+            .args(arguments.iter().map(|word| word.replace(RedisServer::PORT, &port.to_string())))
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .spawn();

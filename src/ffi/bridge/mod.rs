@@ -8,6 +8,7 @@
 mod backlog;
 mod broker;
 mod client;
+mod link;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,8 @@ use std::time::Duration;
 pub(crate) use backlog::Backlog;
 pub(crate) use broker::Broker;
 pub(crate) use client::{Client, ClientId};
+#[allow(unused_imports, reason = "each binding uses a part")]
+pub(crate) use link::LinkState;
 
 use super::types::*;
 use crate::{Error, MailboxOptions, Overflow, Result};

@@ -26,8 +26,9 @@ pub unsafe extern "C" fn pubsub_broker_clone(broker: *mut pubsub_broker) -> *mut
     clone
 }
 
-/// Releases a handle, without waiting. The broker closes with its last handle. Its clients must
-/// still be freed, and until then report PUBSUB_ERR_CLOSED.
+/// Releases a handle. The broker closes with its last handle. Its clients must still be freed, and
+/// until then report PUBSUB_ERR_CLOSED. Only a connected broker ever waits here: up to
+/// `close_timeout_ms`, for publishes that its server has yet to acknowledge.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pubsub_broker_free(broker: *mut pubsub_broker) {
     // SAFETY: by the header.

@@ -4,6 +4,7 @@
 
 mod broker;
 mod client;
+mod link;
 mod mailbox;
 mod report;
 

@@ -136,7 +136,7 @@ pub unsafe fn backlog_resolve(
 ) -> Result<usize> {
     // SAFETY: by the table.
     let (hosting, channel) = unsafe { (own::<Hosting>(backlog), args::bytes(channel, len, limits::CHANNEL)?) };
-    let mut all_own = true;
+    let mut all_own = hosting.hub.routes.uplink().is_none();
     let visit = |receiver: Receiver<'_>| {
         all_own &= receiver.member.home() == Home::of(&hosting.backlog);
         if all_own {

@@ -1,4 +1,4 @@
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
@@ -87,7 +87,7 @@ pub unsafe fn on_error(
     let (hub, data) = unsafe { (own::<Broker>(broker).hub.clone(), UserData::new(data, destroy)) };
     hub.on_error.set(hook.map(|hook| -> Hook {
         Arc::new(move |failure: &Failure, message: Option<&Message>| {
-            let text = CString::new(failure.text().replace('\0', "\\0")).expect("it has no NUL");
+            let text = args::c_text(failure.text());
             let message = message.map_or(std::ptr::null(), Message::as_view).cast();
             // SAFETY: by the header.
             abort_on_unwind(|| unsafe { hook(failure.error().code(), text.as_ptr(), message, data.pointer()) });

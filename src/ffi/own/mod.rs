@@ -3,7 +3,9 @@
 mod backlog;
 mod broker;
 mod client;
+mod link;
 
 pub(super) use backlog::*;
 pub(super) use broker::*;
 pub(super) use client::*;
+pub(super) use link::*;

@@ -1,0 +1,165 @@
+//! The broker's subscriptions as the server has been told of them, and who gets each push.
+//!
+//! Every new subscription sends a SUBSCRIBE, even for a name that the server holds already: the
+//! acknowledgement marks the place in the stream from which the subscription may hear pushes.
+//!
+//! Invariant: tickets rise in the order of sending, and a subscription hears a push exactly if it
+//! is live and its ticket is at most `heard`. Only the network thread uses this.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use redis::{PushInfo, PushKind, Value};
+
+use crate::delivery::{Origin, Publisher, remote};
+use crate::hub::Hub;
+use crate::pattern::path::literal_prefix;
+use crate::routes::{Kind, Receiver, Subscription, Topic};
+use crate::sync::Thread;
+
+/// A channel or a Redis pattern, as the server knows it.
+#[derive(Clone, PartialEq)]
+pub(super) struct Name {
+    pub is_pattern: bool,
+    pub text: Arc<[u8]>,
+}
+
+impl Name {
+    /// A path pattern goes as a Redis pattern that covers it.
+    fn of(topic: &Topic) -> Self {
+        let text = if topic.kind() == Kind::Path {
+            let escaped = |byte| b"*?[]\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
+            literal_prefix(topic.name()).into_iter().flat_map(escaped).chain([b'*']).collect()
+        } else {
+            topic.name().into()
+        };
+        Self { is_pattern: topic.kind() != Kind::Channel, text }
+    }
+}
+
+type Ticketed = (u64, Arc<Subscription>);
+
+/// The subscriptions that share one name.
+#[derive(Default)]
+struct Sharers {
+    /// Those to the name itself, oldest first. `left` of them have left, and go when that is half.
+    exact: Vec<Ticketed>,
+    left: usize,
+    /// The path patterns that it covers, by address.
+    paths: HashMap<usize, Ticketed>,
+}
+
+pub(super) struct Mirror {
+    hub: Arc<Hub>,
+    /// Channels, then patterns.
+    names: [HashMap<Arc<[u8]>, Sharers>; 2],
+    /// The subscribe commands that the server has yet to answer.
+    awaited: VecDeque<(u64, Name)>,
+    issued: u64,
+    heard: u64,
+}
+
+impl Mirror {
+    pub fn new(hub: Arc<Hub>) -> Self {
+        Self { hub, names: Default::default(), awaited: VecDeque::new(), issued: 0, heard: 0 }
+    }
+
+    /// Returns the name to subscribe to, and the command's ticket.
+    pub fn join(&mut self, new: Arc<Subscription>) -> (Name, u64) {
+        let name = Name::of(&new.topic);
+        let ticket = self.expect(name.clone());
+        let sharers = self.names[usize::from(name.is_pattern)].entry(name.text.clone()).or_default();
+        if new.topic.kind() == Kind::Path {
+            sharers.paths.insert(Arc::as_ptr(&new).addr(), (ticket, new));
+        } else {
+            sharers.exact.push((ticket, new));
+        }
+        (name, ticket)
+    }
+
+    /// Returns the name to unsubscribe from, if this was the last to hold it.
+    pub fn leave(&mut self, old: &Arc<Subscription>) -> Option<Name> {
+        let name = Name::of(&old.topic);
+        let names = &mut self.names[usize::from(name.is_pattern)];
+        let sharers = names.get_mut(&name.text)?;
+        if old.topic.kind() == Kind::Path {
+            sharers.paths.remove(&Arc::as_ptr(old).addr());
+        } else {
+            // This also takes those whose own call is still to come, which then finds less to do.
+            sharers.left += 1;
+            if sharers.left * 2 >= sharers.exact.len() {
+                sharers.exact.retain(|(_, subscription)| subscription.is_live());
+                sharers.left = 0;
+            }
+        }
+        if !sharers.exact.is_empty() || !sharers.paths.is_empty() {
+            return None;
+        }
+        names.remove(&name.text);
+        if names.len() < names.capacity() / 8 {
+            names.shrink_to(names.len() * 2);
+        }
+        Some(name)
+    }
+
+    /// Notes that a subscribe command is being sent, and returns its ticket.
+    pub fn expect(&mut self, name: Name) -> u64 {
+        self.issued += 1;
+        self.awaited.push_back((self.issued, name));
+        self.issued
+    }
+
+    /// The server has answered every subscribe command up to this one.
+    pub fn answered(&mut self, ticket: u64) {
+        self.heard = self.heard.max(ticket);
+        while self.awaited.front().is_some_and(|(awaited, _)| *awaited <= ticket) {
+            self.awaited.pop_front();
+        }
+    }
+
+    /// Starts over on a new connection, and returns the names that are still held.
+    pub fn restart(&mut self) -> Vec<Name> {
+        self.answered(self.issued);
+        let is_held =
+            |sharers: &Sharers| sharers.exact.iter().chain(sharers.paths.values()).any(|(_, it)| it.is_live());
+        let mut held = Vec::new();
+        for (names, is_pattern) in self.names.iter().zip([false, true]) {
+            let names = names.iter().filter(|(_, sharers)| is_held(sharers));
+            held.extend(names.map(|(text, _)| Name { is_pattern, text: text.clone() }));
+        }
+        held
+    }
+
+    pub fn hear(&mut self, push: &PushInfo) {
+        use Value::BulkString as Bytes;
+        match (&push.kind, &push.data[..]) {
+            (PushKind::Message, [Bytes(channel), Bytes(data)]) => self.deliver(None, channel, data),
+            (PushKind::PMessage, [Bytes(pattern), Bytes(channel), Bytes(data)]) => {
+                self.deliver(Some(pattern), channel, data);
+            }
+            (PushKind::Subscribe | PushKind::PSubscribe, [Bytes(text), ..]) => {
+                // A refusal is not a push, so those before this one were refused.
+                let is_pattern = push.kind == PushKind::PSubscribe;
+                let is_it = |(_, name): &&(u64, Name)| name.is_pattern == is_pattern && *name.text == **text;
+                if let Some(&(ticket, _)) = self.awaited.iter().find(is_it) {
+                    self.answered(ticket);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn deliver(&self, pattern: Option<&[u8]>, channel: &[u8], data: &[u8]) {
+        let Some(sharers) = self.names[usize::from(pattern.is_some())].get(pattern.unwrap_or(channel)) else { return };
+        let mut paths = Vec::new();
+        if !sharers.paths.is_empty() {
+            let thread = Thread::current();
+            Publisher::new(&self.hub, &thread, &Origin::PLAIN).resolve(&thread, channel, |receiver| {
+                paths.extend(sharers.paths.get(&std::ptr::from_ref(receiver.get()).addr()));
+            });
+        }
+        let hearing = sharers.exact.iter().chain(paths).filter(|(ticket, it)| *ticket <= self.heard && it.is_live());
+        remote::deliver(&self.hub, channel, data, hearing.map(|(_, subscription)| Receiver::of(subscription)));
+    }
+}

@@ -1,0 +1,8 @@
+# What the link's tests need beside a server.
+
+.PHONY: openssl
+test-rust: openssl
+test-c test-c-valgrind: | redis-server
+
+openssl:
+	@$(NEED) openssl openssl openssl

@@ -1,0 +1,117 @@
+//! What the server and its other clients see of a connected broker.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use pubsub::Overflow;
+use support::Reply;
+
+use super::*;
+
+fn redis_cli(server: &RedisServer, words: &[&str]) -> Command {
+    let mut command = Command::new("redis-cli");
+    command.args(["-h", "127.0.0.1", "-p", &server.port().to_string(), "--raw"]).args(words).stdout(Stdio::piped());
+    command
+}
+
+#[test]
+fn redis_cli_exchanges_messages_with_us_both_ways() {
+    let server = RedisServer::start(&[]);
+    let broker = Watched::connect(&server.url());
+    let mailbox = subscribed(&broker, "in");
+    broker.flush(PATIENCE).unwrap();
+    assert_eq!(redis_cli(&server, &["PUBLISH", "in", "from cli"]).output().unwrap().stdout, b"1\n");
+    assert_eq!(received(&broker, &mailbox), ["in=from cli"]);
+
+    let mut cli = redis_cli(&server, &["SUBSCRIBE", "out"]).spawn().unwrap();
+    let mut lines = BufReader::new(cli.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.by_ref().take(3).collect::<Vec<_>>(), ["subscribe", "out", "1"]);
+    assert_eq!(broker.publish("out", "from us"), Ok(0));
+    assert_eq!(lines.take(3).collect::<Vec<_>>(), ["message", "out", "from us"]);
+    cli.kill().unwrap();
+    cli.wait().unwrap();
+}
+
+#[test]
+fn after_a_flush_a_publish_from_elsewhere_always_arrives() {
+    let server = RedisServer::start(&[]);
+    let (broker, mut other) = (Watched::connect(&server.url()), server.connect());
+    for round in 0..300 {
+        let channel = format!("c{round}");
+        let mailbox = subscribed(&broker, &channel);
+        broker.flush(PATIENCE).unwrap();
+        assert_eq!(other.call(&["PUBLISH", &channel, ""]), Reply::Integer(1));
+        assert_eq!(show(&mailbox.receive_timeout(PATIENCE).unwrap()), format!("{channel}="));
+    }
+}
+
+#[test]
+fn publish_counts_local_subscriptions_and_a_confirmed_one_the_servers() {
+    let server = RedisServer::start(&[]);
+    let (here, there) = (Watched::connect(&server.url()), Watched::connect(&server.url()));
+    let _local = [(); 3].map(|()| subscribed(&here, "a"));
+    let remote = subscribed(&there, "a");
+    there.flush(PATIENCE).unwrap();
+    assert_eq!(here.publish("a", "1"), Ok(3));
+    assert_eq!(here.publish_confirmed("a", "2", PATIENCE), Ok(2));
+    assert_eq!(received(&there, &remote), ["a=1", "a=2"]);
+}
+
+#[test]
+fn the_server_holds_a_name_until_its_last_local_subscription_ends() {
+    let server = RedisServer::start(&[]);
+    let (broker, mut admin) = (Watched::connect(&server.url()), server.connect());
+    let mut mailboxes: Vec<_> = (0..7).map(|_| subscribed(&broker, "a")).collect();
+    for (index, mailbox) in mailboxes.iter().enumerate() {
+        if index % 2 == 0 { mailbox.psubscribe("s/*") } else { mailbox.path_subscribe(format!("s/*/{index}")) }
+            .unwrap();
+    }
+    while !mailboxes.is_empty() {
+        broker.flush(PATIENCE).unwrap();
+        assert_eq!((server_channels(&mut admin), server_patterns(&mut admin)), (vec!["a".into()], 1));
+        mailboxes.swap_remove(0).close();
+    }
+    broker.flush(PATIENCE).unwrap();
+    assert_eq!((server_channels(&mut admin), server_patterns(&mut admin)), (vec![], 0));
+}
+
+#[test]
+fn closing_sends_what_is_pending_and_leaves_the_server() {
+    let server = RedisServer::start(&[]);
+    let options = ConnectOptions::new().close_timeout(PATIENCE);
+    let (publisher, reader) = (Watched::connect_with(&server.url(), options), Watched::connect(&server.url()));
+    let (mailbox, _outlives) = (subscribed(&reader, "a"), subscribed(&publisher, "b"));
+    reader.flush(PATIENCE).unwrap();
+    (0..20_000).for_each(|_| assert_eq!(publisher.publish("a", "x"), Ok(0)));
+    drop(publisher);
+    assert_eq!(received(&reader, &mailbox).len(), 20_000);
+    let mut admin = server.connect();
+    eventually(|| server_channels(&mut admin) == ["a"]);
+}
+
+#[test]
+fn a_stuck_callback_or_hook_and_a_full_mailbox_stall_nothing_else() {
+    let server = RedisServer::start(&[]);
+    let (broker, mut admin) = (Watched::connect(&server.url()), server.connect());
+    let gate = std::sync::Arc::new(std::sync::RwLock::new(()));
+    let (callback_gate, hook_gate, (entered, inside)) = (gate.clone(), gate.clone(), mpsc::channel());
+    let hook_entered = entered.clone();
+    let stuck = broker.client(move |_| drop((entered.send(()), callback_gate.read())));
+    broker.on_status(move |_, _| drop((hook_entered.send(()), hook_gate.read())));
+    let closed = gate.write().unwrap();
+    let full =
+        broker.mailbox(MailboxOptions::new().max_messages(1).overflow(Overflow::Block).block_timeout(Duration::MAX));
+    let sound = subscribed(&broker, "a");
+    stuck.subscribe("a").unwrap();
+    full.subscribe("a").unwrap();
+
+    broker.publish_confirmed("a", "0", PATIENCE).unwrap();
+    inside.recv_timeout(PATIENCE).unwrap();
+    assert_eq!(admin.call(&["CLIENT", "KILL", "TYPE", "pubsub"]), Reply::Integer(1));
+    inside.recv_timeout(PATIENCE).unwrap();
+    broker.publish("a", "1").unwrap();
+    broker.publish("a", "2").unwrap();
+    assert_eq!(received(&broker, &sound), ["a=0", "a=1", "a=2"]);
+    assert_eq!((full.dropped(), stuck.queued().messages), (2, 2));
+    drop(closed);
+}
