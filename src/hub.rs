@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::Error;
 use crate::delivery::{Backlog, Inbox, Lanes, Member, teardown};
 use crate::hook::ErrorHook;
 use crate::routes::Routes;
+use crate::sync::primitives::atomic::{AtomicU64, AtomicUsize};
 use crate::sync::{Apart, Lock, Thread, fork};
 use crate::uplink::StatusHook;
 

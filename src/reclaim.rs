@@ -8,11 +8,10 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
-
-use seize::{Collector, Guard, LocalGuard, OwnedGuard};
 
 use crate::sync::fork::Section;
+use crate::sync::primitives::atomic::{AtomicPtr, AtomicUsize};
+use crate::sync::primitives::{Collector, Guard, LocalGuard, OwnedGuard, boxed};
 use crate::sync::{Apart, LiveThread, Thread};
 
 /// Handing a batch over interrupts every running thread, so batches are large.
@@ -60,7 +59,7 @@ impl Reclaimer {
     /// `value` came from `Box::into_raw`, is retired once, and new readers cannot reach it.
     pub unsafe fn retire_box<T: Send + 'static>(&self, value: *mut T, bytes: usize) {
         // SAFETY: by the caller.
-        unsafe { self.retire(value, bytes, seize::reclaim::boxed) }
+        unsafe { self.retire(value, bytes, boxed) }
     }
 
     /// Keeps this reference for as long as the readers that are pinned now.

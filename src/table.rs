@@ -7,9 +7,9 @@
 use std::cell::UnsafeCell;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use crate::reclaim::{Pin, Reclaimer};
+use crate::sync::primitives::atomic::{AtomicPtr, AtomicU64};
 use crate::sync::{Apart, rare};
 
 /// A group's eight one-byte tags share a word. An entry's tag is seven bits of its hash.
@@ -145,7 +145,7 @@ impl<T> Array<T> {
 }
 
 impl<T: 'static> Table<T> {
-    pub const fn new() -> Self {
+    pub fn new() -> Self {
         Self { array: AtomicPtr::new(ptr::null_mut()) }
     }
 

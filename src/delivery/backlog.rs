@@ -10,7 +10,6 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use hashbrown::HashMap;
@@ -21,6 +20,7 @@ use super::{Member, Offer, Patience};
 use crate::hook::quoted;
 use crate::routes::Receiver;
 use crate::sync::fork::Epoch;
+use crate::sync::primitives::atomic::AtomicU64;
 use crate::sync::{Lock, Locked, Parker, Sleepers, ThreadId};
 use crate::{Error, Failure, Overflow, Queued};
 

@@ -6,7 +6,6 @@
 use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, compiler_fence, fence};
 use std::sync::{Arc, OnceLock};
 
 use super::backlog::Marks;
@@ -14,7 +13,8 @@ use super::pending::Pending;
 use super::publish::{KeepAlive, Scratch};
 use super::{Member, teardown};
 use crate::hub::Hub;
-use crate::os;
+use crate::sync::primitives::atomic::{AtomicPtr, AtomicU8, AtomicU64, compiler_fence, fence};
+use crate::sync::primitives::{can_fence_all_threads, fence_all_threads};
 use crate::sync::{Lock, Thread, rare};
 
 /// This system cannot fence other threads, so each mark pays for a fence of its own.
@@ -133,7 +133,7 @@ pub(crate) struct Lanes {
 impl Lanes {
     pub fn new() -> Self {
         let (near, far) = Default::default();
-        Self { near, far, all: Lock::default(), can_fence_others: os::can_fence_all_threads() }
+        Self { near, far, all: Lock::default(), can_fence_others: can_fence_all_threads() }
     }
 
     #[inline(always)]
@@ -180,7 +180,7 @@ impl Lanes {
         if self.all.lock().iter().any(|lane| lane.thread != thread.index()) {
             fence(SeqCst);
             if self.can_fence_others {
-                os::fence_all_threads();
+                fence_all_threads();
             }
         }
     }

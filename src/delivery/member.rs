@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use super::{Backlog, Queue};
 use crate::callback::{CallFn, Callback, abort_on_unwind};
 use crate::routes::Holdings;
 use crate::sync::Lock;
+use crate::sync::primitives::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::{Error, MailboxOptions, Message, Overflow, Result};
 
 /// Where a client's deliveries happen, in one word, so that a list of subscribers can say that

@@ -24,6 +24,7 @@ pub(crate) use topic::{Kind, Topic};
 use crate::delivery::Member;
 use crate::pattern::{self, Index};
 use crate::reclaim::{Pin, Reclaimer};
+use crate::sync::primitives::RandomState;
 use crate::sync::{Apart, Lock, Locked};
 use crate::table::Table;
 use crate::uplink::Uplink;
@@ -33,7 +34,7 @@ use crate::{Error, Result};
 const SUBSCRIPTION_BYTES: usize = 112;
 
 pub(crate) struct Routes {
-    hasher: foldhash::fast::RandomState,
+    hasher: RandomState,
     channels: Table<Topic>,
     /// Patterns by their text, for the writer.
     patterns: Table<Topic>,
@@ -64,7 +65,7 @@ pub(crate) struct Writer<'a> {
 impl Routes {
     pub fn new() -> Self {
         Self {
-            hasher: foldhash::fast::RandomState::default(),
+            hasher: RandomState::default(),
             channels: Table::new(),
             patterns: Table::new(),
             index: Index::new(),

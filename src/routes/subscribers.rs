@@ -7,11 +7,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use super::{Receiver, Subscription};
 use crate::delivery::{Home, Member};
 use crate::reclaim::{Pin, Reclaimer};
+use crate::sync::primitives::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 /// Null, a lone subscription (the usual case, which needs no list), or a list marked by its low bit.
 #[derive(Default)]

@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU32};
 
 use super::Topic;
 use crate::delivery::Member;
+use crate::sync::primitives::atomic::{AtomicU8, AtomicU32};
 
 const LIVE: u8 = 0;
 /// Ended by an overflow: what was queued before that is still owed.

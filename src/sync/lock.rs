@@ -3,21 +3,22 @@
 use std::ops::{Deref, DerefMut};
 
 use super::fork::Section;
+use super::primitives::{Mutex, MutexGuard};
 
 /// A mutex that is never held across a `fork`. Its holder must not wait for anything but
 /// another `Lock`, nor run or drop user code.
 #[derive(Default)]
-pub(crate) struct Lock<T>(parking_lot::Mutex<T>);
+pub(crate) struct Lock<T>(Mutex<T>);
 
 pub(crate) struct Locked<'a, T> {
     // Fields drop in order: unlock, then let `fork` go on.
-    guard: parking_lot::MutexGuard<'a, T>,
+    guard: MutexGuard<'a, T>,
     _section: Section,
 }
 
 impl<T> Lock<T> {
     pub const fn new(value: T) -> Self {
-        Self(parking_lot::Mutex::new(value))
+        Self(Mutex::new(value))
     }
 
     #[inline]

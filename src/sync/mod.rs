@@ -3,6 +3,7 @@
 pub(crate) mod fork;
 mod lock;
 mod parker;
+pub(crate) mod primitives;
 mod thread;
 
 pub(crate) use lock::{Lock, Locked};

@@ -1,9 +1,10 @@
 //! Sleeping until woken, or until a deadline.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::fork::Epoch;
+use super::primitives::{Condvar, CondvarMutex};
 
 /// When a wait gives up.
 #[derive(Clone, Copy)]
@@ -30,7 +31,7 @@ impl Deadline {
 ///
 /// It does not use `parking_lot`, whose table of sleepers a forked child would inherit.
 #[derive(Clone, Default)]
-pub(crate) struct Parker(Arc<(Mutex<bool>, Condvar)>, Epoch);
+pub(crate) struct Parker(Arc<(CondvarMutex<bool>, Condvar)>, Epoch);
 
 impl Parker {
     /// Sleeps until [`wake`](Self::wake) or the deadline. Signal handlers do not end the sleep.

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Lock;
 use super::fork::Section;
+use super::primitives::thread_local;
 
 const NONE: usize = usize::MAX;
 
