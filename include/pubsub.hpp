@@ -44,10 +44,24 @@ private:
 namespace detail {
 
 inline constexpr pubsub_mailbox_options default_options = PUBSUB_MAILBOX_OPTIONS_INIT;
+inline constexpr pubsub_connect_options default_connect = PUBSUB_CONNECT_OPTIONS_INIT;
 
 inline std::size_t check(std::int64_t result) {
     if (result < 0) throw Error(static_cast<int>(result));
     return static_cast<std::size_t>(result);
+}
+
+// Calls `call(arguments..., error, error_size)`, and throws with the text that it leaves.
+template <class Call, class... Arguments> std::size_t explained(Call call, Arguments... arguments) {
+    char text[1024] = "";
+    std::int64_t result = call(arguments..., text, sizeof text);
+    if (result < 0 && text[0] != '\0') throw Error(static_cast<int>(result), text);
+    return check(result);
+}
+
+inline const char *c_string(const std::string &text) {
+    if (text.find('\0') != std::string::npos) throw Error(PUBSUB_ERR_INVALID, "a URL or a path holds a NUL");
+    return text.c_str();
 }
 
 // Rounds up, so a wait is never short. What does not fit an int (24 days) means forever.
@@ -115,6 +129,23 @@ struct MailboxOptions {
         return {native.max_messages, native.max_bytes, static_cast<Overflow>(native.overflow),
                 std::chrono::milliseconds(native.block_timeout_ms)};
     }
+};
+
+/// How a broker connects to its server. `std::chrono::milliseconds::max()` is forever.
+struct ConnectOptions {
+    std::chrono::milliseconds timeout{detail::default_connect.timeout_ms};     ///< For one attempt to connect.
+    std::string ca_file;                                                       ///< Empty: the system's authorities.
+    std::chrono::milliseconds heartbeat{detail::default_connect.heartbeat_ms}; ///< How often a quiet link is tested.
+    std::size_t max_buffered_bytes = detail::default_connect.max_buffered_bytes;
+    /// How long the last handle's destructor waits for publishes that are not yet acknowledged.
+    std::chrono::milliseconds close_timeout{detail::default_connect.close_timeout_ms};
+};
+
+/// The state of a broker's link to its server.
+enum class Status {
+    embedded = PUBSUB_STATUS_EMBEDDED, ///< It has no server. The status hook never sees this.
+    connected = PUBSUB_STATUS_CONNECTED,
+    disconnected = PUBSUB_STATUS_DISCONNECTED,
 };
 
 /// A broker's counters: clients, channels, patterns, published, delivered and dropped.
@@ -260,6 +291,18 @@ class Broker {
 public:
     /// A new, empty broker.
     Broker() : Broker(pubsub_broker_new(), PUBSUB_ERR_SYSTEM) {}
+    /// A broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded one.
+    static Broker connect(const std::string &url, const ConnectOptions &options = {}) {
+        pubsub_connect_options native = detail::default_connect;
+        if (!options.ca_file.empty()) native.ca_file = detail::c_string(options.ca_file);
+        native.max_buffered_bytes = options.max_buffered_bytes;
+        native.timeout_ms = detail::timeout_ms(options.timeout);
+        native.heartbeat_ms = detail::timeout_ms(options.heartbeat);
+        native.close_timeout_ms = detail::timeout_ms(options.close_timeout);
+        pubsub_broker *made = nullptr;
+        detail::explained(pubsub_broker_connect, detail::c_string(url), &native, &made);
+        return Broker(made, PUBSUB_ERR_SYSTEM);
+    }
     /// Another handle to a broker made in C or in another language. The caller keeps its own.
     static Broker attach(pubsub_broker *broker) { return Broker(pubsub_broker_clone(broker), PUBSUB_ERR_INVALID); }
     /// Another handle to this broker.
@@ -271,6 +314,19 @@ public:
     }
     std::size_t publish(std::string_view channel, const void *data, std::size_t size) const {
         return detail::check(pubsub_publish(native_handle(), channel.data(), channel.size(), data, size));
+    }
+
+    /// Waits until the server has acknowledged all that came before. Throws if the time passes, or if
+    /// anything was refused or lost.
+    template <class Rep, class Period> void flush(std::chrono::duration<Rep, Period> timeout) const {
+        detail::explained(pubsub_flush, native_handle(), detail::timeout_ms(timeout));
+    }
+    /// Publishes, waits for the server, and returns its count of the subscriptions that matched.
+    template <class Rep, class Period>
+    std::size_t publish_confirmed(std::string_view channel, std::string_view data,
+                                  std::chrono::duration<Rep, Period> timeout) const {
+        return detail::explained(pubsub_publish_confirmed, native_handle(), channel.data(), channel.size(), data.data(),
+                                 data.size(), detail::timeout_ms(timeout));
     }
 
     /// A client that calls `callback(const Message &)` on the publishing thread, perhaps on several at
@@ -319,6 +375,24 @@ public:
         };
         detail::check(pubsub_broker_on_error(native_handle(), call, new Hook(std::move(hook)), detail::destroy<Hook>));
     }
+
+    /// Tells `hook(Status, cause)`, on a thread of the link's own, when the link breaks and when it is back.
+    /// With an empty hook an outage goes to the error hook. A hook's own exception goes to stderr.
+    void on_status(std::function<void(Status, std::string_view)> hook) const {
+        using Hook = decltype(hook);
+        if (!hook) {
+            detail::check(pubsub_broker_on_status(native_handle(), nullptr, nullptr, nullptr));
+            return;
+        }
+        auto call = [](int status, const char *cause, void *user_data) noexcept {
+            detail::contain([&] { (*static_cast<Hook *>(user_data))(static_cast<Status>(status), cause); },
+                            [&](const char *what) {
+                                std::fprintf(stderr, "pubsub: the status hook threw \"%s\" on: %s\n", what, cause);
+                            });
+        };
+        detail::check(pubsub_broker_on_status(native_handle(), call, new Hook(std::move(hook)), detail::destroy<Hook>));
+    }
+    Status status() const { return static_cast<Status>(detail::check(pubsub_broker_status(native_handle()))); }
 
     /// The channels that have a subscriber: all, or those that match a Redis pattern.
     std::vector<std::string> channels() const {

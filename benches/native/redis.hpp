@@ -32,6 +32,7 @@ public:
     RedisServer &operator=(const RedisServer &) = delete;
     ~RedisServer();
 
+    int port() const { return port_; }
     RedisConnection &control() { return connections_.front(); }
 
     // Such as "Redis 7.0.15".

@@ -26,6 +26,7 @@ header_compiles() {
 #include <pubsub.h>
 pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
 pubsub_mailbox_options callback_options = PUBSUB_CALLBACK_OPTIONS_INIT;
+pubsub_connect_options connect_options = PUBSUB_CONNECT_OPTIONS_INIT;
 pubsub_totals totals = PUBSUB_TOTALS_INIT;
 size_t limits[] = {PUBSUB_MAX_CHANNEL_LEN, PUBSUB_MAX_PATTERN_LEN, PUBSUB_MAX_PAYLOAD_LEN};
 END

@@ -1,0 +1,63 @@
+// pubsub.hpp: a broker on a Redis server.
+#include <future>
+#include <pubsub.hpp>
+
+#include "../c/redis.h"
+
+using namespace std::chrono_literals;
+using pubsub::Broker, pubsub::ConnectOptions, pubsub::Error, pubsub::Status;
+
+template <class Call> static void check_throws(Call call, int code, const char *part) {
+    try {
+        call();
+        CHECK(!"it throws");
+    } catch (const Error &error) {
+        CHECK_EQ(error.code(), code);
+        CHECK(strstr(error.what(), part));
+    }
+}
+
+TEST(the_same_program_runs_on_either_url) {
+    start_redis();
+    for (auto [url, status] : {std::pair("memory://", Status::embedded), {redis.url, Status::connected}}) {
+        Broker broker = Broker::connect(url);
+        CHECK(broker.status() == status);
+        std::promise<std::string> heard;
+        auto client = broker.psubscribe("c*", [&](const pubsub::Message &m) { heard.set_value(std::string(m.data())); });
+        auto mailbox = broker.mailbox();
+        mailbox.subscribe("box");
+        CHECK_EQ(broker.publish("box", "1"), 1);
+        broker.flush(std::chrono::hours::max());
+        CHECK(mailbox.try_receive().value().data() == "1");
+        CHECK_EQ(broker.publish_confirmed("call", "2", 60s), 1);
+        CHECK(heard.get_future().get() == "2");
+    }
+    end_redis();
+}
+
+TEST(a_failure_is_thrown_with_its_cause) {
+    start_redis();
+    ConnectOptions options;
+    options.heartbeat = 0s;
+    check_throws([&] { Broker::connect(redis.url, options); }, PUBSUB_ERR_INVALID, "heartbeat");
+    check_throws([] { Broker::connect(redis.url + std::string("!")); }, PUBSUB_ERR_AUTH, redis.socket);
+    check_throws([] { Broker::connect(redis.url + std::string(1, '\0')); }, PUBSUB_ERR_INVALID, "NUL");
+    end_redis();
+}
+
+TEST(the_status_hook_hears_of_an_outage) {
+    start_redis();
+    Broker broker = Broker::connect(redis.url);
+    auto down = std::make_shared<std::promise<std::string>>(), up = std::make_shared<std::promise<std::string>>();
+    broker.on_status([down, up](Status status, std::string_view cause) {
+        (status == Status::connected ? up : down)->set_value(std::string(cause));
+    });
+    kill_redis();
+    CHECK(down->get_future().get().find("broke") != std::string::npos);
+    check_throws([&] { broker.publish_confirmed("a", "", 1ms); }, PUBSUB_ERR_TIMEOUT, "publishes waiting: 1");
+    start_redis();
+    CHECK(up->get_future().get().find("again") != std::string::npos);
+    broker.flush(60s);
+    broker = Broker();
+    end_redis();
+}
