@@ -21,6 +21,9 @@ pub(crate) struct Limit(usize, Error);
 pub(crate) const CHANNEL: Limit = Limit(MAX_CHANNEL_LEN, Error::ChannelTooLong);
 pub(crate) const PATTERN: Limit = Limit(MAX_PATTERN_LEN, Error::PatternTooLong);
 pub(crate) const PAYLOAD: Limit = Limit(MAX_PAYLOAD_LEN, Error::PayloadTooLarge);
+/// It must fit in the small frames that a server reads before `AUTH`.
+#[cfg(feature = "server")]
+pub(crate) const PASSWORD: Limit = Limit(4 << 10, Error::Invalid);
 
 impl Limit {
     #[inline]

@@ -39,11 +39,31 @@ pub(super) unsafe fn fill<T>(out: *mut T, value: impl FnOnce() -> Result<T>) -> 
     Ok(0)
 }
 
-/// Checks that a struct that starts with its size has all the fields of `T`.
-pub(super) unsafe fn check_size<T>(sized: *const T) -> Result<()> {
+/// No struct of the header will grow past this, so a larger size is a mistake.
+const MAX_STRUCT_SIZE: usize = 4096;
+
+/// The size that a struct starts with, which must cover all the fields of `T`.
+pub(super) unsafe fn stated_size<T>(sized: *const T) -> Result<usize> {
     // SAFETY: by the caller.
-    let fits = !sized.is_null() && unsafe { sized.cast::<usize>().read() } >= size_of::<T>();
-    if fits { Ok(()) } else { Err(Error::Invalid) }
+    let size = unsafe { sized.cast::<usize>().as_ref() }.copied();
+    size.filter(|size| (size_of::<T>()..=MAX_STRUCT_SIZE).contains(size)).ok_or(Error::Invalid)
+}
+
+/// Reads options. Those of a newer header are not silently ignored: 0 is the default of every field
+/// that is ever added, and anything else is refused.
+pub(super) unsafe fn read_sized<T: Copy>(sized: *const T) -> Result<T> {
+    // SAFETY: by the caller, the struct has the size that it states.
+    unsafe {
+        let unknown = stated_size(sized)? - size_of::<T>();
+        let unknown = std::slice::from_raw_parts(sized.add(1).cast::<u8>(), unknown);
+        if unknown.iter().all(|&byte| byte == 0) { Ok(*sized) } else { Err(Error::Unsupported) }
+    }
+}
+
+/// Fills in a struct. `value` starts with this copy's size, which tells a newer caller what is filled.
+pub(super) unsafe fn write_sized<T>(sized: *mut T, value: T) -> Result<usize> {
+    // SAFETY: by the caller, and it is large enough.
+    unsafe { stated_size(sized).map(|_| sized.write(value)) }.map(|()| 0)
 }
 
 pub(super) fn kind(kind: c_int) -> Result<Kind> {
@@ -64,8 +84,8 @@ pub(super) unsafe fn options(options: *const pubsub_mailbox_options) -> Result<M
     if options.is_null() {
         return Ok(MailboxOptions::new());
     }
-    // SAFETY: by the caller, and it is large enough.
-    let options = unsafe { check_size(options).map(|()| *options) }?;
+    // SAFETY: by the caller.
+    let options = unsafe { read_sized(options) }?;
     let overflow = match options.overflow {
         PUBSUB_OVERFLOW_DISCONNECT => Overflow::Disconnect,
         PUBSUB_OVERFLOW_DROP_OLDEST => Overflow::DropOldest,

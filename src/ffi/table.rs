@@ -3,7 +3,7 @@
 //! Copies of different ages call each other through this table, so entries are only ever appended,
 //! and the types in it never change. Each entry returns a count, or a negative error code.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::own;
@@ -170,6 +170,19 @@ table! {
     fn link_status(broker: *mut pubsub_broker);
     /// How many publishes the server has yet to acknowledge.
     fn link_pending(broker: *mut pubsub_broker);
+
+    fn listen(
+        broker: *mut pubsub_broker,
+        address: *const c_char,
+        options: *const pubsub_listen_options,
+        out: *mut *mut pubsub_server,
+        error: *mut c_char,
+        error_size: usize,
+    );
+    fn server_port(server: *mut pubsub_server);
+    fn server_totals(server: *mut pubsub_server, out: *mut pubsub_server_totals);
+    fn server_close(server: *mut pubsub_server);
+    fn server_free(server: *mut pubsub_server);
 }
 
 /// What a handle of this copy points to. Other copies read only the first field.

@@ -93,6 +93,9 @@ pub enum pubsub_broker {}
 /// A set of subscriptions, with a callback or a mailbox.
 pub enum pubsub_client {}
 
+/// A broker's listening socket and its connections.
+pub enum pubsub_server {}
+
 /// One delivery. Only the library makes these, and they may grow at the end.
 /// No field is NUL-terminated.
 #[repr(C)]
@@ -143,13 +146,53 @@ pub struct pubsub_connect_options {
     pub heartbeat_ms: c_int,
     /// How long freeing the last handle waits for publishes that are not yet acknowledged.
     pub close_timeout_ms: c_int,
+    /// 0. It fills the struct, so that a later field cannot start in its padding.
+    pub reserved: c_int,
+}
+
+/// A server's password and limits. Start from PUBSUB_LISTEN_OPTIONS_INIT. No limit may be 0.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pubsub_listen_options {
+    /// sizeof(pubsub_listen_options).
+    pub size: usize,
+    /// What a connection must give to AUTH or HELLO, as the user "default": 1 to 4,096 bytes, or NULL.
+    pub password: *const c_char,
+    pub password_len: usize,
+    /// The most connections at one time.
+    pub max_connections: usize,
+    /// The bound of each connection's mailbox. A connection that falls further behind is closed.
+    pub max_bytes: usize,
+    /// The largest command, as sent.
+    pub max_frame_bytes: usize,
+    /// The most channels and patterns that one connection holds.
+    pub max_subscriptions: usize,
+    /// How long a connection has to give the password; -1 is for ever.
+    pub auth_timeout_ms: i64,
+}
+
+/// A server's counts. Start from PUBSUB_SERVER_TOTALS_INIT.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct pubsub_server_totals {
+    /// sizeof(pubsub_server_totals). The library lowers it to the size that it filled in.
+    pub size: usize,
+    /// Connections that are open.
+    pub connections: u64,
+    /// Connections that were let in, since the start.
+    pub accepted: u64,
+    /// Connections that were turned away at the limit, or closed because they spoke HTTP, broke the
+    /// protocol or did not authenticate in time.
+    pub refused: u64,
+    /// Connections that were closed because they fell behind.
+    pub overflowed: u64,
 }
 
 /// A broker's counts. Start from PUBSUB_TOTALS_INIT.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct pubsub_totals {
-    /// sizeof(pubsub_totals).
+    /// sizeof(pubsub_totals). The library lowers it to the size that it filled in.
     pub size: usize,
     /// Clients that are not closed.
     pub clients: u64,

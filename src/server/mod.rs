@@ -53,6 +53,9 @@ impl Broker {
     /// Like [`listen`](Self::listen), with a password or other limits.
     pub fn listen_with(&self, address: &str, options: ListenOptions) -> Result<Server, Failure> {
         options.check()?;
+        if self.hub.routes.uplink().is_some() {
+            return Err(Failure::new(Error::Listen, "a connected broker cannot listen: join its server instead"));
+        }
         let address = Address::parse(address)?;
         address.check_exposure(options.password.is_some())?;
         let listener = Listener::bind(&address)?;

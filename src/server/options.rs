@@ -5,10 +5,7 @@ use std::time::Duration;
 
 use subtle::ConstantTimeEq;
 
-use crate::{Error, Failure, MAX_CHANNEL_LEN, MAX_PAYLOAD_LEN, MailboxOptions};
-
-/// It must fit in the small frames that are read before `AUTH`.
-const MAX_PASSWORD_LEN: usize = 4 << 10;
+use crate::{Error, Failure, MAX_CHANNEL_LEN, MAX_PAYLOAD_LEN, MailboxOptions, limits};
 
 /// A server's password and limits. A limit of zero is refused by [`listen_with`](crate::Broker::listen_with).
 ///
@@ -73,7 +70,7 @@ impl ListenOptions {
         Self { auth_timeout, ..self }
     }
 
-    pub(super) fn check(&self) -> Result<(), Failure> {
+    pub(crate) fn check(&self) -> Result<(), Failure> {
         let limits = [
             ("max_connections", self.max_connections == 0),
             ("max_bytes", self.max_bytes == 0),
@@ -85,9 +82,11 @@ impl ListenOptions {
             return Err(Failure::new(Error::Invalid, format!("{name} must be more than zero")));
         }
         match self.password.as_ref().map(|password| password.0.len()) {
-            None | Some(1..=MAX_PASSWORD_LEN) => Ok(()),
             Some(0) => Err(Failure::new(Error::Invalid, "the password is empty")),
-            Some(_) => Err(Failure::new(Error::Invalid, "the password is longer than 4 KiB")),
+            Some(len) if limits::PASSWORD.check(len).is_err() => {
+                Err(Failure::new(Error::Invalid, "the password is longer than 4 KiB"))
+            }
+            _ => Ok(()),
         }
     }
 }

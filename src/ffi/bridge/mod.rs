@@ -9,6 +9,8 @@ mod backlog;
 mod broker;
 mod client;
 mod link;
+#[cfg(feature = "server")]
+mod server;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +22,9 @@ pub(crate) use broker::Broker;
 pub(crate) use client::{Client, ClientId};
 #[allow(unused_imports, reason = "each binding uses a part")]
 pub(crate) use link::LinkState;
+#[cfg(feature = "server")]
+#[allow(unused_imports, reason = "only the bindings name it")]
+pub(crate) use server::Server;
 
 use super::types::*;
 use crate::{Error, MailboxOptions, Overflow, Result};

@@ -13,8 +13,11 @@ unsafe fn connect_options(options: *const pubsub_connect_options) -> Result<Conn
     if options.is_null() {
         return Ok(ConnectOptions::new());
     }
-    // SAFETY: by the header, and it is large enough.
-    let options = unsafe { args::check_size(options).map(|()| *options) }?;
+    // SAFETY: by the header.
+    let options = unsafe { args::read_sized(options) }?;
+    if options.reserved != 0 {
+        return Err(Error::Unsupported);
+    }
     let time = |ms: c_int| args::timeout(ms.into(), Duration::from_millis).map(|time| time.unwrap_or(Duration::MAX));
     // SAFETY: by the header.
     let ca_file = (!options.ca_file.is_null()).then(|| unsafe { CStr::from_ptr(options.ca_file) });

@@ -7,6 +7,7 @@ mod client;
 mod link;
 mod mailbox;
 mod report;
+mod server;
 
 use std::ffi::{c_int, c_void};
 

@@ -58,7 +58,7 @@ pub unsafe fn backlog_new(
 ) -> Result<usize> {
     // SAFETY: by the table.
     unsafe {
-        args::check_size(functions)?;
+        args::stated_size(functions)?;
         let backlog = Arc::new(Backlog::default());
         backlog.open(Arc::new(ForeignHost(*functions, UserData::new(host, Some((*functions).destroy)))));
         args::fill(out, || Ok(Handle::create(Hosting { hub: own::<Broker>(broker).hub.clone(), backlog })))

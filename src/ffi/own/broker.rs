@@ -70,11 +70,10 @@ pub unsafe fn channels(
 pub unsafe fn totals(broker: *mut pubsub_broker, out: *mut pubsub_totals) -> Result<usize> {
     // SAFETY: by the header.
     unsafe {
-        args::check_size(out)?;
         let Totals { clients, channels, patterns, published, delivered, dropped } = own::<Broker>(broker).totals();
-        out.write(pubsub_totals { size: (*out).size, clients, channels, patterns, published, delivered, dropped });
+        let size = size_of::<pubsub_totals>();
+        args::write_sized(out, pubsub_totals { size, clients, channels, patterns, published, delivered, dropped })
     }
-    Ok(0)
 }
 
 pub unsafe fn on_error(
