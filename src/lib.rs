@@ -33,10 +33,13 @@ mod link;
 mod mailbox;
 mod membership;
 mod message;
+#[cfg(pubsub_model)]
+mod model;
 #[cfg(feature = "napi")]
 #[path = "../bindings/node/src/mod.rs"]
 mod node;
 mod options;
+#[cfg_attr(pubsub_model, expect(dead_code, reason = "the models stand in for its fence"))]
 mod os;
 mod pattern;
 #[cfg(feature = "pyo3")]

@@ -1,0 +1,109 @@
+//! A backlog's host, against those who publish to it and those who free its clients.
+
+use std::sync::{Arc, Mutex};
+
+use super::check::{check, check_both_fences, spawn};
+use super::fixtures::{Alarm, BLOCKING, warm_broker};
+use super::probe::Probe;
+use crate::callback::Callback;
+use crate::delivery::{Backlog, Host, Origin, Publisher};
+use crate::membership::Membership;
+use crate::sync::Thread;
+use crate::{Broker, Client, Failure, MailboxOptions};
+
+impl Host for Alarm {
+    fn wake(&self) {
+        self.0.wake();
+    }
+
+    fn report(&self, failure: &Failure, _: bool) {
+        panic!("{failure}");
+    }
+
+    fn sleep(&self, _: &mut (dyn FnMut() + Send)) -> bool {
+        unreachable!("this host never publishes")
+    }
+}
+
+/// A backlog with one client, of channel `a`.
+struct Hosting {
+    broker: Broker,
+    backlog: Arc<Backlog>,
+    alarm: Arc<Alarm>,
+    probe: Arc<Probe>,
+    /// The payloads that the callback got. The lock is hidden from loom.
+    received: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Hosting {
+    fn new(options: MailboxOptions) -> (Arc<Self>, Client) {
+        let (broker, backlog, alarm) = (warm_broker(), Arc::<Backlog>::default(), Arc::<Alarm>::default());
+        backlog.open(alarm.clone());
+        let received = Arc::<Mutex<Vec<u8>>>::default();
+        let log = received.clone();
+        let (callback, probe) = Probe::around(move |message| log.lock().unwrap().extend(message.data()));
+        let callback = Callback::from_closure(callback);
+        let client = Client::new(Membership::with_callback(&broker.hub, callback, Some(backlog.clone()), options));
+        client.subscribe("a").unwrap();
+        (Arc::new(Self { broker, backlog, alarm, probe, received }), client)
+    }
+
+    /// Empties the backlog, one message at a time.
+    fn drain(&self) {
+        let (thread, origin) = (Thread::current(), Origin { backlog: Some(&self.backlog), ..Origin::PLAIN });
+        let publisher = Publisher::new(&self.broker.hub, &thread, &origin);
+        while publisher.drain(1) {}
+    }
+}
+
+/// Publishes twice to a host that drains only when it is woken.
+fn publish_to_sleeping_host(options: MailboxOptions) -> Vec<u8> {
+    let (hosting, _client) = Hosting::new(options);
+    let own = hosting.clone();
+    let host = spawn(move || {
+        while own.probe.calls() < 2 {
+            own.alarm.wait();
+            own.drain();
+        }
+    });
+    hosting.broker.publish("a", "1").unwrap();
+    hosting.broker.publish("a", "2").unwrap();
+    host.join().unwrap();
+    hosting.received.lock().unwrap().clone()
+}
+
+#[test]
+fn the_host_is_woken_for_each_message() {
+    check(3, &[b"12".to_vec()], || publish_to_sleeping_host(MailboxOptions::new()));
+}
+
+#[test]
+fn draining_lets_a_blocked_publisher_in() {
+    check(3, &[b"12".to_vec()], || publish_to_sleeping_host(BLOCKING));
+}
+
+#[test]
+fn closing_the_client_releases_a_blocked_publisher() {
+    check(2, &[0, 1], || {
+        let (hosting, client) = Hosting::new(BLOCKING);
+        hosting.broker.publish("a", "1").unwrap();
+        let closer = spawn(move || (client.close(), client));
+        let matched = hosting.broker.publish("a", "2").unwrap();
+        let ((), client) = closer.join().unwrap();
+        assert_eq!(client.queued().messages, 0);
+        matched
+    });
+}
+
+#[test]
+fn free_waits_for_a_callback_that_the_host_runs() {
+    check_both_fences(2, &[0, 1], || {
+        let (hosting, client) = Hosting::new(MailboxOptions::new());
+        hosting.broker.publish("a", "1").unwrap();
+        let probe = hosting.probe.clone();
+        let freer = spawn(move || probe.free(client));
+        hosting.drain();
+        freer.join().unwrap();
+        hosting.probe.calls()
+    });
+}

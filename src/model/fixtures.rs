@@ -1,0 +1,45 @@
+//! What several models start from.
+
+use std::sync::Arc;
+
+use crate::sync::{Deadline, Parker};
+use crate::{Broker, Error, Mailbox, MailboxOptions, OwnedMessage, Result};
+
+/// A broker that this thread has published to, so that its next publish takes the fast path.
+pub fn warm_broker() -> Broker {
+    let broker = Broker::new();
+    broker.publish("nobody", "").unwrap();
+    broker
+}
+
+/// A mailbox of channel `a`.
+pub fn mailbox(broker: &Broker, options: MailboxOptions) -> Arc<Mailbox> {
+    let mailbox = broker.mailbox(options);
+    mailbox.subscribe("a").unwrap();
+    Arc::new(mailbox)
+}
+
+/// Room for one message, and a publisher that waits for ever.
+pub const BLOCKING: MailboxOptions =
+    MailboxOptions::new().max_messages(1).overflow(crate::Overflow::Block).block_timeout(std::time::Duration::MAX);
+
+/// The payloads that `receive` gives, run together, and the error that follows them.
+pub fn read_to_end(receive: impl Fn() -> Result<OwnedMessage>) -> (String, Error) {
+    let mut text = String::new();
+    loop {
+        match receive() {
+            Ok(message) => text += str::from_utf8(message.data()).unwrap(),
+            Err(end) => return (text, end),
+        }
+    }
+}
+
+/// What an event loop sleeps on, as a mailbox's waker or as a backlog's host.
+#[derive(Default)]
+pub struct Alarm(pub Parker);
+
+impl Alarm {
+    pub fn wait(&self) {
+        self.0.sleep(Deadline::NEVER);
+    }
+}
