@@ -1,1 +1,32 @@
-//! The native half of the Python package.
+//! `libpubsub._native`: what the Python package cannot do, or cannot do fast, in Python.
+//!
+//! The package decides lifetimes and owns the threads and event loops. No thread that Python did not
+//! start ever attaches to the interpreter here, so nobody else waits for it.
+
+mod args;
+mod backlog;
+mod bell;
+mod errors;
+mod handle;
+mod listener;
+mod member;
+mod message;
+mod object;
+mod publisher;
+mod thread;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = false)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("Message", message::class(module.py())?)?;
+    module.add_class::<backlog::Backlog>()?;
+    module.add_class::<bell::Bell>()?;
+    module.add_class::<handle::Handle>()?;
+    module.add_class::<member::Member>()?;
+    module.add_class::<publisher::Publisher>()?;
+    module.add_function(wrap_pyfunction!(thread::in_callback, module)?)?;
+    module.add_function(wrap_pyfunction!(thread::set_main_thread, module)?)?;
+    errors::init(module.py())
+}

@@ -1,0 +1,13 @@
+"""Measures the Python package against its peers, in one process.
+
+    FEEDER=feeder.so python main.py [ID-PREFIX...]
+
+Prints one tab-separated line for each figure; benches/report.py makes a table of them.
+"""
+
+import callbacks
+import mailboxes
+import native_thread
+
+for topic in (callbacks, mailboxes, native_thread):
+    topic.run()

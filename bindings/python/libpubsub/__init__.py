@@ -1,0 +1,65 @@
+"""Redis's publish/subscribe inside your own process.
+
+>>> broker = Broker()
+>>> client = broker.psubscribe("hello_*", print)
+>>> broker.publish("hello_1", b"hi")
+Message(channel='hello_1', data=b'hi', pattern='hello_*')
+1
+"""
+
+from . import _native
+from ._broker import Broker, Totals
+from ._client import Client
+from ._errors import (
+    AddressError,
+    AuthError,
+    BufferFullError,
+    ClosedError,
+    ConnectionError,
+    DroppedError,
+    Error,
+    FeedbackLoopError,
+    ForkedError,
+    LimitError,
+    ListenError,
+    NoEventLoopError,
+    OverflowError,
+    PatternError,
+    RefusedError,
+    TimeoutError,
+    UnsupportedError,
+)
+from ._mailbox import Mailbox
+from ._native import Message
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "AddressError",
+    "AuthError",
+    "Broker",
+    "BufferFullError",
+    "Client",
+    "ClosedError",
+    "ConnectionError",
+    "DroppedError",
+    "Error",
+    "FeedbackLoopError",
+    "ForkedError",
+    "LimitError",
+    "ListenError",
+    "Mailbox",
+    "Message",
+    "NoEventLoopError",
+    "OverflowError",
+    "PatternError",
+    "RefusedError",
+    "TimeoutError",
+    "Totals",
+    "UnsupportedError",
+]
+
+# Tracebacks and pickles name the public module, not the private one that defines a class.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

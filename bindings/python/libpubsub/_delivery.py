@@ -1,0 +1,149 @@
+"""What this interpreter keeps for each broker: its backlog and, once others can publish, a thread to drain it.
+
+Invariant: every Broker object for one broker shares one Delivery, so that each runs the others' callbacks at
+once. While it is shared, its open clients are pinned, and a thread runs from the first of them on.
+"""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+import time
+import weakref
+from typing import TYPE_CHECKING
+
+from . import _native
+
+if TYPE_CHECKING:
+    from ._broker import Broker
+    from ._client import Client
+
+# At exit, how long waiting messages have to be delivered, and then how long a running callback has to return.
+EXIT_GRACE = 0.5
+
+logger = logging.getLogger("libpubsub")
+
+# Guards the registries here, and which clients a Broker has. A destructor or a signal handler may re-enter it.
+lock = threading.RLock()
+pinned: set[Client] = set()
+_shared: weakref.WeakValueDictionary[int, Delivery] = weakref.WeakValueDictionary()
+
+
+class Delivery:
+    def __init__(self, handle: _native.Handle) -> None:
+        self.backlog = _native.Backlog(handle)
+        self.brokers: weakref.WeakValueDictionary[int, Broker] = weakref.WeakValueDictionary()
+        self.is_shared = False
+        self.is_shared_in_process = False
+        self.thread: _Thread | None = None
+        self._id = handle.id()
+
+    @classmethod
+    def of(cls, handle: _native.Handle) -> Delivery:
+        """The lock is held."""
+        return _shared.get(handle.id()) or cls(handle)
+
+    def share(self, *, in_process: bool) -> None:
+        """Others may publish from now on."""
+        with lock:
+            self.is_shared_in_process |= in_process
+            if not self.is_shared:
+                for broker in list(self.brokers.values()):
+                    for client in list(broker._clients):
+                        self.pin(client)
+                self.is_shared = True
+                _shared[self._id] = self
+
+    def pin(self, client: Client) -> None:
+        """The lock is held."""
+        self.start()
+        pinned.add(client)
+
+    def start(self) -> None:
+        """The lock is held."""
+        if self.thread is None:
+            thread = _Thread(self)
+            thread.start()
+            self.thread = thread
+
+    def report(self, loss: Exception, again: bool) -> None:
+        with lock:
+            brokers = [broker for broker in self.brokers.values() if broker._clients]
+        for broker in brokers:
+            if broker._on_error is not None:
+                broker._report(loss, None)
+        if not again and any(broker._on_error is None for broker in brokers):
+            logger.warning("%s", loss)
+
+
+class _Thread(threading.Thread):
+    """Drains a backlog until its Delivery is gone."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        super().__init__(name="pubsub-delivery", daemon=True)
+        self._backlog = delivery.backlog
+        self._delivery = weakref.ref(delivery, lambda _: self.finish())
+        self._is_finishing = False
+        self._backlog.reset()
+
+    def finish(self) -> None:
+        """End once nothing is waiting."""
+        self._is_finishing = True
+        self._backlog.wake()
+
+    def run(self) -> None:
+        while True:
+            is_last_look = self._is_finishing
+            if not self._backlog.drain(self._report):
+                if is_last_look:
+                    return
+                self._backlog.wait()
+
+    def _report(self, loss: Exception, again: bool) -> None:
+        if delivery := self._delivery():
+            delivery.report(loss, again)
+
+
+def is_for_the_publisher(exception: BaseException) -> bool:
+    """Whether a callback's exception is a request to stop, with a caller of publish to raise it in."""
+    is_stop = isinstance(exception, (KeyboardInterrupt, SystemExit))
+    return is_stop and not isinstance(threading.current_thread(), _Thread)
+
+
+def _finish(threads: list[_Thread]) -> None:
+    deadline = time.monotonic() + EXIT_GRACE
+    for thread in threads:
+        thread.finish()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+
+
+@atexit.register
+def _at_exit() -> None:
+    """Leave no native publisher waiting for this interpreter, and no thread of ours holding a lock of sys.stdout."""
+    with lock:
+        deliveries = list(_shared.values())
+        brokers = [broker for delivery in deliveries for broker in delivery.brokers.values()]
+    threads = [delivery.thread for delivery in deliveries if delivery.thread is not None]
+    _finish(threads)
+    for broker in brokers:
+        broker._close_subscribers(wait=False)
+    _finish(threads)
+
+
+def _after_fork() -> None:
+    global lock
+    lock = threading.RLock()
+    _native.set_main_thread()
+    for delivery in list(_shared.values()):
+        had_thread, delivery.thread = delivery.thread is not None, None
+        # Only native code can still publish to the child's copy.
+        if had_thread and delivery.is_shared_in_process:
+            delivery.start()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+if threading.current_thread() is threading.main_thread():
+    _native.set_main_thread()

@@ -1,0 +1,95 @@
+"""The package's exceptions."""
+
+import builtins
+
+
+class Error(Exception):
+    """The base of every error that libpubsub defines."""
+
+
+class ClosedError(Error):
+    """The broker, client or mailbox is closed."""
+
+
+class OverflowError(Error, builtins.OverflowError):
+    """A subscriber fell behind, and overflow="disconnect" ended its subscriptions."""
+
+
+class DroppedError(Error):
+    """Messages that waited for a callback were dropped. Only on_error sees this."""
+
+
+class LimitError(Error, ValueError):
+    """A channel, pattern or payload is past its limit."""
+
+
+class PatternError(Error, ValueError):
+    """A path pattern is malformed."""
+
+
+class FeedbackLoopError(Error):
+    """Callbacks queued too much under one outermost publish."""
+
+
+class NoEventLoopError(Error, RuntimeError):
+    """A callback is asynchronous, and there is no event loop to run it on."""
+
+
+class ForkedError(Error):
+    """The call needs a thread or descriptor from before the process forked."""
+
+
+class UnsupportedError(Error):
+    """The copy of libpubsub that made the broker is too old for the call, or was built without it."""
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """The server did not answer in the time allowed."""
+
+
+class AddressError(Error, ValueError):
+    """A URL or a listening address is malformed."""
+
+
+class ConnectionError(Error, builtins.ConnectionError):
+    """The server cannot be reached, or the link to it broke before it answered."""
+
+
+class AuthError(ConnectionError):
+    """The server did not accept the user and password."""
+
+
+class RefusedError(Error):
+    """The server answered a command with an error, as its ACL does."""
+
+
+class BufferFullError(Error):
+    """Too much is waiting to be sent to the server."""
+
+
+class ListenError(Error, OSError):
+    """The address cannot be listened on, or not safely."""
+
+
+# By the PUBSUB_ERR_* codes of pubsub.h.
+_CLASSES: dict[int, type[Error]] = {
+    -2: ClosedError,
+    -3: TimeoutError,
+    -4: OverflowError,
+    -5: ForkedError,
+    **dict.fromkeys((-7, -8, -9, -11), LimitError),
+    -10: FeedbackLoopError,
+    **dict.fromkeys(range(-17, -11), PatternError),
+    -19: UnsupportedError,
+    -21: DroppedError,
+    -23: AddressError,
+    -24: ConnectionError,
+    -25: AuthError,
+    -26: RefusedError,
+    -27: BufferFullError,
+    -28: ListenError,
+}
+
+
+def from_code(code: int, text: str) -> Error:
+    return _CLASSES.get(code, Error)(text)

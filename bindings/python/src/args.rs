@@ -1,0 +1,152 @@
+//! Names and payloads, between Python's objects and bytes.
+
+use std::time::Duration;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView, PyString};
+
+use super::errors::OrRaise;
+use super::object::Object;
+use crate::{MailboxOptions, Overflow, limits};
+
+/// An argument's bytes, which nobody can change.
+pub struct Bytes<'a> {
+    bytes: &'a [u8],
+    /// The argument itself, if it is exactly the `str` that the bytes decode to.
+    pub as_str: Option<&'a Py<PyAny>>,
+    /// The argument itself, if it is exactly `bytes`.
+    pub as_bytes: Option<&'a Py<PyAny>>,
+    /// The `bytes` that had to be made for it.
+    pub copy: Option<Object>,
+}
+
+impl<'a> Bytes<'a> {
+    /// A channel or a pattern. `what` is the argument's name.
+    #[inline(always)]
+    pub fn name(value: &'a Bound<'_, PyAny>, what: &str) -> PyResult<Self> {
+        match Self::exact_str(value) {
+            Some(name) => Ok(name),
+            None => Self::other_text(value)?.ok_or_else(|| wrong_type(value, what, "str or bytes")),
+        }
+    }
+
+    #[inline(always)]
+    pub fn payload(value: &'a Bound<'_, PyAny>) -> PyResult<Self> {
+        if let Ok(bytes) = value.cast_exact::<PyBytes>() {
+            let as_bytes = Some(value.as_unbound());
+            return Ok(Self { bytes: bytes.as_bytes(), as_str: None, as_bytes, copy: None });
+        }
+        match Self::exact_str(value) {
+            Some(text) => Ok(text),
+            None => Self::other_text(value)?.map_or_else(|| Self::buffer(value), Ok),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> &[u8] {
+        self.bytes
+    }
+
+    #[inline(always)]
+    fn exact_str(value: &'a Bound<'_, PyAny>) -> Option<Self> {
+        let bytes = value.cast_exact::<PyString>().ok()?.to_str().ok()?.as_bytes();
+        Some(Self { bytes, as_str: Some(value.as_unbound()), as_bytes: None, copy: None })
+    }
+
+    /// Bytes, a subclass of `str`, or a `str` with escaped bytes in it.
+    fn other_text(value: &'a Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        if let Ok(bytes) = value.cast::<PyBytes>() {
+            return Ok(Some(Self { bytes: bytes.as_bytes(), as_str: None, as_bytes: None, copy: None }));
+        }
+        if !value.is_instance_of::<PyString>() {
+            return Ok(None);
+        }
+        // SAFETY: the thread is attached, and the call returns new bytes or null.
+        unsafe {
+            let encoded = ffi::PyUnicode_AsEncodedString(value.as_ptr(), c"utf-8".as_ptr(), ESCAPE.as_ptr());
+            Self::copied(value.py(), encoded).map(Some)
+        }
+    }
+
+    /// A buffer is copied: a callback could change it, and a message may outlive it.
+    fn buffer(value: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = value.py();
+        let view = match Object::call(py, py.get_type::<PyMemoryView>().as_any().as_unbound(), [value.as_unbound()]) {
+            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                return Err(wrong_type(value, "data", "bytes, str or a buffer"));
+            }
+            view => view?,
+        };
+        limits::PAYLOAD.check(view.bind(py).getattr(pyo3::intern!(py, "nbytes"))?.extract()?).or_raise(py)?;
+        // SAFETY: the thread is attached, and the call returns new bytes or null.
+        unsafe { Self::copied(py, ffi::PyBytes_FromObject(view.as_ptr())) }
+    }
+
+    /// # Safety
+    /// `result` is a new reference to a `bytes`, or null with an exception set.
+    unsafe fn copied(py: Python<'_>, result: *mut ffi::PyObject) -> PyResult<Self> {
+        // SAFETY: by the caller. The slice lives as long as `copy`, and `get` lends it for no longer.
+        unsafe {
+            let copy = Object::from_result(py, result)?;
+            let bytes = &*std::ptr::from_ref(copy.bind(py).cast_unchecked::<PyBytes>().as_bytes());
+            Ok(Self { bytes, as_str: None, as_bytes: None, copy: Some(copy) })
+        }
+    }
+}
+
+const ESCAPE: &std::ffi::CStr = c"surrogateescape";
+
+#[inline]
+pub fn new_str(py: Python<'_>, bytes: &[u8]) -> PyResult<Object> {
+    // SAFETY: the thread is attached, the pointer is a slice, and the call returns a new object or null.
+    unsafe {
+        Object::from_result(py, ffi::PyUnicode_DecodeUTF8(bytes.as_ptr().cast(), bytes.len() as _, ESCAPE.as_ptr()))
+    }
+}
+
+/// A payload as a subscriber asked for it.
+#[inline]
+pub fn new_data(py: Python<'_>, bytes: &[u8], decode: bool) -> PyResult<Object> {
+    if decode {
+        return new_str(py, bytes);
+    }
+    // SAFETY: the thread is attached, the pointer is a slice, and the call returns a new object or null.
+    unsafe { Object::from_result(py, ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as _)) }
+}
+
+pub fn new_strs(py: Python<'_>, names: crate::Result<Vec<Vec<u8>>>) -> PyResult<Vec<Py<PyAny>>> {
+    names.or_raise(py)?.iter().map(|name| Ok(new_str(py, name)?.into_py())).collect()
+}
+
+#[cold]
+pub fn wrong_type(value: &Bound<'_, PyAny>, what: &str, expected: &str) -> PyErr {
+    match value.get_type().name() {
+        Ok(found) => PyTypeError::new_err(format!("{what} must be {expected}, not {found}")),
+        Err(error) => error,
+    }
+}
+
+/// Seconds that the package has checked. What is too long to count is for ever.
+pub fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}
+
+/// The package's checked `(max_messages, max_bytes, overflow, block_timeout)`.
+pub type Bounds = (usize, usize, String, f64);
+
+pub fn options((max_messages, max_bytes, overflow, block_timeout): Bounds) -> PyResult<MailboxOptions> {
+    let overflow = match overflow.as_str() {
+        "disconnect" => Overflow::Disconnect,
+        "drop_oldest" => Overflow::DropOldest,
+        "drop_newest" => Overflow::DropNewest,
+        "block" => Overflow::Block,
+        other => {
+            let choices = "'disconnect', 'drop_oldest', 'drop_newest' or 'block'";
+            return Err(PyValueError::new_err(format!("overflow must be {choices}, not {other:?}")));
+        }
+    };
+    let bounds = MailboxOptions::new().max_messages(max_messages).max_bytes(max_bytes);
+    Ok(bounds.overflow(overflow).block_timeout(duration(block_timeout)))
+}

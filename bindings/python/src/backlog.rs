@@ -1,0 +1,112 @@
+//! This interpreter's place in a broker, and what its delivery thread waits on.
+//!
+//! Invariant: other threads only add to [`Signals`] and wake its parker. They never touch Python.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBool;
+
+use super::args::{self, Bounds};
+use super::errors::{OrRaise, exception};
+use super::handle::Handle;
+use super::listener::Listener;
+use super::member::Member;
+use super::object::{Kept, Object};
+use super::thread::Local;
+use crate::Failure;
+use crate::delivery::Host;
+use crate::ffi::bridge;
+use crate::sync::{Deadline, Lock, Parker};
+
+/// How many callbacks run between two looks at the backlog.
+const BATCH: usize = 1024;
+
+#[derive(Default)]
+struct Signals {
+    parker: Lock<Parker>,
+    /// Who hears of losses, while a drain lasts.
+    report: Lock<Option<Arc<Kept>>>,
+}
+
+impl Host for Arc<Signals> {
+    fn wake(&self) {
+        let parker = self.parker.lock().clone();
+        parker.wake();
+    }
+
+    fn report(&self, failure: &Failure, again: bool) {
+        // SAFETY: only `drain` leads here.
+        let py = unsafe { Python::assume_attached() };
+        let Some(report) = self.report.lock().clone() else { return };
+        let again = PyBool::new(py, again).to_owned().into_any();
+        let reported = exception(py, failure).and_then(|loss| Object::call(py, &report, [&loss, again.as_unbound()]));
+        if let Err(error) = reported {
+            Local::get().interrupt(py, error);
+        }
+    }
+
+    fn sleep(&self, sleep: &mut (dyn FnMut() + Send)) -> bool {
+        // SAFETY: only `publish` and `drain` lead here.
+        let py = unsafe { Python::assume_attached() };
+        Local::get().stop_deferring();
+        py.detach(sleep);
+        py.check_signals().map_err(|error| Local::get().interrupt(py, error)).is_ok()
+    }
+}
+
+#[pyclass(frozen, module = "libpubsub._native")]
+pub(super) struct Backlog {
+    pub inner: Arc<bridge::Backlog>,
+    signals: Arc<Signals>,
+}
+
+#[pymethods]
+impl Backlog {
+    #[new]
+    fn new(py: Python<'_>, handle: &Handle) -> PyResult<Self> {
+        let signals = Arc::<Signals>::default();
+        let inner = Arc::new(bridge::Backlog::new(&*handle.broker(py)?, signals.clone()).or_raise(py)?);
+        Ok(Self { inner, signals })
+    }
+
+    fn client(
+        &self,
+        py: Python<'_>,
+        bounds: Bounds,
+        decode: bool,
+        callback: Py<PyAny>,
+        failed: Py<PyAny>,
+        returned: Py<PyAny>,
+    ) -> PyResult<Member> {
+        let (callback, failed, returned) = (callback.into(), failed.into(), returned.into());
+        let listener = Arc::new(Listener { callback, decode, failed, returned });
+        let own = listener.clone();
+        let client = self.inner.client(args::options(bounds)?, move |message| own.deliver(message)).or_raise(py)?;
+        Ok(Member::new(client, decode, Some(listener)))
+    }
+
+    /// Runs a batch of callbacks, after `report(error, again)` for any loss. Returns whether more wait.
+    fn drain(&self, py: Python<'_>, report: Py<PyAny>) -> PyResult<bool> {
+        let stale = self.signals.report.lock().replace(Arc::new(report.into()));
+        let more = Local::get().run(py, false, || self.inner.drain(BATCH));
+        let report = self.signals.report.lock().take();
+        drop((stale, report));
+        more
+    }
+
+    /// Sleeps until there may be something to drain, or until `wake`.
+    fn wait(&self, py: Python<'_>) {
+        let parker = self.signals.parker.lock().clone();
+        py.detach(|| parker.sleep(Deadline::NEVER));
+    }
+
+    fn wake(&self) {
+        self.signals.wake();
+    }
+
+    /// Prepares for a new delivery thread, which after a fork cannot use the old one's parker.
+    fn reset(&self) {
+        *self.signals.parker.lock() = Parker::default();
+    }
+}

@@ -1,0 +1,125 @@
+//! Running Python code from Rust, on a thread that the interpreter may end at any moment.
+//!
+//! Before Python 3.14, finalisation ends a daemon thread with `pthread_exit` when it next asks for
+//! the GIL. That unwinds, which aborts the process in Rust frames. So whatever can run Python code,
+//! as a call or a destructor can, goes through here, and a thread that unwinds out of it sleeps for
+//! ever instead, as it does from 3.14 on.
+
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+
+type Call = unsafe extern "C-unwind" fn(*mut PyObject, ...) -> *mut PyObject;
+type Release = unsafe extern "C-unwind" fn(*mut PyObject);
+
+// PyO3 declares these as never unwinding, and the optimiser would believe it of any direct call.
+static CALL: unsafe extern "C" fn(*mut PyObject, ...) -> *mut PyObject = ffi::PyObject_CallFunctionObjArgs;
+static RELEASE: unsafe extern "C" fn(*mut PyObject) = ffi::Py_DecRef;
+
+#[inline(always)]
+fn sleep_on_unwind<R>(python: impl FnOnce() -> R) -> R {
+    struct Sleep;
+    impl Drop for Sleep {
+        #[cold]
+        fn drop(&mut self) {
+            loop {
+                std::thread::sleep(std::time::Duration::from_secs(3600));
+            }
+        }
+    }
+    let sleep = Sleep;
+    let result = python();
+    std::mem::forget(sleep);
+    result
+}
+
+/// A strong reference that stays on its attached thread, and whose destructor may be anyone's code.
+pub struct Object(NonNull<PyObject>);
+
+impl Object {
+    /// # Safety
+    /// The thread is attached, and `result` is a new reference, or null with an exception set.
+    #[inline(always)]
+    pub unsafe fn from_result(py: Python<'_>, result: *mut PyObject) -> PyResult<Self> {
+        NonNull::new(result).map(Self).ok_or_else(|| PyErr::fetch(py))
+    }
+
+    /// Calls `function` with up to four arguments.
+    #[inline(always)]
+    pub fn call<const N: usize>(py: Python<'_>, function: &Py<PyAny>, arguments: [&Py<PyAny>; N]) -> PyResult<Self> {
+        const { assert!(N <= 4) };
+        let argument = |index: usize| arguments.get(index).map_or(ptr::null_mut(), |argument| argument.as_ptr());
+        let (function, end) = (function.as_ptr(), ptr::null_mut::<PyObject>());
+        // SAFETY: the thread is attached, the objects are live, and the list ends in a null.
+        unsafe {
+            let call = (&raw const CALL).cast::<Call>().read_volatile();
+            let result = sleep_on_unwind(|| match N {
+                1 => call(function, argument(0), end),
+                _ => call(function, argument(0), argument(1), argument(2), argument(3), end),
+            });
+            Self::from_result(py, result)
+        }
+    }
+
+    #[inline(always)]
+    pub fn into_py(self) -> Py<PyAny> {
+        // SAFETY: the reference moves to the copy.
+        unsafe { ptr::read(&**ManuallyDrop::new(self)) }
+    }
+}
+
+impl std::ops::Deref for Object {
+    type Target = Py<PyAny>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Py<PyAny> {
+        // SAFETY: `Py` is a transparent, non-null pointer to an object.
+        unsafe { &*ptr::from_ref(&self.0).cast() }
+    }
+}
+
+impl<T> From<Bound<'_, T>> for Object {
+    #[inline(always)]
+    fn from(object: Bound<'_, T>) -> Self {
+        // SAFETY: a `Bound` is never null.
+        Self(unsafe { NonNull::new_unchecked(object.into_ptr()) })
+    }
+}
+
+impl Drop for Object {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: an `Object` is made and dropped on an attached thread, and owns its reference.
+        unsafe {
+            let release = (&raw const RELEASE).cast::<Release>().read_volatile();
+            sleep_on_unwind(|| release(self.0.as_ptr()));
+        }
+    }
+}
+
+/// A reference to a user's object that any of Python's threads may drop, attached or not.
+pub struct Kept(ManuallyDrop<Py<PyAny>>);
+
+impl From<Py<PyAny>> for Kept {
+    fn from(object: Py<PyAny>) -> Self {
+        Self(ManuallyDrop::new(object))
+    }
+}
+
+impl std::ops::Deref for Kept {
+    type Target = Py<PyAny>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Py<PyAny> {
+        &self.0
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        Python::try_attach(|py| drop(Object::from(unsafe { ManuallyDrop::take(&mut self.0) }.into_bound(py))));
+    }
+}

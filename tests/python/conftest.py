@@ -1,0 +1,20 @@
+from collections.abc import Iterator
+
+import pytest
+
+from libpubsub import Broker
+from support import Errors
+
+
+@pytest.fixture
+def errors() -> Iterator[Errors]:
+    """What on_error heard. A test that expects something must clear it."""
+    heard = Errors()
+    yield heard
+    assert heard == []
+
+
+@pytest.fixture
+def broker(errors: Errors) -> Iterator[Broker]:
+    with Broker(on_error=errors) as broker:
+        yield broker

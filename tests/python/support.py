@@ -1,0 +1,104 @@
+"""What the tests share."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from libpubsub import Broker, Mailbox, Message
+
+ROOT = Path(__file__).parents[2]
+
+# A bound against hangs, never a measure of speed.
+PATIENCE = 30
+
+
+class Errors(list[tuple[BaseException, Message[Any] | None]]):
+    """An on_error hook that remembers."""
+
+    def __call__(self, exception: BaseException, message: Message[Any] | None) -> None:
+        self.append((exception, message))
+
+    def types(self) -> list[type]:
+        return [type(exception) for exception, _ in self]
+
+
+def ignore(message: Message[Any]) -> None:
+    pass
+
+
+def eventually(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+
+
+def settle(broker: Broker) -> None:
+    """Wait until all that this thread has published has been delivered, wherever callbacks run."""
+    arrived = threading.Event()
+    with broker.subscribe("settle", lambda _: arrived.set()):
+        broker.publish("settle", b"")
+        assert arrived.wait(PATIENCE)
+
+
+def drain(box: Mailbox[Any]) -> list[Any]:
+    return [message.data for message in iter(lambda: box.get(0), None)]
+
+
+def in_thread(function: Callable[[], object]) -> Future[Any]:
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as exception:
+            outcome.set_exception(exception)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def run(*command: object, **environment: str) -> str:
+    """The output of a program that must exit 0 and write nothing to standard error."""
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, timeout=60, env=os.environ | environment
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def run_script(script: str, *arguments: object) -> str:
+    # From 3.12, forking a process that has threads warns, and that is what some of these scripts test.
+    options = ["-X", "dev", "-W", "ignore:This process:DeprecationWarning"]
+    return run(sys.executable, *options, "-c", textwrap.dedent(script), *arguments)
+
+
+@contextmanager
+def signalled(handler: Callable[..., object]) -> Iterator[None]:
+    """Run a signal handler on the main thread, shortly after the block starts."""
+    previous = signal.signal(signal.SIGUSR1, handler)
+    timer = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@contextmanager
+def ended_by_ctrl_c() -> Iterator[None]:
+    with pytest.raises(KeyboardInterrupt), signalled(signal.default_int_handler):
+        yield

@@ -1,0 +1,126 @@
+"""Exit, fork and the GIL, each in a process of its own."""
+
+import sys
+import sysconfig
+
+import pytest
+
+from support import ROOT, run, run_script
+
+# What a daemon thread is doing when the interpreter finalises.
+DAEMONS = {
+    "callback": "broker.subscribe('a', lambda _: time.sleep(0.0001))",
+    "nested callback": "broker.subscribe('a', lambda _: broker.publish('b', '')); broker.subscribe('b', nap)",
+    "error hook": "broker.subscribe('a', lambda _: 1 / 0)",
+    "destructor": "broker.subscribe('a', lambda _: Slow())",
+    "close": "broker.subscribe('a', lambda _: broker.subscribe('b', Slow()).close())",
+    "blocked publish": "box = broker.mailbox(1, overflow='block', block_timeout=0.0001); box.subscribe('a')",
+    "get": "box = broker.mailbox(); broker.subscribe('a', lambda _: box.get(0.0001))",
+}
+
+
+@pytest.mark.parametrize("setup", DAEMONS.values(), ids=DAEMONS)
+def test_a_program_ends_cleanly_while_daemon_threads_publish(setup: str) -> None:
+    script = f"""
+        import libpubsub, sys, threading, time
+
+        def nap(*_, sleep=time.sleep):
+            sleep(0.0001)
+
+        class Slow:
+            __call__ = __del__ = nap
+
+        class Lingers:
+            # Gives the daemon threads time to ask for the GIL once finalisation has begun.
+            def __del__(self, sleep=time.sleep):
+                broker = self.broker
+                sleep(0.02)
+                broker.close()
+
+        def publish():
+            while True:
+                broker.publish("a", b"")
+
+        broker = libpubsub.Broker(on_error=nap)
+        {setup}
+        for _ in range(2):
+            threading.Thread(target=publish, daemon=True).start()
+        sys.modules["lingers"] = Lingers()
+        sys.modules["lingers"].broker = broker
+        while broker.totals().published < 20:
+            nap()
+    """
+    for _ in range(2):
+        assert run_script(script) == ""
+
+
+def test_an_embedded_broker_starts_no_thread_and_opens_no_descriptor() -> None:
+    script = """
+        import libpubsub, os
+        held = lambda: (os.listdir("/proc/self/task"), os.listdir("/proc/self/fd"))
+        before = held()
+        broker = libpubsub.Broker()
+        broker.subscribe("a", print)
+        box = broker.mailbox()
+        box.subscribe("a")
+        broker.publish("a", b"")
+        box.get(), box.get(0.01)
+        print(held() == before)
+    """
+    assert run_script(script).endswith("\nTrue\n")
+
+
+def test_a_forked_child_goes_on_with_a_private_copy() -> None:
+    script = """
+        import asyncio, libpubsub, os, threading, time
+
+        broker, entered = libpubsub.Broker(), threading.Event()
+        stuck = broker.subscribe("stuck", lambda _: (entered.set(), time.sleep(1000)))
+        threading.Thread(target=broker.publish, args=("stuck", b""), daemon=True).start()
+        entered.wait()
+        box = broker.mailbox()
+        box.subscribe("a")
+        box.fileno()
+
+        def churn():
+            while True:
+                with broker.subscribe("b", lambda _: None), broker.mailbox() as other:
+                    other.psubscribe("b*")
+                    broker.publish("b", b"")
+
+        async def read():
+            asyncio.get_running_loop().call_soon(broker.publish, "a", b"child")
+            return await box.aget()
+
+        threading.Thread(target=churn, daemon=True).start()
+        for _ in range(20):
+            if (child := os.fork()) == 0:
+                stuck.close()
+                assert asyncio.run(read()).data == b"child"
+                assert broker.subscribe("c", lambda _: None).broker.publish("c", b"") == 1
+                try:
+                    box.fileno()
+                except libpubsub.ForkedError:
+                    broker.close()
+                    os._exit(0)
+                os._exit(1)
+            assert os.waitpid(child, 0)[1] == 0
+        print(box.get(0))
+    """
+    assert run_script(script) == "None\n"
+
+
+def test_importing_leaves_the_gil_as_it_was() -> None:
+    script = "import libpubsub, sys; print(getattr(sys, '_is_gil_enabled', lambda: True)())"
+    assert run_script(script) == f"{not sysconfig.get_config_var('Py_GIL_DISABLED')}\n"
+
+
+@pytest.mark.parametrize(
+    ("example", "output"),
+    [
+        ("hello.py", "hello_1 b'hi'\n"),
+        ("sensors.py", "sensors/hall/temp 19\nsensors/attic/temp 41\ntoo hot: sensors/attic/temp\n"),
+    ],
+)
+def test_the_examples_run(example: str, output: str) -> None:
+    assert run(sys.executable, "-X", "dev", ROOT / "examples/python" / example) == output
