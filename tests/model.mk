@@ -1,11 +1,12 @@
 # make test-model     model-check the concurrent protocols; LOOM_MAX_PREEMPTIONS=3 searches further
+# make model-breaks   break each protocol on purpose, and require that a model fails
 
-.PHONY: test-model lint-model
+.PHONY: test-model lint-model model-breaks
 TESTS += test-model
 LINTS += lint-model
 
 MODEL_CARGO := RUSTFLAGS="--cfg pubsub_model" cargo
-MODEL_TEST := $(MODEL_CARGO) test --locked --lib --profile model --target-dir "$(abspath target)"
+MODEL_TEST := $(MODEL_CARGO) test --locked --lib --profile model
 
 # One thread, because the models take turns anyway.
 test-model:
@@ -14,3 +15,6 @@ test-model:
 # This profile makes Clippy check the library as a test, and only so.
 lint-model:
 	$(MODEL_CARGO) clippy --locked --lib --profile test --target-dir target/model-lint -- -D warnings
+
+model-breaks:
+	tests/model/run-breaks "$(BUILD)/model-breaks" '$(MODEL_TEST)' $(or $(BREAKS),tests/model/breaks/*.patch)

@@ -9,7 +9,7 @@ use crate::callback::Callback;
 use crate::delivery::{Backlog, Host, Origin, Publisher};
 use crate::membership::Membership;
 use crate::sync::Thread;
-use crate::{Broker, Client, Failure, MailboxOptions};
+use crate::{Broker, Client, Error, Failure, MailboxOptions, Overflow};
 
 impl Host for Alarm {
     fn wake(&self) {
@@ -17,7 +17,7 @@ impl Host for Alarm {
     }
 
     fn report(&self, failure: &Failure, _: bool) {
-        panic!("{failure}");
+        assert_eq!(failure.error(), Error::Overflow);
     }
 
     fn sleep(&self, _: &mut (dyn FnMut() + Send)) -> bool {
@@ -95,15 +95,24 @@ fn closing_the_client_releases_a_blocked_publisher() {
     });
 }
 
+/// Publishes `count` messages, and drains them while another thread frees the client.
+fn drain_against_free(options: MailboxOptions, count: usize) -> usize {
+    let (hosting, client) = Hosting::new(options);
+    (0..count).for_each(|_| _ = hosting.broker.publish("a", "1").unwrap());
+    let probe = hosting.probe.clone();
+    let freer = spawn(move || probe.free(client));
+    hosting.drain();
+    freer.join().unwrap();
+    hosting.probe.calls()
+}
+
 #[test]
 fn free_waits_for_a_callback_that_the_host_runs() {
-    check_both_fences(2, &[0, 1], || {
-        let (hosting, client) = Hosting::new(MailboxOptions::new());
-        hosting.broker.publish("a", "1").unwrap();
-        let probe = hosting.probe.clone();
-        let freer = spawn(move || probe.free(client));
-        hosting.drain();
-        freer.join().unwrap();
-        hosting.probe.calls()
-    });
+    check_both_fences(2, &[0, 1], || drain_against_free(MailboxOptions::new(), 1));
+}
+
+#[test]
+fn free_waits_for_a_callback_that_is_still_owed_after_an_overflow() {
+    const CUT_OFF: MailboxOptions = MailboxOptions::new().max_messages(1).overflow(Overflow::Disconnect);
+    check_both_fences(2, &[0, 1], || drain_against_free(CUT_OFF, 2));
 }

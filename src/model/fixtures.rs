@@ -1,9 +1,10 @@
 //! What several models start from.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::sync::{Deadline, Parker};
-use crate::{Broker, Error, Mailbox, MailboxOptions, OwnedMessage, Result};
+use crate::{Broker, Error, Mailbox, MailboxOptions, Overflow, OwnedMessage, Result};
 
 /// A broker that this thread has published to, so that its next publish takes the fast path.
 pub fn warm_broker() -> Broker {
@@ -21,7 +22,7 @@ pub fn mailbox(broker: &Broker, options: MailboxOptions) -> Arc<Mailbox> {
 
 /// Room for one message, and a publisher that waits for ever.
 pub const BLOCKING: MailboxOptions =
-    MailboxOptions::new().max_messages(1).overflow(crate::Overflow::Block).block_timeout(std::time::Duration::MAX);
+    MailboxOptions::new().max_messages(1).overflow(Overflow::Block).block_timeout(Duration::MAX);
 
 /// The payloads that `receive` gives, run together, and the error that follows them.
 pub fn read_to_end(receive: impl Fn() -> Result<OwnedMessage>) -> (String, Error) {

@@ -20,9 +20,12 @@ impl Victim {
         *self.client.lock().unwrap() = Some(client);
     }
 
+    fn take(&self) -> Option<Client> {
+        self.client.lock().unwrap().take()
+    }
+
     fn free(&self) {
-        let client = self.client.lock().unwrap().take();
-        if let Some(freed) = client.map(Client::free) {
+        if let Some(freed) = self.take().map(Client::free) {
             *self.freed.lock().unwrap() = Some(freed);
         }
     }
@@ -137,6 +140,21 @@ fn a_free_that_does_not_wait_is_finished_by_the_publisher() {
         let at_once = freer.join().unwrap();
         assert!(probe.is_destroyed(), "a callback was never destroyed");
         (probe.calls(), at_once)
+    });
+}
+
+#[test]
+fn a_free_that_does_not_wait_is_finished_by_the_last_of_two_publishers() {
+    check_both_fences(2, &[1, 2], || {
+        let (broker, victim) = (warm_broker(), Arc::<Victim>::default());
+        let own = victim.clone();
+        let (client, probe) = subscriber_with(&broker, "a", move |_| own.take().map_or((), Client::free_nowait));
+        victim.set(client);
+        let other = publish_elsewhere(&broker, "a");
+        broker.publish("a", "").unwrap();
+        other.join().unwrap();
+        assert!(probe.is_destroyed(), "a callback was never destroyed");
+        probe.calls()
     });
 }
 
