@@ -71,7 +71,7 @@ impl Mailbox {
     /// that this becomes so after a receive has found the mailbox empty.
     ///
     /// It lets an event loop wait on any number of mailboxes with no descriptor or thread for each.
-    /// It is woken on the publishing thread, and must not block.
+    /// It is woken on the publishing thread, in mid delivery, so it must not block or publish.
     pub fn set_waker(&self, waker: Option<Waker>) {
         self.queue().set_waker(waker);
     }

@@ -31,8 +31,8 @@ pub(crate) struct MessageFunctions {
 }
 
 /// One delivery: a payload, the channel it was published to, and the pattern that matched.
-// Other copies of the library find these fields by counting back from the view, so new private
-// fields go first.
+// Other copies of the library find these fields by counting back from the view, and pass the struct's
+// address to its functions. So it grows only inside the view: a private field goes in `Lent` or `Block`.
 #[repr(C)]
 pub struct Message {
     /// A word that the callbacks of one backlog share for one publish.

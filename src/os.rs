@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::LazyLock;
 
 /// Whether [`fence_all_threads`] works here. The first call registers the process for it.
 #[cfg(target_os = "linux")]
@@ -30,6 +31,23 @@ pub(crate) fn can_fence_all_threads() -> bool {
 
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn fence_all_threads() {}
+
+/// Has this thread call `last` when it ends, unless it ends by `exit`. A second call replaces the first.
+pub(crate) fn at_thread_end(last: fn()) {
+    unsafe extern "C" fn call(last: *mut libc::c_void) {
+        // SAFETY: the key's value is the function stored below.
+        unsafe { std::mem::transmute::<*mut libc::c_void, fn()>(last)() }
+    }
+    static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+        let mut key = 0;
+        // SAFETY: the pointer is to a key, and the library is never unloaded.
+        (unsafe { libc::pthread_key_create(&mut key, Some(call)) } == 0).then_some(key)
+    });
+    if let Some(key) = *KEY {
+        // SAFETY: the key is never deleted.
+        unsafe { libc::pthread_setspecific(key, last as *const libc::c_void) };
+    }
+}
 
 /// A descriptor that polls as readable between [`raise`](Self::raise) and [`lower`](Self::lower).
 /// Neither call blocks.

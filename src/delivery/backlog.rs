@@ -60,6 +60,8 @@ struct State {
     armed: Option<Epoch>,
     draining: Option<Epoch>,
     last_drainer: Option<ThreadId>,
+    /// A forked child has no host to wait for until one of its own threads drains.
+    drained_in: Epoch,
     publishers: Sleepers,
     spare: Pending,
 }
@@ -155,7 +157,7 @@ impl State {
             }
             !receiver.member.options.admits(queued, bytes)
         });
-        lacks_room && self.last_drainer != Some(ThreadId::current())
+        lacks_room && self.last_drainer != Some(ThreadId::current()) && self.drained_in.is_current()
     }
 
     fn add(&mut self, parcel: &Parcel<'_>, receiver: Receiver<'_>, publish: u64) -> Offer {
@@ -334,6 +336,7 @@ impl Backlog {
             return false;
         }
         (state.draining, state.last_drainer) = (Some(Epoch::current()), Some(ThreadId::current()));
+        state.drained_in = Epoch::current();
         let (mut batch, mut losses) = (std::mem::take(&mut state.spare), Vec::new());
         state.fill(&mut batch, most, &mut losses);
         let host = if losses.is_empty() { None } else { state.host.clone() };

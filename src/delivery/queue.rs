@@ -8,6 +8,7 @@
 //! sleeper signs up before letting go, so no wake-up is lost.
 
 use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
@@ -53,6 +54,8 @@ struct Intake {
 struct Outlet {
     spool: Spool<()>,
     last_reader: Option<ThreadId>,
+    /// A forked child has no reader to wait for until one of its own threads receives.
+    read_in: Epoch,
     publishers: Sleepers,
     has_flag: bool,
     /// When the last swap was, if it brought several messages.
@@ -80,7 +83,8 @@ impl Queue {
         drop(intake);
         readers.wake();
         if let Some(waker) = waker {
-            waker.wake_by_ref();
+            // Its panic has been printed, and must not stop another client's delivery.
+            drop(catch_unwind(AssertUnwindSafe(move || waker.wake_by_ref())));
         }
     }
 
@@ -126,7 +130,7 @@ impl Queue {
         }
         let mut dropped = 0;
         while !options.admits(intake.spool.queued().plus(outlet.spool.queued()), parcel.charge(pattern)) {
-            let may_wait = outlet.last_reader != Some(ThreadId::current());
+            let may_wait = outlet.last_reader != Some(ThreadId::current()) && outlet.read_in.is_current();
             match (options.overflow.unwrap_or(Overflow::Disconnect), patience) {
                 (Overflow::DropOldest, _) => dropped += u64::from(outlet.spool.pop() || intake.spool.pop()),
                 (Overflow::Disconnect, _) => {
@@ -215,7 +219,7 @@ impl Queue {
     where
         F: FnMut(OwnedMessage) + ?Sized,
     {
-        outlet.last_reader = Some(ThreadId::current());
+        (outlet.last_reader, outlet.read_in) = (Some(ThreadId::current()), Epoch::current());
         let mut count = 0;
         while count < most {
             if outlet.spool.is_empty() {

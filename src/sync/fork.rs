@@ -103,8 +103,21 @@ impl Default for Epoch {
     }
 }
 
-/// Installs the fork handlers, once. `repair` runs in each child, before `fork` returns there.
+/// Has `repair` run in each child, before `fork` returns there.
 pub(crate) fn install(repair: fn()) {
+    register_handlers();
+    let _section = Section::enter();
+    REPAIR.get_or_init(|| repair);
+}
+
+/// Handlers that are registered early prepare last and repair first. So the program's own handlers
+/// can wait for a thread that is calling us, and can call us in the child.
+#[used]
+#[cfg_attr(target_vendor = "apple", unsafe(link_section = "__DATA,__mod_init_func"))]
+#[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array.00101"))]
+static AT_LOAD: extern "C" fn() = register_handlers;
+
+extern "C" fn register_handlers() {
     // pthread_once, unlike `Once`, starts over in a child that was forked in mid call.
     static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
     extern "C" fn register() {
@@ -116,8 +129,6 @@ pub(crate) fn install(repair: fn()) {
     }
     // SAFETY: only pthread_once touches ONCE.
     unsafe { libc::pthread_once(&raw mut ONCE, register) };
-    let _section = Section::enter();
-    REPAIR.get_or_init(|| repair);
 }
 
 static REPAIR: std::sync::OnceLock<fn()> = std::sync::OnceLock::new();

@@ -6,7 +6,7 @@ pub(crate) use crate::model::stand_ins::*;
 
 #[cfg(not(pubsub_model))]
 pub(crate) use {
-    crate::os::{can_fence_all_threads, fence_all_threads},
+    crate::os::{at_thread_end, can_fence_all_threads, fence_all_threads},
     foldhash::fast::RandomState,
     parking_lot::{Mutex, MutexGuard},
     seize::{Collector, Guard, LocalGuard, OwnedGuard, reclaim::boxed},

@@ -1,8 +1,9 @@
 //! Who the calling thread is, from its first call to its last destructor.
 //!
 //! Invariant: no two threads hold one index at a time, and an index changes hands under a lock.
-//! A thread keeps its index until its thread-local destructors run. C++ destructors and `atexit`
-//! handlers call us later than that, so an exiting thread borrows an index for each outermost call.
+//! A thread keeps its index until its pthread key destructors run, which `exit` never does: it may be
+//! called from a callback, whose lane must not pass to another thread. Other key destructors call us
+//! later than ours, so then a thread borrows an index for each outermost call.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -11,13 +12,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Lock;
 use super::fork::Section;
-use super::primitives::thread_local;
+use super::primitives::{at_thread_end, thread_local};
 
 const NONE: usize = usize::MAX;
 
 struct Local {
     /// The index, until the thread starts to exit.
     index: Cell<usize>,
+    /// The index from then on, kept or borrowed.
     borrowed: Cell<usize>,
     exiting: Cell<bool>,
     exit_section: Cell<Option<ManuallyDrop<Section>>>,
@@ -50,6 +52,22 @@ fn return_index(index: usize) {
     INDEXES.lock().1.push(index);
 }
 
+impl Local {
+    fn start_exiting(&self) {
+        if !self.exiting.replace(true) {
+            self.borrowed.set(self.index.replace(NONE));
+        }
+    }
+}
+
+fn end_thread() {
+    LOCAL.with(|local| {
+        // A thread whose first call came from a key destructor has run no exit hook.
+        local.start_exiting();
+        return_index(local.borrowed.replace(NONE));
+    });
+}
+
 /// seize takes a global mutex in its thread-local destructor. Two of these are registered around
 /// that destructor, so that it runs inside a section and no child inherits the mutex locked.
 struct ExitHook;
@@ -59,8 +77,7 @@ impl Drop for ExitHook {
         LOCAL.with(|local| match local.exit_section.take() {
             Some(section) => drop(ManuallyDrop::into_inner(section)),
             None => {
-                local.exiting.set(true);
-                return_index(local.index.replace(NONE));
+                local.start_exiting();
                 local.exit_section.set(Some(ManuallyDrop::new(Section::enter())));
             }
         });
@@ -70,7 +87,7 @@ impl Drop for ExitHook {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Tenure {
     Live,
-    /// Exiting; an outer call has borrowed the index.
+    /// Exiting; the thread still has its index, or an outer call has borrowed one.
     Exiting,
     /// Exiting; this call has borrowed the index.
     Borrower,
@@ -100,6 +117,7 @@ impl Thread {
             if !local.exiting.get() {
                 let _section = Section::enter();
                 local.index.set(take_index());
+                at_thread_end(end_thread);
                 BEFORE_SEIZE.with(|_| ());
                 static ANY: std::sync::LazyLock<seize::Collector> = std::sync::LazyLock::new(seize::Collector::new);
                 drop(ANY.enter());

@@ -51,6 +51,35 @@ BROKER_TEST(a_callback_may_exit_and_an_atexit_handler_may_free_its_client) {
     CHECK_EQ(in_child(exit_from_a_callback), 0);
 }
 
+static pthread_t worker;
+static atomic_int worker_step;
+
+static void *publish_and_wait(void *channel) {
+    publish_once(channel);
+    worker_step++;
+    wait_for(&worker_step, 2);
+    return NULL;
+}
+
+static void join_and_free_the_exiting_client(void) {
+    worker_step++;
+    join(worker);
+    free_the_exiting_client();
+}
+
+static void exit_from_a_callback_with_a_worker(void) {
+    worker = spawn(publish_and_wait, "other");
+    wait_for(&worker_step, 1);
+    atexit(join_and_free_the_exiting_client);
+    publish("exit", "");
+    _exit(3);
+}
+
+BROKER_TEST(that_handler_may_first_join_another_thread) {
+    keep(client_on("exit", exit_now, NULL, NULL));
+    CHECK_EQ(in_child(exit_from_a_callback_with_a_worker), 0);
+}
+
 static pthread_key_t key;
 static atomic_int destructor_calls;
 

@@ -190,3 +190,41 @@ BROKER_TEST(every_call_returns_in_a_child_forked_while_other_threads_are_busy) {
     stop = 1;
     for (int i = 0; i < COUNT(steps); i++) join(threads[i]);
 }
+
+static void overfill(void) {
+    CHECK_EQ(publish("news", "1") + publish("news", "2"), 2);
+    CHECK_EQ(pubsub_client_dropped(shared_mailbox), 1);
+}
+
+BROKER_TEST(the_child_does_not_wait_for_a_reader_that_it_lacks) {
+    pubsub_mailbox_options options = {sizeof options, 1, 1 << 20, PUBSUB_OVERFLOW_BLOCK, -1};
+    shared_mailbox = keep(mailbox_on("news", &options));
+    CHECK_EQ(in_child(overfill), 0);
+}
+
+static pthread_mutex_t log_lock = PTHREAD_MUTEX_INITIALIZER;
+static void lock_log(void) { pthread_mutex_lock(&log_lock); }
+static void unlock_log(void) { pthread_mutex_unlock(&log_lock); }
+
+/* Before the first broker is made, as a program's start-up code would. */
+__attribute__((constructor)) static void guard_the_log(void) { pthread_atfork(lock_log, unlock_log, unlock_log); }
+
+static void *log_under_the_lock(void *holding) {
+    lock_log();
+    ++*(atomic_int *)holding;
+    linger();
+    publish("log", "");
+    unlock_log();
+    return NULL;
+}
+
+static void find_the_line(void) { CHECK_EQ(take(shared_mailbox, 0), 0); }
+
+BROKER_TEST(the_programs_own_fork_handler_may_wait_for_a_publisher) {
+    atomic_int holding = 0;
+    shared_mailbox = keep(mailbox_on("log", NULL));
+    pthread_t logger = spawn(log_under_the_lock, &holding);
+    wait_for(&holding, 1);
+    CHECK_EQ(in_child(find_the_line), 0);
+    join(logger);
+}

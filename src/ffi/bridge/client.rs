@@ -117,14 +117,14 @@ impl Client {
         Ok(received.expect("a receive that succeeds takes a message"))
     }
 
-    /// Appends between one and `most` messages, waiting only for the first.
+    /// Appends between one and `most` messages, and no more than 4,096, waiting only for the first.
     pub fn receive_batch(
         &self,
         batch: &mut Vec<OwnedMessage>,
         most: usize,
         timeout: Option<Duration>,
     ) -> Result<usize> {
-        self.receive_into(timeout, &mut Box::new_uninit_slice(most), |message| batch.push(message))
+        self.receive_into(timeout, &mut Box::new_uninit_slice(most.min(4096)), |message| batch.push(message))
     }
 
     pub fn fd(&self) -> Result<RawFd> {
