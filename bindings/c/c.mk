@@ -29,8 +29,9 @@ FILL_TEMPLATE = sed -e 's|@VERSION@|$(VERSION)|' -e 's|@SONAME@|$(SONAME)|' \
 
 # Under sudo there is often no cargo; what `make` built is installed then.
 install: $(if $(shell command -v cargo),lib)
-	install -d "$(DESTDIR)$(PREFIX)/include" "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(LIBDIR)/cmake/pubsub"
-	install -m 644 include/pubsub.h include/pubsub.hpp "$(DESTDIR)$(PREFIX)/include"
+	install -d "$(DESTDIR)$(PREFIX)/include/pubsub" "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(LIBDIR)/cmake/pubsub"
+	install -m 644 include/*.h include/*.hpp "$(DESTDIR)$(PREFIX)/include"
+	install -m 644 include/pubsub/*.hpp "$(DESTDIR)$(PREFIX)/include/pubsub"
 	install -m 644 $(LIB_DIR)/libpubsub.a "$(DESTDIR)$(LIBDIR)"
 	install -m 755 $(LIB_DIR)/libpubsub.so "$(DESTDIR)$(LIBDIR)/libpubsub.so.$(VERSION)"
 	ln -sf libpubsub.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
@@ -45,13 +46,14 @@ install: $(if $(shell command -v cargo),lib)
 C_WARNINGS := -Wall -Wextra -pedantic
 C_EXAMPLES := $(addprefix $(BUILD)/,$(basename $(wildcard examples/c/*.c examples/cpp/*.cpp)))
 C_TESTS := $(addprefix $(BUILD)/,$(basename $(wildcard tests/c/*.c tests/cpp/*.cpp)))
+CPP_HEADERS := $(wildcard include/*.hpp include/pubsub/*.hpp)
 C_TEST_HEADERS := include/pubsub.h $(wildcard tests/c/*.h)
 
 $(BUILD)/examples/c/%: examples/c/%.c include/pubsub.h | lib
 	@mkdir -p $(@D)
 	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $@ $< $(LINK_PUBSUB)
 
-$(BUILD)/examples/cpp/%: examples/cpp/%.cpp include/pubsub.h include/pubsub.hpp | lib
+$(BUILD)/examples/cpp/%: examples/cpp/%.cpp include/pubsub.h $(CPP_HEADERS) | lib
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 $(C_WARNINGS) $(CXXFLAGS) -o $@ $< $(LINK_PUBSUB)
 
@@ -59,7 +61,7 @@ $(BUILD)/tests/c/%: tests/c/%.c $(C_TEST_HEADERS) | lib
 	@mkdir -p $(@D)
 	$(CC) -std=c11 -D_GNU_SOURCE $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_PUBSUB) $(C_TEST_FLAGS)
 
-$(BUILD)/tests/cpp/%: tests/cpp/%.cpp $(C_TEST_HEADERS) include/pubsub.hpp | lib
+$(BUILD)/tests/cpp/%: tests/cpp/%.cpp $(C_TEST_HEADERS) $(CPP_HEADERS) | lib
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_PUBSUB)
 

@@ -27,6 +27,8 @@ header_compiles() {
 pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
 pubsub_mailbox_options callback_options = PUBSUB_CALLBACK_OPTIONS_INIT;
 pubsub_connect_options connect_options = PUBSUB_CONNECT_OPTIONS_INIT;
+pubsub_listen_options listen_options = PUBSUB_LISTEN_OPTIONS_INIT;
+pubsub_server_totals server_totals = PUBSUB_SERVER_TOTALS_INIT;
 pubsub_totals totals = PUBSUB_TOTALS_INIT;
 size_t limits[] = {PUBSUB_MAX_CHANNEL_LEN, PUBSUB_MAX_PATTERN_LEN, PUBSUB_MAX_PAYLOAD_LEN};
 END

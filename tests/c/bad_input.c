@@ -208,3 +208,21 @@ TEST(every_code_has_a_text_of_its_own) {
     }
     CHECK(*pubsub_strerror(0) && *pubsub_strerror(INT64_MAX));
 }
+
+BROKER_TEST(a_struct_of_a_newer_header_is_understood_as_far_as_it_can_be) {
+    struct {
+        pubsub_mailbox_options known;
+        size_t later;
+    } options = {PUBSUB_MAILBOX_OPTIONS_INIT, 0};
+    options.known.size = sizeof options;
+    pubsub_client *mailbox;
+    CHECK_EQ(pubsub_mailbox_new(broker, &options.known, &mailbox), 0);
+    keep(mailbox);
+    options.later = 1;
+    CHECK_EQ(pubsub_mailbox_new(broker, &options.known, &mailbox), PUBSUB_ERR_UNSUPPORTED);
+
+    pubsub_totals counts[2] = {{.size = sizeof counts}};
+    CHECK_EQ(pubsub_broker_totals(broker, counts), 0);
+    CHECK_EQ(counts[0].size, sizeof counts[0]);
+    CHECK_EQ(counts[0].clients, 1);
+}

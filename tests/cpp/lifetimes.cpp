@@ -101,3 +101,24 @@ TEST(a_thread_local_destructor_may_publish_and_free) {
     }
     CHECK_TEXT(seen.c_str(), "goodbye reply goodbye reply ");
 }
+
+TEST(a_callback_may_hold_the_last_reference_to_its_clients_owner) {
+    Broker broker;
+    auto session = std::make_shared<Client>();
+    *session = broker.subscribe("news", [session](const Message &) {});
+    Client *client = session.get();
+    const std::weak_ptr<Client> watched = std::exchange(session, nullptr);
+    CHECK(!watched.expired());
+    *client = {};
+    CHECK(watched.expired());
+}
+
+TEST(reset_says_whether_the_callback_is_over) {
+    Broker broker;
+    Client own, other = broker.subscribe("other", [](const Message &) {});
+    std::vector<bool> finished;
+    own = broker.subscribe("news", [&](const Message &) { finished = {other.reset(), own.reset()}; });
+    broker.publish("news", "");
+    CHECK(finished == std::vector<bool>({true, false}));
+    CHECK(!own && !other);
+}

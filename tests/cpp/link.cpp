@@ -61,3 +61,21 @@ TEST(the_status_hook_hears_of_an_outage) {
     broker = Broker();
     end_redis();
 }
+
+TEST(a_broker_may_connect_to_one_that_listens) {
+    Broker host;
+    pubsub::ListenOptions options;
+    check_throws([&] { (void)host.listen("nowhere"); }, PUBSUB_ERR_ADDRESS, "nowhere");
+    options.password = "sesame";
+    pubsub::Server server = host.listen("0", options);
+    const std::string address = "127.0.0.1:" + std::to_string(server.port());
+    check_throws([&] { Broker::connect("redis://:wrong@" + address); }, PUBSUB_ERR_AUTH, "password");
+
+    auto mailbox = host.mailbox();
+    mailbox.subscribe("news");
+    CHECK_EQ(Broker::connect("redis://:sesame@" + address).publish_confirmed("news", "1", 60s), 1);
+    CHECK(mailbox.try_receive().value().data() == "1");
+    server.close();
+    CHECK_EQ(server.totals().connections, 0);
+    CHECK(server.totals().accepted >= 2);
+}

@@ -1,0 +1,192 @@
+// Part of pubsub.hpp, which is the header to include: messages, clients and mailboxes.
+#ifndef PUBSUB_CLIENT_HPP
+#define PUBSUB_CLIENT_HPP
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "error.hpp"
+
+namespace pubsub {
+
+/// What a full mailbox does with one more message.
+enum class Overflow {
+    disconnect = PUBSUB_OVERFLOW_DISCONNECT,   ///< End every subscription; the reader drains, then gets an error.
+    drop_oldest = PUBSUB_OVERFLOW_DROP_OLDEST, ///< Make room for it.
+    drop_newest = PUBSUB_OVERFLOW_DROP_NEWEST, ///< Drop it.
+    block = PUBSUB_OVERFLOW_BLOCK,             ///< The publisher waits up to `block_timeout`, then drops it.
+};
+
+/// The bounds of a mailbox.
+struct MailboxOptions {
+    std::size_t max_messages = detail::default_options.max_messages; ///< 0: no bound.
+    std::size_t max_bytes = detail::default_options.max_bytes;
+    Overflow overflow = static_cast<Overflow>(detail::default_options.overflow);
+    /// `std::chrono::milliseconds::max()` waits forever.
+    std::chrono::milliseconds block_timeout{detail::default_options.block_timeout_ms};
+
+    /// The defaults of a callback client, which drops the oldest when full.
+    static MailboxOptions for_callback() noexcept {
+        constexpr pubsub_mailbox_options native = PUBSUB_CALLBACK_OPTIONS_INIT;
+        return {native.max_messages, native.max_bytes, static_cast<Overflow>(native.overflow),
+                std::chrono::milliseconds(native.block_timeout_ms)};
+    }
+};
+
+/// A message. One from a mailbox owns its bytes; one given to a callback lasts for that call.
+/// The views last as long as the message. A moved-from message is empty.
+class Message {
+public:
+    std::string_view channel() const noexcept {
+        return handle_ ? std::string_view(handle_->channel, handle_->channel_len) : std::string_view();
+    }
+    /// The pattern that matched, or nothing for a channel subscription.
+    std::optional<std::string_view> pattern() const noexcept {
+        if (!handle_ || !handle_->pattern) return std::nullopt;
+        return std::string_view(handle_->pattern, handle_->pattern_len);
+    }
+    std::string_view data() const noexcept {
+        if (!handle_) return {};
+        return {static_cast<const char *>(handle_->data), handle_->data_len};
+    }
+    const pubsub_message *native_handle() const noexcept { return handle_.get(); }
+
+private:
+    friend class Broker;
+    friend class Mailbox;
+
+    struct Release {
+        bool owned;
+        void operator()(const pubsub_message *message) const noexcept {
+            if (owned) pubsub_message_free(const_cast<pubsub_message *>(message));
+        }
+    };
+    Message(const pubsub_message *message, bool owned) noexcept : handle_(message, Release{owned}) {}
+
+    std::unique_ptr<const pubsub_message, Release> handle_;
+};
+
+/// A set of subscriptions, which end with it. Destroying a client, or assigning to it, waits for its
+/// callbacks on other threads. Declare a member client last, so that it is destroyed first.
+class [[nodiscard]] Client {
+public:
+    /// An empty client, to be assigned later.
+    Client() noexcept = default;
+    Client(Client &&other) noexcept
+        : handle_(std::exchange(other.handle_, nullptr)), callback_(std::move(other.callback_)) {}
+    Client &operator=(Client &&other) noexcept {
+        if (this != &other) replace(std::move(other));
+        return *this;
+    }
+    ~Client() { pubsub_client_free(handle_); }
+
+    /// False when empty or moved from.
+    explicit operator bool() const noexcept { return handle_ != nullptr; }
+
+    /// Each of these returns how many channels and patterns the client now holds.
+    std::size_t subscribe(std::string_view channel) { return change(pubsub_subscribe, channel); }
+    std::size_t unsubscribe(std::string_view channel) { return change(pubsub_unsubscribe, channel); }
+    std::size_t psubscribe(std::string_view pattern) { return change(pubsub_psubscribe, pattern); }
+    std::size_t punsubscribe(std::string_view pattern) { return change(pubsub_punsubscribe, pattern); }
+    std::size_t path_subscribe(std::string_view pattern) { return change(pubsub_path_subscribe, pattern); }
+    std::size_t path_unsubscribe(std::string_view pattern) { return change(pubsub_path_unsubscribe, pattern); }
+    std::size_t unsubscribe_all() { return detail::check(pubsub_unsubscribe_all(handle_)); }
+    std::size_t punsubscribe_all() { return detail::check(pubsub_punsubscribe_all(handle_)); }
+
+    std::vector<std::string> channels() const { return detail::names(pubsub_client_channels, handle_); }
+    std::vector<std::string> patterns() const { return detail::names(pubsub_client_patterns, handle_); }
+    std::vector<std::string> path_patterns() const { return detail::names(pubsub_client_path_patterns, handle_); }
+
+    std::size_t queued_messages() const { return detail::check(pubsub_client_queued_messages(handle_)); }
+    std::size_t queued_bytes() const { return detail::check(pubsub_client_queued_bytes(handle_)); }
+    std::size_t dropped() const { return detail::check(pubsub_client_dropped(handle_)); }
+
+    /// Ends every subscription for good and wakes a mailbox's readers. Never waits.
+    void close() noexcept { pubsub_client_close(handle_); }
+    /// Empties the client, as destroying it does. False means that a callback is still running: it is
+    /// on this thread's stack, or it waits in turn to free a client whose callback this thread is in.
+    bool reset() noexcept { return replace(Client()); }
+    /// Empties the client without waiting for its callbacks: for a caller that holds a lock they take.
+    void reset_nowait() noexcept {
+        const auto old = std::move(callback_);
+        pubsub_client_free_nowait(std::exchange(handle_, nullptr));
+    }
+
+    pubsub_client *native_handle() const noexcept { return handle_; }
+
+private:
+    friend class Broker;
+
+    template <class Change> std::size_t change(Change function, std::string_view name) {
+        return detail::check(function(handle_, name.data(), name.size()));
+    }
+
+    // The handle stays in place until it is freed: the callbacks being waited for may still use it.
+    bool replace(Client next) noexcept {
+        const bool finished = pubsub_client_free(handle_) == 0;
+        handle_ = std::exchange(next.handle_, nullptr);
+        const auto old = std::exchange(callback_, std::move(next.callback_));
+        return finished;
+    }
+
+    pubsub_client *handle_ = nullptr;
+    std::shared_ptr<void> callback_;
+};
+
+/// A client whose messages wait until they are received. Once it is drained, receiving from a closed
+/// mailbox throws PUBSUB_ERR_CLOSED, and from one that was cut off, PUBSUB_ERR_OVERFLOW.
+class [[nodiscard]] Mailbox : public Client {
+public:
+    /// Waits for the next message.
+    Message receive() { return *next(-1); }
+    /// The next message, or nothing once `timeout` has passed.
+    template <class Rep, class Period> std::optional<Message> receive_for(std::chrono::duration<Rep, Period> timeout) {
+        return next(detail::timeout_ms(timeout));
+    }
+    /// The next message, if one is waiting.
+    std::optional<Message> try_receive() { return next(0); }
+
+    /// Waits for one message, then takes up to `limit` of those waiting, and no more than 4,096.
+    std::vector<Message> receive_batch(std::size_t limit) { return batch(limit, -1); }
+    /// The same, but empty once `timeout` has passed.
+    template <class Rep, class Period>
+    std::vector<Message> receive_batch_for(std::size_t limit, std::chrono::duration<Rep, Period> timeout) {
+        return batch(limit, detail::timeout_ms(timeout));
+    }
+
+    /// A descriptor that is readable while receiving would not wait. The mailbox owns it.
+    int fd() const { return static_cast<int>(detail::check(pubsub_client_fd(native_handle()))); }
+
+private:
+    std::optional<Message> next(int timeout_ms) {
+        pubsub_message *message = nullptr;
+        int status = pubsub_receive(native_handle(), timeout_ms, &message);
+        if (status == PUBSUB_ERR_TIMEOUT) return std::nullopt;
+        detail::check(status);
+        return Message(message, true);
+    }
+
+    std::vector<Message> batch(std::size_t limit, int timeout_ms) {
+        if (limit > 4096) limit = 4096;
+        // Allocate first: a failure after receiving would lose the messages.
+        std::vector<pubsub_message *> received(limit);
+        std::vector<Message> messages;
+        messages.reserve(limit);
+        std::int64_t result = pubsub_receive_batch(native_handle(), timeout_ms, received.data(), limit);
+        if (result == PUBSUB_ERR_TIMEOUT) return messages;
+        received.resize(detail::check(result));
+        for (pubsub_message *message : received) messages.push_back(Message(message, true));
+        return messages;
+    }
+};
+
+} // namespace pubsub
+
+#endif

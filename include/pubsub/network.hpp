@@ -1,0 +1,79 @@
+// Part of pubsub.hpp, which is the header to include: the options and types of connecting and listening.
+#ifndef PUBSUB_NETWORK_HPP
+#define PUBSUB_NETWORK_HPP
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "error.hpp"
+
+namespace pubsub {
+
+/// How a broker connects to its server. `std::chrono::milliseconds::max()` is forever.
+struct ConnectOptions {
+    std::chrono::milliseconds timeout{detail::default_connect.timeout_ms};     ///< For one attempt to connect.
+    std::string ca_file;                                                       ///< Empty: the system's authorities.
+    std::chrono::milliseconds heartbeat{detail::default_connect.heartbeat_ms}; ///< How often a quiet link is tested.
+    std::size_t max_buffered_bytes = detail::default_connect.max_buffered_bytes;
+    /// How long the last handle's destructor waits for publishes that are not yet acknowledged.
+    std::chrono::milliseconds close_timeout{detail::default_connect.close_timeout_ms};
+};
+
+/// The state of a broker's link to its server.
+enum class Status {
+    embedded = PUBSUB_STATUS_EMBEDDED, ///< It has no server. The status hook never sees this.
+    connected = PUBSUB_STATUS_CONNECTED,
+    disconnected = PUBSUB_STATUS_DISCONNECTED,
+};
+
+/// A server's password and limits, none of which may be 0.
+struct ListenOptions {
+    std::optional<std::string> password; ///< Needed on any interface but loopback.
+    std::size_t max_connections = detail::default_listen.max_connections;
+    std::size_t max_bytes = detail::default_listen.max_bytes; ///< The bound of each connection's mailbox.
+    std::size_t max_frame_bytes = detail::default_listen.max_frame_bytes;
+    std::size_t max_subscriptions = detail::default_listen.max_subscriptions; ///< For each connection.
+    std::chrono::milliseconds auth_timeout{detail::default_listen.auth_timeout_ms};
+};
+
+/// A server's counters: connections, accepted, refused and overflowed.
+using ServerTotals = pubsub_server_totals;
+
+/// A broker's listening socket and its connections. It closes when it is destroyed, or its broker closes.
+class [[nodiscard]] Server {
+public:
+    /// An empty server, to be assigned later.
+    Server() noexcept = default;
+
+    /// False when empty or moved from.
+    explicit operator bool() const noexcept { return handle_ != nullptr; }
+
+    /// The TCP port, or 0 on a Unix socket.
+    int port() const { return static_cast<int>(detail::check(pubsub_server_port(native_handle()))); }
+    ServerTotals totals() const {
+        ServerTotals counters = PUBSUB_SERVER_TOTALS_INIT;
+        detail::check(pubsub_server_get_totals(native_handle(), &counters));
+        return counters;
+    }
+    /// Ends every connection, and returns once the address is free.
+    void close() noexcept { pubsub_server_close(native_handle()); }
+
+    pubsub_server *native_handle() const noexcept { return handle_.get(); }
+
+private:
+    friend class Broker;
+
+    struct Release {
+        void operator()(pubsub_server *server) const noexcept { pubsub_server_free(server); }
+    };
+    explicit Server(pubsub_server *owned) noexcept : handle_(owned) {}
+
+    std::unique_ptr<pubsub_server, Release> handle_;
+};
+
+} // namespace pubsub
+
+#endif
