@@ -1,24 +1,5 @@
-use super::random_text;
+use super::{oracle, random_text};
 use crate::pattern::glob::matches;
-use crate::pattern::token::{Token, Tokens};
-
-/// Tracks every prefix of the channel that the pattern so far can match.
-fn matches_exhaustively(pattern: &[u8], channel: &[u8]) -> bool {
-    let mut reached = vec![false; channel.len() + 1];
-    reached[0] = true;
-    for token in Tokens(pattern) {
-        let mut next = vec![false; reached.len()];
-        next[0] = reached[0] && matches!(token, Token::Star);
-        for (at, &byte) in channel.iter().enumerate() {
-            next[at + 1] = match token {
-                Token::Star => next[at] || reached[at + 1],
-                _ => reached[at] && token.accepts(byte),
-            };
-        }
-        reached = next;
-    }
-    reached[channel.len()] && (pattern.is_empty() || !channel.is_empty())
-}
 
 #[test]
 fn recorded_server_answers_hold() {
@@ -28,6 +9,7 @@ fn recorded_server_answers_hold() {
         let case: serde_json::Value = serde_json::from_str(line).unwrap();
         let bytes = |field: &str| case[field].as_str().unwrap().as_bytes();
         assert_eq!(case["match"], matches(bytes("pattern"), bytes("channel")), "{line}");
+        assert_eq!(case["match"], oracle::redis(bytes("pattern"), bytes("channel")), "{line}");
     }
 }
 
@@ -43,7 +25,7 @@ fn short_patterns_agree_with_an_exhaustive_search() {
     for _ in 0..30_000 {
         let pattern = random_text(&mut rng, &["a", "b", "*", "*", "?", "[", "]", "^", "-", "\\"], 7);
         let channel = random_text(&mut rng, &["a", "a", "b", "b", "]", "-", "\\"], 6);
-        let expected = matches_exhaustively(pattern.as_bytes(), channel.as_bytes());
+        let expected = oracle::redis(pattern.as_bytes(), channel.as_bytes());
         assert_eq!(matches(pattern.as_bytes(), channel.as_bytes()), expected, "{pattern} on {channel}");
     }
 }
@@ -60,7 +42,7 @@ fn repetitive_long_channels_agree_with_an_exhaustive_search() {
             let at = rng.usize(..channel.len());
             channel[at] = byte;
         }
-        let expected = matches_exhaustively(pattern.as_bytes(), &channel);
+        let expected = oracle::redis(pattern.as_bytes(), &channel);
         assert_eq!(matches(pattern.as_bytes(), &channel), expected, "{pattern}");
         outcomes[usize::from(expected)] += 1;
     }

@@ -1,5 +1,6 @@
 mod glob;
 mod index;
+mod oracle;
 mod path;
 
 /// Joins up to `most` random picks from `parts`.

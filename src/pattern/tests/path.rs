@@ -1,4 +1,4 @@
-use super::random_text;
+use super::{oracle, random_text};
 use crate::Error;
 use crate::pattern::PathPattern;
 use crate::pattern::path::literal_prefix;
@@ -125,21 +125,13 @@ fn random_patterns_agree_with_globset() {
             })
             .collect();
         let text = levels.join("/");
-        // For globset a last `**` spans at least one level.
-        let mut shortened = text.as_str();
-        while let Some(shorter) = shortened.strip_suffix("/**") {
-            shortened = shorter;
-        }
-        let references = [&text, shortened].map(|text| {
-            let mut builder = globset::GlobBuilder::new(text);
-            builder.literal_separator(true).empty_alternates(true).build().unwrap().compile_matcher()
-        });
+        let reference = oracle::globset(&text);
         let pattern = PathPattern::new(text.as_bytes()).unwrap();
         assert_eq!(pattern.text(), text.as_bytes());
         let prefix = literal_prefix(text.as_bytes());
         for _ in 0..100 {
             let channel = random_text(&mut rng, &["a", "a", "b", "b", "/", "/", "!", "*", "n", "]"], 7);
-            let expected = references.iter().any(|reference| reference.is_match(&channel));
+            let expected = reference(&channel);
             assert_eq!(pattern.matches(channel.as_bytes()), expected, "{text} on {channel}");
             assert!(!expected || channel.as_bytes().starts_with(&prefix), "{text} on {channel}");
             // Renaming a letter to one of three bytes changes no answer.
@@ -148,4 +140,27 @@ fn random_patterns_agree_with_globset() {
         }
     }
     assert!(matched > 2000, "{matched}");
+}
+
+#[test]
+fn any_text_is_refused_or_matched_as_by_an_exhaustive_search() {
+    let parts = ["a", "é", "/", "/", "*", "**", "?", "[", "]", "[a-é]", "!", "^", "-", "\\", "{", ",", "}", "{a,}"];
+    let mut rng = fastrand::Rng::with_seed(7);
+    let (mut refused, mut matched) = (0, 0);
+    for _ in 0..10_000 {
+        let text = random_text(&mut rng, &parts, 6);
+        let (pattern, reference) = (PathPattern::new(text.as_bytes()).ok(), oracle::Path::new(text.as_bytes()));
+        assert_eq!(pattern.is_some(), reference.is_some(), "{text}");
+        let Some((pattern, reference)) = pattern.zip(reference) else {
+            refused += 1;
+            continue;
+        };
+        for _ in 0..10 {
+            let channel = random_text(&mut rng, &["a", "a", "é", "/", "-", "]", "!"], 4);
+            let expected = reference.matches(channel.as_bytes());
+            assert_eq!(pattern.matches(channel.as_bytes()), expected, "{text} on {channel}");
+            matched += usize::from(expected);
+        }
+    }
+    assert!(refused > 1000 && matched > 1000, "{refused} {matched}");
 }
