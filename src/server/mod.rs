@@ -8,6 +8,9 @@ mod address;
 mod buffer;
 mod commands;
 mod connection;
+#[cfg(fuzzing)]
+#[path = "../../fuzz/door.rs"]
+mod door;
 mod inline;
 mod options;
 mod output;

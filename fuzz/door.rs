@@ -1,0 +1,40 @@
+//! The fuzzer's way to a session with no socket. It is compiled into `server` under `cfg(fuzzing)` only.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::service::{Ending, Service};
+use super::session::Session;
+use crate::{Broker, ListenOptions};
+
+impl Broker {
+    /// Plays one connection, which sends `pieces` and hangs up, and reads `gulp` bytes at a time.
+    /// Returns what it read, unless it was cut off with replies unsent.
+    pub fn converse<'a>(
+        &self,
+        options: ListenOptions,
+        mut pieces: impl Iterator<Item = &'a [u8]>,
+        gulp: usize,
+    ) -> Option<Vec<u8>> {
+        let service = Arc::new(Service::new(self.hub.clone(), options, None));
+        let mut session = Session::new(service.admit().unwrap(), Waker::noop().clone());
+        let mut read = Vec::new();
+        while !session.is_over() {
+            if session.wants_input() {
+                match pieces.next() {
+                    Some(piece) => session.input().with_room(piece.len()).extend_from_slice(piece),
+                    None => session.end(Ending::Done),
+                }
+            }
+            session.advance();
+            let before = read.len();
+            for slice in session.output().slices(&mut [IoSlice::new(&[]); 4]) {
+                read.extend_from_slice(&slice[..slice.len().min(gulp - (read.len() - before))]);
+            }
+            session.output().consume(read.len() - before);
+            session.rest();
+        }
+        matches!(session.ending(), Some(Ending::Done | Ending::Malformed)).then_some(read)
+    }
+}

@@ -1,0 +1,38 @@
+//! A path pattern is refused or matched as an exhaustive search says, and as globset does where the
+//! two syntaxes agree.
+
+#![no_main]
+
+use libpubsub_fuzz::{oracle, pattern_and_channel};
+use pubsub::Broker;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let (pattern, channel) = pattern_and_channel(input);
+    let broker = Broker::new();
+    let client = broker.client(|_| {});
+
+    let reference = oracle::Path::new(&pattern);
+    assert_eq!(client.path_subscribe(&pattern).is_ok(), reference.is_some(), "{}", pattern.escape_ascii());
+    let Some(reference) = reference else { return };
+
+    let expected = reference.matches(&channel);
+    let case = || format!("{} on {}", pattern.escape_ascii(), channel.escape_ascii());
+    assert_eq!(broker.publish(&channel, "").unwrap(), usize::from(expected), "{}", case());
+    if let (Ok(pattern), Ok(channel)) = (str::from_utf8(&pattern), str::from_utf8(&channel))
+        && globset_agrees(pattern, channel)
+    {
+        assert_eq!(oracle::globset(pattern)(channel), expected, "globset: {}", case());
+    }
+});
+
+/// Leaves out what globset reads otherwise, and patterns that it is slow to compile.
+fn globset_agrees(pattern: &str, channel: &str) -> bool {
+    // It counts bytes, not characters.
+    let is_ascii = pattern.is_ascii() && channel.is_ascii();
+    // Its classes can match `/`, have no escapes, and chain ranges, as in `[a-b-c]`.
+    let odd_class =
+        pattern.contains('[') && (channel.contains('/') || pattern.contains('\\') || pattern.matches('-').count() > 1);
+    // It decides what `**` is before it expands braces or escapes, and takes `**/` for `**`.
+    let odd_globstar = pattern.contains("**") && (pattern.contains(['{', '\\']) || pattern.ends_with("**/"));
+    pattern.len() <= 40 && is_ascii && !odd_class && !odd_globstar
+}

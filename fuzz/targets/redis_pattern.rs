@@ -1,0 +1,20 @@
+//! A Redis pattern matches what an exhaustive search says, both alone and through the index.
+
+#![no_main]
+
+use libpubsub_fuzz::{oracle, pattern_and_channel};
+use pubsub::Broker;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let (pattern, channel) = pattern_and_channel(input);
+    let expected = usize::from(oracle::redis(&pattern, &channel));
+    let broker = Broker::new();
+    let client = broker.client(|_| {});
+
+    client.psubscribe(&pattern).unwrap();
+    let published = broker.publish(&channel, "").unwrap();
+    client.subscribe(&channel).unwrap();
+    let listed = broker.channels_matching(&pattern).unwrap().len();
+
+    assert_eq!((published, listed), (expected, expected), "{} on {}", pattern.escape_ascii(), channel.escape_ascii());
+});

@@ -1,0 +1,30 @@
+# make fuzz             each target in fuzz/targets, for FUZZ_SECONDS, on the corpus kept in fuzz/corpus
+# make fuzz-index       one of them
+
+FUZZ_SECONDS ?= 600
+FUZZERS := $(addprefix fuzz-,$(basename $(notdir $(wildcard fuzz/targets/*.rs))))
+CARGO_FUZZ_VERSION := 0.13.2
+
+LINTS += lint-fuzz
+.PHONY: fuzz $(FUZZERS) lint-fuzz cargo-fuzz
+
+fuzz: $(FUZZERS)
+
+# The dictionaries hold the words that tracing comparisons would find, at a fraction of its cost.
+$(FUZZERS): fuzz-%: fuzz/Cargo.lock cargo-fuzz
+	RUSTC_BOOTSTRAP=1 cargo fuzz run --codegen-units 4 --no-trace-compares $* -- \
+		-dict=fuzz/$(if $(filter requests,$*),requests,patterns).dict \
+		-max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=10 -timeout=20
+
+# So that the fuzzers run the versions that the library ships with.
+fuzz/Cargo.lock: Cargo.lock
+	cp $< $@
+
+cargo-fuzz:
+	@[ "$$(cargo-fuzz --version 2>/dev/null)" = "cargo-fuzz $(CARGO_FUZZ_VERSION)" ] || \
+		cargo install --locked --debug --root "$(TOOLS)" cargo-fuzz@$(CARGO_FUZZ_VERSION)
+
+# With no default features, libFuzzer itself is not compiled.
+lint-fuzz: fuzz/Cargo.lock
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	RUSTFLAGS="--cfg fuzzing" cargo clippy --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings
