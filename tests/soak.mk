@@ -1,0 +1,6 @@
+# make soak             the soak test, optimised, for SOAK_SECONDS. `make test` runs it for three.
+
+.PHONY: soak
+
+soak:
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),60) cargo test --locked --release --features redis,server --test soak -- --nocapture
