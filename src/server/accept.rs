@@ -11,7 +11,7 @@ use std::time::Duration;
 use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::watch;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -39,7 +39,8 @@ impl Acceptor {
 
     pub async fn run(self, listener: AsyncFd<Listener>) {
         let mut connections = JoinSet::new();
-        let (stop, stopped) = watch::channel(());
+        // Of tokio's ways to tell every connection, this one is the smallest to wait on.
+        let open = Arc::new(Semaphore::new(0));
         let mut closed = std::pin::pin!(self.closed());
         loop {
             tokio::select! {
@@ -47,12 +48,13 @@ impl Acceptor {
                 () = &mut closed => break,
                 Some(_) = connections.join_next() => {}
                 socket = accept(&listener) => match self.service.admit() {
-                    Some(seat) => drop(connections.spawn(connection::serve(socket, seat, stopped.clone()))),
+                    Some(seat) => drop(connections.spawn(connection::serve(socket, seat, open.clone()))),
                     None => drop(socket.send_with_flags(b"-ERR max number of clients reached\r\n", libc::MSG_NOSIGNAL)),
                 },
             }
         }
-        drop((listener, stop));
+        drop(listener);
+        open.close();
         let _ = timeout(GRACE, async { while connections.join_next().await.is_some() {} }).await;
         connections.shutdown().await;
     }

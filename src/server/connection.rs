@@ -8,13 +8,14 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use socket2::Socket;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
-use tokio::sync::watch;
+use tokio::sync::Semaphore;
 use tokio::task::yield_now;
 use tokio::time::{Sleep, sleep, timeout};
 
@@ -22,15 +23,15 @@ use super::service::{Ending, Seat};
 use super::session::Session;
 
 /// The most that one turn reads.
-const READ_BYTES: usize = 32 << 10;
+const READ_BYTES: usize = 64 << 10;
 /// A mailbox that is not being read wakes nobody when it overflows, so it is looked at this often.
 const OVERFLOW_CHECK: Duration = Duration::from_millis(200);
 /// How long a peer that broke the protocol may go on sending. Closing on unread bytes resets the
 /// connection, which could cost the peer the error that says what it did.
-const LINGER: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(5);
 
-/// Serves a connection to its end. `stopped` changes when the server closes.
-pub(super) async fn serve(socket: Socket, seat: Seat, mut stopped: watch::Receiver<()>) {
+/// Serves a connection to its end. `open` has no permits, and closes with the server.
+pub(super) async fn serve(socket: Socket, seat: Seat, open: Arc<Semaphore>) {
     // SAFETY: the socket owns its one descriptor.
     let Ok(socket) = (unsafe { AsyncFd::register(socket) }) else { return };
     let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
@@ -39,7 +40,7 @@ pub(super) async fn serve(socket: Socket, seat: Seat, mut stopped: watch::Receiv
     tokio::select! {
         biased;
         () = connection.run() => return,
-        _ = stopped.changed() => connection.session.end(Ending::Done),
+        _ = open.acquire() => connection.session.end(Ending::Done),
     }
     connection.run().await;
 }

@@ -29,11 +29,19 @@ struct Large {
     sent: usize,
 }
 
-#[inline]
+#[inline(always)]
 fn put_header(bytes: &mut Vec<u8>, kind: u8, number: usize) {
-    bytes.push(kind);
-    bytes.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-    bytes.extend_from_slice(b"\r\n");
+    let digit = |number: usize| b'0' + (number % 10) as u8;
+    match number {
+        // Copies of a known size need no call.
+        0..10 => bytes.extend_from_slice(&[kind, digit(number), b'\r', b'\n']),
+        10..100 => bytes.extend_from_slice(&[kind, digit(number / 10), digit(number), b'\r', b'\n']),
+        _ => {
+            bytes.push(kind);
+            bytes.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+            bytes.extend_from_slice(b"\r\n");
+        }
+    }
 }
 
 impl Output {

@@ -12,7 +12,7 @@ use super::output::Output;
 use super::service::Service;
 use crate::membership::Membership;
 use crate::routes::Kind;
-use crate::{Error, Mailbox, MailboxOptions, Message, Result};
+use crate::{Error, Mailbox, MailboxOptions, Message, OwnedMessage, Result};
 
 const BATCH: usize = 64;
 
@@ -98,15 +98,19 @@ impl Subscriptions {
         if mailbox.dropped() > 0 {
             return Err(Error::Overflow);
         }
-        let mut batch = Vec::new();
+        let queue = mailbox.membership().queue()?;
         while most > 0 && output.len() < enough {
-            batch.reserve(BATCH);
-            match mailbox.receive_batch(&mut batch, most.min(BATCH), Some(Duration::ZERO)) {
+            // Each is written and freed before the next is made, which costs the allocator least.
+            let write = |message: OwnedMessage| {
+                if !self.is_stray(&message) {
+                    output.message(message);
+                }
+            };
+            match queue.receive(Some(Duration::ZERO), most.min(BATCH), write) {
                 Ok(count) => most -= count,
                 Err(Error::Overflow) => return Err(Error::Overflow),
                 Err(_) => return Ok(false),
             }
-            batch.drain(..).filter(|message| !self.is_stray(message)).for_each(|message| output.message(message));
         }
         Ok(true)
     }
