@@ -18,6 +18,8 @@ mod request;
 mod service;
 mod session;
 mod subscriptions;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
