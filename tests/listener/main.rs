@@ -6,6 +6,7 @@ mod delivery;
 mod differential;
 mod lifetime;
 mod limits;
+mod link;
 mod program;
 #[path = "../support/mod.rs"]
 mod support;
