@@ -42,9 +42,7 @@ const FIXED: &[&str] = &[
     "hello x",
     "hello 3 nothing",
     "hello 2 auth default",
-    "hello 3 auth nobody x",
     "auth",
-    "auth nobody x",
     "auth a b c",
     "auth sesame",
     "auth default sesame",
@@ -53,6 +51,8 @@ const FIXED: &[&str] = &[
     "command count x",
     "reset x",
 ];
+/// These only ever open a pipeline: Redis 8.8 does not answer one while it owes another reply.
+const WRONG_LOGINS: [&str; 3] = ["auth wrong", "auth nobody x", "hello 3 auth nobody x"];
 
 type Words = Vec<Vec<u8>>;
 
@@ -196,8 +196,9 @@ fn streams_agree(protocols: &[u8], password: Option<&str>) {
             let mut commands: Vec<_> = (0..rng.usize(1..8)).map(|_| command(rng)).collect();
             match rng.u8(..8) {
                 // By itself, because Redis drops an unauthenticated connection that is owed much.
-                0 => commands = ["reset", "ping", "subscribe a", "auth wrong", &hello(rng)].map(words).to_vec(),
+                0 => commands = ["reset", "ping", "subscribe a", &hello(rng)].map(words).to_vec(),
                 1 => commands.push(words(&hello(rng))),
+                2 => commands.insert(0, words(rng.choice(WRONG_LOGINS).unwrap())),
                 _ => {}
             }
             let encoded = commands.iter().flat_map(|words| if rng.bool() { encode(words) } else { inline(words, rng) });

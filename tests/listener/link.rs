@@ -25,7 +25,7 @@ fn next(mailbox: &Mailbox) -> String {
 #[test]
 fn connected_brokers_and_the_listening_one_are_one_bus() {
     let bus = Bus::new();
-    let brokers = [bus.broker.clone(), Broker::connect(&url(&bus)).unwrap(), Broker::connect(&url(&bus)).unwrap()];
+    let brokers = [bus.broker.clone(), Broker::connect(url(&bus)).unwrap(), Broker::connect(url(&bus)).unwrap()];
     let mailboxes = brokers.each_ref().map(|broker| mailbox(broker, "news.*"));
     for broker in &brokers {
         (0..2000).for_each(|number| assert_eq!(broker.publish("news.1", number.to_string()).err(), None));
@@ -40,7 +40,7 @@ fn connected_brokers_and_the_listening_one_are_one_bus() {
 #[test]
 fn a_connected_broker_gives_the_password_in_its_url() {
     let bus = Bus::with(ListenOptions::new().password("sesame"));
-    let connect = |login: &str| Broker::connect(&format!("redis://{login}127.0.0.1:{}/1", bus.port()));
+    let connect = |login: &str| Broker::connect(format!("redis://{login}127.0.0.1:{}/1", bus.port()));
     assert_eq!(connect(":wrong@").unwrap_err().error(), Error::Auth);
     assert_eq!(connect("").unwrap_err().error(), Error::Auth);
     assert_eq!(connect(":sesame@").unwrap().publish_confirmed("a", "b", PATIENCE), Ok(0));
@@ -51,7 +51,7 @@ fn a_connected_broker_subscribes_again_when_the_server_is_back() {
     let (broker, path) = (Broker::new(), socket_path("link"));
     let listen = || broker.listen(&format!("unix:{}", path.display())).unwrap();
     let server = listen();
-    let remote = Broker::connect(&format!("unix://{}", path.display())).unwrap();
+    let remote = Broker::connect(format!("unix://{}", path.display())).unwrap();
     let (changed, changes) = mpsc::channel();
     remote.on_status(move |status, _| changed.send(status).unwrap_or_default());
     let mailbox = mailbox(&remote, "*");
@@ -67,6 +67,6 @@ fn a_connected_broker_subscribes_again_when_the_server_is_back() {
 #[test]
 fn a_connected_broker_cannot_listen() {
     let bus = Bus::new();
-    let failure = Broker::connect(&url(&bus)).unwrap().listen("0").unwrap_err();
+    let failure = Broker::connect(url(&bus)).unwrap().listen("0").unwrap_err();
     assert!(failure.text().contains("connected"), "{failure}");
 }
