@@ -1,0 +1,133 @@
+'use strict';
+// Checks of users' arguments. The errors have the classes and codes that Node's own would.
+
+const { inspect, types } = require('node:util');
+
+/** @typedef {(value: any, what: string) => void} Check */
+
+/**
+ * @param {ErrorConstructor} Class
+ * @param {string} code
+ * @param {string} message
+ */
+function coded(Class, code, message) {
+  return Object.assign(new Class(message), { code });
+}
+
+/** @param {unknown} value */
+function shown(value) {
+  return inspect(value, { depth: -1, maxStringLength: 40, customInspect: false });
+}
+
+/**
+ * @param {unknown} value
+ * @param {string} what
+ * @param {string} expected
+ */
+function wrongType(value, what, expected) {
+  return coded(TypeError, 'ERR_INVALID_ARG_TYPE', `${what} must be ${expected}, not ${shown(value)}`);
+}
+
+/**
+ * @param {string} expected
+ * @param {(value: any) => boolean} fits
+ * @returns {Check}
+ */
+function type(expected, fits) {
+  return (value, what) => {
+    if (!fits(value)) throw wrongType(value, what, expected);
+  };
+}
+
+const boolean = type('a boolean', (value) => typeof value === 'boolean');
+const callable = type('a function', (value) => typeof value === 'function');
+const number = type('a number', (value) => typeof value === 'number');
+const object = type('an object', (value) => typeof value === 'object' && value !== null);
+const signal = type('an AbortSignal', (value) => typeof value?.aborted === 'boolean' && 'addEventListener' in value);
+const string = type('a string', (value) => typeof value === 'string');
+
+/**
+ * @param {unknown} value
+ * @param {string} what
+ * @returns {string | Uint8Array}
+ */
+function data(value, what) {
+  if (typeof value === 'string' || types.isUint8Array(value)) return value;
+  throw wrongType(value, what, 'a string or a Uint8Array');
+}
+
+/**
+ * Like `data`, but the error does not show the value.
+ * @type {Check}
+ */
+function secret(value, what) {
+  if (typeof value === 'string' || types.isUint8Array(value)) return;
+  throw coded(TypeError, 'ERR_INVALID_ARG_TYPE', `${what} must be a string or a Uint8Array`);
+}
+
+/**
+ * @param {string} expected
+ * @param {(value: number) => boolean} fits
+ * @returns {Check}
+ */
+function range(expected, fits) {
+  return (value, what) => {
+    number(value, what);
+    if (!fits(value)) throw coded(RangeError, 'ERR_OUT_OF_RANGE', `${what} must be ${expected}, not ${value}`);
+  };
+}
+
+const limit = range('a positive integer or Infinity', (value) => value > 0 && Math.floor(value) === value);
+const milliseconds = range('0 or more milliseconds', (value) => value >= 0);
+const period = range('more than 0 milliseconds', (value) => value > 0);
+
+/**
+ * @param {string[]} choices
+ * @returns {Check}
+ */
+function oneOf(...choices) {
+  return (value, what) => {
+    string(value, what);
+    if (choices.includes(value)) return;
+    const message = `${what} must be one of ${choices.map(shown).join(', ')}, not ${shown(value)}`;
+    throw coded(TypeError, 'ERR_INVALID_ARG_VALUE', message);
+  };
+}
+
+/**
+ * Returns a copy, so that a getter is read once. A misspelt option is refused.
+ * @template {object} T
+ * @param {T | undefined} given
+ * @param {{ [Key in keyof T]-?: Check }} checks
+ * @returns {Partial<T>}
+ */
+function options(given, checks) {
+  const copy = Object.create(null);
+  if (given === undefined) return copy;
+  object(given, 'options');
+  for (const key in given) {
+    if (!Object.hasOwn(checks, key)) {
+      const message = `there is no option ${shown(key)}, only ${Object.keys(checks).join(', ')}`;
+      throw coded(TypeError, 'ERR_INVALID_ARG_VALUE', message);
+    }
+    copy[key] = given[key];
+    if (copy[key] !== undefined) checks[key](copy[key], `options.${key}`);
+  }
+  return copy;
+}
+
+module.exports = {
+  boolean,
+  callable,
+  coded,
+  data,
+  limit,
+  milliseconds,
+  oneOf,
+  options,
+  period,
+  secret,
+  signal,
+  string,
+  wrongType,
+};

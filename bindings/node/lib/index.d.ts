@@ -1,0 +1,245 @@
+/// <reference types="node" />
+
+/** A channel or a pattern. A byte that is not UTF-8 comes back as the lone surrogate U+DC00 plus that byte. */
+export type Name = string | Uint8Array;
+
+/** A payload. A string is sent as UTF-8. */
+export type Data = string | Uint8Array;
+
+export interface Message<T = string> {
+  channel: string;
+  data: T;
+  /** The pattern that matched, or `undefined` for a subscription to the channel itself. */
+  pattern: string | undefined;
+}
+
+/** If it returns a promise, a rejection counts as its exception. */
+export type Listener<T = string> = (data: T, channel: string, pattern: string | undefined) => unknown;
+
+export interface BrokerOptions {
+  /**
+   * Hears of a listener's exception, with its message, and of lost messages, with none. Without it the
+   * first is an uncaught exception once the fan-out has ended, and the second is a process warning.
+   */
+  onError?: ((error: unknown, message: Message<string | Buffer> | undefined) => void) | undefined;
+}
+
+/** How much may wait: in a mailbox, or for a listener when the publisher is not its own thread's JavaScript. */
+export interface Bounds {
+  /** By default there is no bound. */
+  maxMessages?: number | undefined;
+  /** 32 MiB by default. A message counts its channel, pattern and payload, and 64 bytes more. */
+  maxBytes?: number | undefined;
+  /** By default `'disconnect'` for a mailbox, and `'drop_oldest'` for a listener. */
+  overflow?: 'disconnect' | 'drop_oldest' | 'drop_newest' | 'block' | undefined;
+  /** How many milliseconds another thread waits under `'block'` before it drops. 1,000 by default. */
+  blockTimeout?: number | undefined;
+}
+
+export interface MailboxOptions extends Bounds {
+  /** Payloads are `Buffer`s, not strings. */
+  buffer?: boolean | undefined;
+  /** Closes the client when it aborts. */
+  signal?: AbortSignal | undefined;
+}
+
+export interface ClientOptions extends MailboxOptions {
+  /** Closes the client just before its first delivery. */
+  once?: boolean | undefined;
+}
+
+export interface GetOptions {
+  /** In milliseconds. By default there is none. */
+  timeout?: number | undefined;
+  /** Rejects this one call with the signal's reason. The mailbox stays open. */
+  signal?: AbortSignal | undefined;
+}
+
+/** Times are in milliseconds. */
+export interface ConnectOptions extends BrokerOptions {
+  /** Hears that the link broke or is back. Messages published elsewhere in between were missed. */
+  onStatus?: ((status: 'connected' | 'disconnected', cause: string) => void) | undefined;
+  /** For each attempt to connect. 10,000 by default. */
+  timeout?: number | undefined;
+  /** The PEM file of the authorities that `rediss://` trusts. */
+  caFile?: string | undefined;
+  /** How often a silent link is tested. 5,000 by default. */
+  heartbeat?: number | undefined;
+  /** How much may wait to be sent before `publish` throws `ERR_PUBSUB_BUFFER_FULL`. 64 MiB by default. */
+  maxBufferedBytes?: number | undefined;
+  /** How long `close` may block to send what is pending. 2,000 by default. */
+  closeTimeout?: number | undefined;
+}
+
+export interface WaitOptions {
+  /** Milliseconds until the call rejects with `ERR_PUBSUB_TIMEOUT`. 10,000 by default, and it may be `Infinity`. */
+  timeout?: number | undefined;
+}
+
+export interface ListenOptions {
+  /** Required on any interface but loopback. */
+  password?: string | Uint8Array | undefined;
+  /** 10,000 by default. */
+  maxConnections?: number | undefined;
+  /** How much may wait for one connection before it is closed. 32 MiB by default. */
+  maxBytes?: number | undefined;
+  /** The largest command. By default the largest payload fits. */
+  maxFrameBytes?: number | undefined;
+  /** For each connection. 1,000,000 by default. */
+  maxSubscriptions?: number | undefined;
+  /** Milliseconds in which a connection must give the password. 10,000 by default. */
+  authTimeout?: number | undefined;
+}
+
+export interface ServerTotals {
+  /** Connections that are open. */
+  connections: number;
+  /** Connections that were let in, since the start. */
+  accepted: number;
+  /** Those turned away at the limit, or closed for speaking HTTP, breaking the protocol or not authenticating. */
+  refused: number;
+  /** Those closed because they fell behind. */
+  overflowed: number;
+}
+
+/** Serves a broker to Redis clients. It keeps the event loop alive until it is closed or `unref`ed. */
+export interface Server extends Disposable {
+  /** `undefined` on a Unix socket. */
+  readonly port: number | undefined;
+  totals(): ServerTotals;
+  ref(): this;
+  unref(): this;
+  hasRef(): boolean;
+  /** Closes every connection, and returns once the port is free. */
+  close(): void;
+}
+
+export interface Queued {
+  messages: number;
+  /** As `maxBytes` counts them. */
+  bytes: number;
+}
+
+export interface Totals {
+  /** Clients that are not closed. */
+  clients: number;
+  /** Channels that have a subscriber. */
+  channels: number;
+  /** Distinct patterns, of both kinds. */
+  patterns: number;
+  /** Publishes that succeeded. */
+  published: number;
+  /** The subscriptions that those matched, less `dropped`. */
+  delivered: number;
+  /** Messages lost to full mailboxes and backlogs. */
+  dropped: number;
+}
+
+/** A set of subscriptions. Each call that changes it returns how many channels and patterns it then holds. */
+export interface Client extends Disposable {
+  subscribe(...channels: Name[]): number;
+  /** Redis patterns: `*`, `?`, `[a-z]`. */
+  psubscribe(...patterns: Name[]): number;
+  /** Path patterns: `*` within a level, `**` across levels, `{a,b}`. */
+  pathSubscribe(...patterns: Name[]): number;
+  /** With no names, every channel. */
+  unsubscribe(...channels: Name[]): number;
+  /** With no names, every pattern of both kinds. */
+  punsubscribe(...patterns: Name[]): number;
+  /** With no names, every path pattern. */
+  pathUnsubscribe(...patterns: Name[]): number;
+
+  channels(): string[];
+  patterns(): string[];
+  pathPatterns(): string[];
+  /** How many messages it has lost to overflow. */
+  readonly dropped: number;
+  /** What waits for it. */
+  readonly queued: Queued;
+
+  /** Lets its subscriptions keep the event loop alive if others can feed them. This is the default. */
+  ref(): this;
+  unref(): this;
+  hasRef(): boolean;
+
+  readonly closed: boolean;
+  /** Ends its subscriptions. Its listener is not called again; what is in a mailbox stays readable. */
+  close(): void;
+}
+
+/** A client whose messages wait to be read. Iteration ends when it is closed and empty, and leaving a loop closes it. */
+export interface Mailbox<T = string> extends Client, AsyncIterable<Message<T>> {
+  /**
+   * The next message, or `null` if the timeout passes. Once a mailbox that has ended is empty, this rejects
+   * with the code `ERR_PUBSUB_CLOSED` or `ERR_PUBSUB_OVERFLOW`.
+   */
+  get(options?: GetOptions & { timeout?: undefined }): Promise<Message<T>>;
+  get(options?: GetOptions): Promise<Message<T> | null>;
+  /** Like `get`, but returns at once: `null` if nothing waits. */
+  tryGet(): Message<T> | null;
+  [Symbol.asyncIterator](): AsyncIterableIterator<Message<T>>;
+}
+
+type Text<Options> = Options & { buffer?: false | undefined };
+type Bytes<Options> = Options & { buffer: true };
+
+/** A handle to a bus of channels and patterns. */
+export class Broker implements Disposable {
+  /** A private broker. It starts no thread, and never keeps the process alive. */
+  constructor(options?: BrokerOptions);
+  /** A handle to the broker of this name, which all the threads of the process share. */
+  static shared(name: string, options?: BrokerOptions): Broker;
+  /** A handle to the broker behind a `broker.handle`, or an external from `pubsub_node_wrap`. */
+  static attach(handle: object, options?: BrokerOptions): Broker;
+  /** A broker on a Redis or Valkey server, or for `memory://` a private one. */
+  static connect(url: string, options?: ConnectOptions): Promise<Broker>;
+
+  /** An external for a native addon or another copy of this package. The broker stays open while it is reachable. */
+  get handle(): object;
+
+  /** Runs this thread's listeners, and returns how many subscriptions matched. */
+  publish(channel: Name, data: Data): number;
+  /** Resolves to the server's count of receivers. On an embedded broker it is `publish`. */
+  publishConfirmed(channel: Name, data: Data, options?: WaitOptions): Promise<number>;
+  /** Resolves once the server has acknowledged every earlier publish and subscription, or rejects with what failed. */
+  flush(options?: WaitOptions): Promise<void>;
+
+  /** Serves Redis's protocol on a loopback port (0 picks one), `'host:port'` or `'unix:PATH'`. */
+  listen(address: number | string, options?: ListenOptions): Server;
+
+  /** A client with no subscriptions yet. It goes on receiving until it is closed. */
+  client(listener: Listener, options?: Text<ClientOptions>): Client;
+  client(listener: Listener<Buffer>, options: Bytes<ClientOptions>): Client;
+  client(listener: Listener<string | Buffer>, options?: ClientOptions): Client;
+  /** A client and its first subscription. */
+  subscribe(channel: Name, listener: Listener, options?: Text<ClientOptions>): Client;
+  subscribe(channel: Name, listener: Listener<Buffer>, options: Bytes<ClientOptions>): Client;
+  subscribe(channel: Name, listener: Listener<string | Buffer>, options?: ClientOptions): Client;
+  /** A client and its first Redis pattern. */
+  psubscribe(pattern: Name, listener: Listener, options?: Text<ClientOptions>): Client;
+  psubscribe(pattern: Name, listener: Listener<Buffer>, options: Bytes<ClientOptions>): Client;
+  psubscribe(pattern: Name, listener: Listener<string | Buffer>, options?: ClientOptions): Client;
+  /** A client and its first path pattern. */
+  pathSubscribe(pattern: Name, listener: Listener, options?: Text<ClientOptions>): Client;
+  pathSubscribe(pattern: Name, listener: Listener<Buffer>, options: Bytes<ClientOptions>): Client;
+  pathSubscribe(pattern: Name, listener: Listener<string | Buffer>, options?: ClientOptions): Client;
+  /** A mailbox with no subscriptions yet. */
+  mailbox(options?: Text<MailboxOptions>): Mailbox;
+  mailbox(options: Bytes<MailboxOptions>): Mailbox<Buffer>;
+  mailbox(options?: MailboxOptions): Mailbox<string | Buffer>;
+
+  /** The channels that have a subscriber, and match a Redis pattern if one is given, in no order. */
+  channels(pattern?: Name): string[];
+  /** How many clients are subscribed to the channel. Patterns do not count. */
+  numsub(channel: Name): number;
+  /** How many distinct patterns have a subscriber. */
+  numpat(): number;
+  totals(): Totals;
+
+  get closed(): boolean;
+  /** Releases this handle, and closes the clients and servers that were made through it. */
+  close(): void;
+  [Symbol.dispose](): void;
+}
+
+export {};

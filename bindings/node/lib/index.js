@@ -1,0 +1,5 @@
+'use strict';
+
+const { Broker } = require('./broker');
+
+module.exports = { Broker };

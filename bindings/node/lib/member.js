@@ -1,0 +1,153 @@
+'use strict';
+// What listeners and mailboxes have in common: subscriptions, and their hold on the event loop.
+
+const { addon } = require('./addon');
+const { coded } = require('./check');
+const loop = require('./loop');
+const { CHANNEL, PATH, PATTERN, canonical } = require('./names');
+
+/** @import { Handle, Seat } from './handle' */
+/** @import { MailboxOptions } from './index' */
+/** @import { NativeClient } from './internal' */
+
+class Member {
+  closed = false;
+  hasRef = true;
+  #count = 0;
+  /** A bit for each kind of subscription that it has ever had. */
+  #kinds = 0;
+  /** @type {Seat | undefined} */
+  #seat;
+  /** @type {(() => void) | undefined} */
+  #ignoreSignal;
+
+  /**
+   * @param {Handle} handle
+   * @param {NativeClient} native
+   */
+  constructor(handle, native) {
+    this.handle = handle;
+    this.native = native;
+  }
+
+  /**
+   * Joins the handle's clients, until it is closed or `signal` aborts.
+   * @param {Seat} seat
+   * @param {MailboxOptions['signal']} signal
+   */
+  sit(seat, signal) {
+    this.handle.seats.add((this.#seat = seat));
+    if (signal?.aborted) {
+      this.close();
+    } else if (signal) {
+      const close = () => this.close();
+      signal.addEventListener('abort', close);
+      this.#ignoreSignal = () => signal.removeEventListener('abort', close);
+    }
+  }
+
+  /** @param {number} kind */
+  hasUsed(kind) {
+    return (this.#kinds & (1 << kind)) !== 0;
+  }
+
+  /**
+   * @param {number} kind
+   * @param {unknown[]} names
+   */
+  subscribe(kind, names) {
+    const checked = names.map((name) => canonical(name, kind));
+    this.#checkOpen();
+    this.#kinds |= 1 << kind;
+    for (const name of checked) {
+      this.setCount(addon.subscribe(this.native, kind, name));
+      this.#forgetRoutes(kind, name);
+    }
+    return this.#count;
+  }
+
+  /**
+   * @param {number} kind
+   * @param {unknown[]} names all of the kind, if there are none
+   */
+  unsubscribe(kind, names) {
+    const checked = names.map((name) => canonical(name, kind));
+    this.#checkOpen();
+    if (checked.length === 0 && kind !== PATH) return this.#unsubscribeAll(kind);
+    for (const name of checked.length > 0 ? checked : this.names(PATH)) {
+      this.setCount(addon.unsubscribe(this.native, kind, name));
+      this.#forgetRoutes(kind, name);
+      this.ended(kind, name);
+    }
+    return this.#count;
+  }
+
+  /** @param {number} kind */
+  #unsubscribeAll(kind) {
+    this.#forgetRoutes(kind);
+    this.setCount(addon.unsubscribeAll(this.native, kind));
+    this.ended(kind);
+    if (kind === PATTERN) this.ended(PATH);
+    return this.#count;
+  }
+
+  /**
+   * Hears that subscriptions have ended.
+   * @type {(kind: number, name?: string) => void}
+   */
+  ended() {}
+
+  /**
+   * @param {number} kind
+   * @param {string} [name] all that are held, if there is none
+   */
+  #forgetRoutes(kind, name) {
+    const { cache } = this.handle.station;
+    if (cache === null || cache.isEmpty) return;
+    if (kind === CHANNEL) for (const channel of name === undefined ? this.names(kind) : [name]) cache.forget(channel);
+    else if (this.hasUsed(PATTERN) || this.hasUsed(PATH)) cache.forgetAll();
+  }
+
+  /** @param {number} kind */
+  names(kind) {
+    return this.closed ? [] : addon.names(this.native, kind);
+  }
+
+  dropped() {
+    return addon.dropped(this.native);
+  }
+
+  queued() {
+    return addon.queued(this.native);
+  }
+
+  /** @param {number} count of subscriptions */
+  setCount(count) {
+    this.#count = count;
+    this.updateHold();
+  }
+
+  updateHold() {
+    loop.hold(this, this.#count > 0 && this.hasRef && this.handle.station.isFed);
+  }
+
+  #checkOpen() {
+    if (this.closed) throw coded(Error, 'ERR_PUBSUB_CLOSED', 'the client is closed');
+  }
+
+  close() {
+    if (this.closed) return;
+    this.#forgetRoutes(CHANNEL);
+    this.#forgetRoutes(PATTERN);
+    this.closed = true;
+    this.setCount(0);
+    this.release();
+    if (this.#seat) this.handle.seats.delete(this.#seat);
+    this.#ignoreSignal?.();
+  }
+
+  /** Closes the native client. */
+  release() {}
+}
+
+module.exports = { Member };

@@ -1,0 +1,343 @@
+'use strict';
+// One thread's place in a broker, shared by all the handles that the thread has to it: publishing,
+// and running listeners.
+//
+// Invariant: listeners run only while `busy`. A publish made then goes to the core's queue, and that
+// queue is emptied before `busy` ends, whether the core or a cached route began the fan-out.
+
+const { Buffer } = require('node:buffer');
+const { addon } = require('./addon');
+const check = require('./check');
+const { Outbox } = require('./link');
+const loop = require('./loop');
+const { CHANNEL, canonical } = require('./names');
+const { asBytes, asText } = require('./payload');
+const { RouteCache } = require('./routes');
+
+/** @import { Data } from './index' */
+/** @import { CodedError, Deliver, NativeHandle, Payload } from './internal' */
+/** @import { Handle } from './handle' */
+/** @import { Listener } from './listener' */
+/** @import { Route, Stop } from './routes' */
+
+// The flags of `addon.publish`.
+const HAS_CHANNEL = 1;
+const HAS_TEXT = 2;
+const NESTED = 8;
+
+/** A payload of this length is within the limit, whatever its characters. */
+const SURELY_ALLOWED = 128 << 20;
+/** The core's counts are brought up to date before ours outgrow a small integer. */
+const MOST_UNCOUNTED = 1 << 28;
+
+/**
+ * The stations of brokers that this thread could be given another handle to.
+ * @type {Map<string, WeakRef<Station>>}
+ */
+const exposed = new Map();
+const collected = new FinalizationRegistry((/** @type {string} */ id) => {
+  if (!exposed.get(id)?.deref()) exposed.delete(id);
+});
+
+class Station {
+  /**
+   * Null once other threads, native code or the network can reach the broker.
+   * @type {RouteCache | null}
+   */
+  cache = new RouteCache();
+  /** @type {Set<Handle>} */
+  handles = new Set();
+
+  #busy = false;
+  #hasNested = false;
+  #published = 0;
+  #matched = 0;
+  /**
+   * The subscriptions that have ended during a fan-out along a cached route, by `subscriptionKey`.
+   * @type {Set<string> | null}
+   */
+  #ended = null;
+  #onCachedRoute = false;
+
+  /** @type {(Listener | undefined)[]} */
+  #listeners = [];
+  /** @type {number[]} */
+  #freeSlots = [];
+
+  // The message that the core is delivering.
+  #channel = '';
+  /** @type {Payload} */
+  #text = '';
+  /** @type {Payload} */
+  #bytes = '';
+
+  #token = loop.newToken();
+  #hasOverflowed = false;
+  #feeds = 0;
+  #id;
+  /** Null unless the broker is on a server. */
+  outbox;
+  native;
+
+  /** @param {NativeHandle} handle */
+  constructor(handle) {
+    this.#id = addon.brokerId(handle);
+    this.native = addon.newStation(handle, loop.port, this.#token);
+    this.outbox = addon.isLinked(handle) ? new Outbox(this) : null;
+  }
+
+  /** @param {NativeHandle} handle */
+  static of(handle) {
+    return exposed.get(addon.brokerId(handle))?.deref() ?? new Station(handle);
+  }
+
+  /** Whether a message could come from outside this thread's JavaScript. */
+  get isFed() {
+    return this.#feeds > 0;
+  }
+
+  /** From now on, others may publish and subscribe unseen. */
+  addFeed() {
+    if (this.cache !== null) {
+      this.count();
+      this.cache = null;
+      exposed.set(this.#id, new WeakRef(this));
+      collected.register(this, this.#id);
+      this.#listenForWakes();
+    }
+    if (++this.#feeds === 1) this.#updateHolds();
+  }
+
+  /** A server has stopped. Nobody can tell when the other feeds have. */
+  removeFeed() {
+    if (--this.#feeds === 0) this.#updateHolds();
+  }
+
+  #updateHolds() {
+    for (const handle of this.handles) for (const member of handle.members()) member.updateHold?.();
+  }
+
+  /** @param {Handle} handle has closed its clients */
+  leave(handle) {
+    this.count();
+    this.handles.delete(handle);
+    if (this.handles.size > 0) return;
+    this.cache?.forgetAll();
+    exposed.delete(this.#id);
+    // What closing listeners have queued may be owed to other threads.
+    if (!this.#busy) addon.releaseStation(this.native);
+  }
+
+  /** Tells the core of the publishes that it did not see. */
+  count() {
+    if (this.#published > 0) addon.count(this.native, this.#published, this.#matched);
+    this.#published = this.#matched = 0;
+  }
+
+  /** The slot that `addListener` will fill. */
+  get nextSlot() {
+    return this.#freeSlots.at(-1) ?? this.#listeners.length;
+  }
+
+  /** @param {Listener} listener */
+  addListener(listener) {
+    this.#freeSlots.pop();
+    this.#listeners[listener.slot] = listener;
+    this.#listenForWakes();
+  }
+
+  /** @param {Listener} listener */
+  removeListener(listener) {
+    this.#listeners[listener.slot] = undefined;
+    if (this.#freeSlots.push(listener.slot) === this.#listeners.length) {
+      this.#listeners = [];
+      this.#freeSlots = [];
+      loop.receivers.delete(this.#token);
+    }
+    if (this.#onCachedRoute) this.#ended ??= new Set();
+  }
+
+  /**
+   * @param {Listener} listener
+   * @param {number} kind
+   * @param {string} [name] every one of the kind, if there is none
+   */
+  subscriptionEnded(listener, kind, name) {
+    if (this.#onCachedRoute) (this.#ended ??= new Set()).add(subscriptionKey(listener, kind, name));
+  }
+
+  /**
+   * @param {unknown} channel
+   * @param {unknown} data
+   * @returns {number}
+   */
+  publish(channel, data) {
+    if (this.cache !== null && !this.#busy && typeof channel === 'string' && typeof data === 'string') {
+      const route = this.cache.routes[channel];
+      if (route !== undefined && route.stops !== null && !route.wantsBytes && data.length <= SURELY_ALLOWED) {
+        return this.#deliverAlong(route.stops, channel, data, '');
+      }
+    }
+    const count = this.#publishAnything(canonical(channel, CHANNEL), check.data(data, 'data'));
+    this.outbox?.published();
+    return count;
+  }
+
+  /**
+   * @param {string} channel
+   * @param {Data} data
+   */
+  #publishAnything(channel, data) {
+    if (this.#busy) {
+      this.#hasNested = true;
+      return addon.publish(this.native, this.#deliver, channel, data, NESTED);
+    }
+    const route = this.cache !== null && data.length <= SURELY_ALLOWED ? this.#route(this.cache, channel) : null;
+    if (route === null || route.stops === null) return this.#publishThroughCore(channel, data);
+    // The publisher may reuse its array, so listeners get a copy.
+    const bytes = route.wantsBytes || (route.wantsText && typeof data !== 'string') ? Buffer.from(data) : '';
+    const text = route.wantsText ? asText(typeof data === 'string' ? data : bytes) : '';
+    return this.#deliverAlong(route.stops, channel, text, bytes);
+  }
+
+  /**
+   * @param {RouteCache} cache
+   * @param {string} channel
+   * @returns {Route}
+   */
+  #route(cache, channel) {
+    return cache.routes[channel] ?? cache.learn(channel, addon.resolve(this.native, channel), this.#listeners);
+  }
+
+  /**
+   * @param {Stop[]} stops
+   * @param {string} channel
+   * @param {Payload} text
+   * @param {Payload} bytes
+   */
+  #deliverAlong(stops, channel, text, bytes) {
+    const count = stops.length;
+    if ((++this.#published | (this.#matched += count)) >= MOST_UNCOUNTED) this.count();
+    this.#busy = this.#onCachedRoute = true;
+    try {
+      for (let at = 0; at < count; at++) {
+        const stop = stops[at];
+        if (this.#ended !== null && hasEnded(this.#ended, stop, channel)) continue;
+        const { call, pattern } = stop;
+        const data = stop.buffer ? bytes : text;
+        try {
+          const result = call(data, channel, pattern);
+          if (result !== undefined) stop.listener.watch(result, { channel, data, pattern });
+        } catch (error) {
+          stop.listener.fail(error, { channel, data, pattern });
+        }
+      }
+    } finally {
+      this.#busy = this.#onCachedRoute = false;
+      this.#ended = null;
+    }
+    if (this.#hasNested) this.#runNested();
+    return count;
+  }
+
+  /**
+   * @param {string} channel
+   * @param {Data} data
+   */
+  #publishThroughCore(channel, data) {
+    const isText = typeof data === 'string';
+    this.#channel = channel;
+    if (isText) this.#text = data;
+    this.#busy = true;
+    try {
+      return addon.publish(this.native, this.#deliver, channel, data, isText ? HAS_CHANNEL | HAS_TEXT : HAS_CHANNEL);
+    } finally {
+      this.#busy = this.#hasNested = false;
+      this.#text = this.#bytes = '';
+    }
+  }
+
+  #runNested() {
+    this.#busy = true;
+    try {
+      addon.runNested(this.native, this.#deliver);
+    } finally {
+      this.#busy = this.#hasNested = false;
+      this.#text = this.#bytes = '';
+    }
+  }
+
+  /** @type {Deliver} */
+  #deliver = (slot, newChannel, raw, pattern) => {
+    const listener = /** @type {Listener} */ (this.#listeners[slot]);
+    const channel = (this.#channel = newChannel ?? this.#channel);
+    const { call } = listener;
+    let data = listener.buffer ? (this.#bytes = raw ?? this.#bytes) : (this.#text = raw ?? this.#text);
+    try {
+      data = listener.buffer ? (this.#bytes = asBytes(data)) : (this.#text = asText(data));
+      const result = call(data, channel, pattern);
+      if (result !== undefined) listener.watch(result, { channel, data, pattern });
+    } catch (error) {
+      listener.fail(error, { channel, data, pattern });
+    }
+  };
+
+  /** While the loop knows the station, it is not collected. */
+  #listenForWakes() {
+    if (this.cache !== null || this.#listeners.length === 0 || loop.receivers.has(this.#token)) return;
+    loop.receivers.set(this.#token, this.#wake);
+    // The core sends one wake-up for each drain, and the last may have found nobody.
+    addon.post(loop.port, this.#token);
+  }
+
+  #wake = loop.oncePerTurn(() => {
+    if (this.handles.size === 0) return;
+    let more = true;
+    this.#busy = true;
+    try {
+      more = addon.drain(this.native, this.#deliver, this.#reportLoss);
+    } finally {
+      this.#busy = false;
+      this.#text = this.#bytes = '';
+      if (more) addon.post(loop.port, this.#token);
+    }
+    if (this.#hasNested) this.#runNested();
+    if (this.#hasOverflowed && !more) {
+      this.#hasOverflowed = false;
+      for (const listener of this.#listeners) listener?.noticeOverflow();
+    }
+  });
+
+  /**
+   * @param {CodedError} error
+   * @param {boolean} again
+   */
+  #reportLoss = (error, again) => {
+    this.#hasOverflowed ||= error.code === 'ERR_PUBSUB_OVERFLOW';
+    const hooked = [...this.handles].filter((handle) => handle.onError);
+    for (const handle of hooked) handle.fail(error, undefined);
+    if (hooked.length === 0 && !again) process.emitWarning(error);
+  };
+}
+
+/**
+ * @param {Listener} listener
+ * @param {number} kind
+ * @param {string} [name]
+ */
+function subscriptionKey(listener, kind, name) {
+  return name === undefined ? `${listener.slot} ${kind}` : `${listener.slot} ${kind} ${name}`;
+}
+
+/**
+ * @param {Set<string>} ended
+ * @param {Stop} stop
+ * @param {string} channel
+ */
+function hasEnded(ended, { listener, kind, pattern }, channel) {
+  if (listener.closed) return true;
+  if (ended.size === 0) return false;
+  return ended.has(subscriptionKey(listener, kind)) || ended.has(subscriptionKey(listener, kind, pattern ?? channel));
+}
+
+module.exports = { Station };

@@ -1,0 +1,47 @@
+# The Node.js package: its addon, tests, lints and benchmarks.
+
+TESTS += test-node test-node-install
+LINTS += lint-node
+BENCHES += bench-node
+.PHONY: node node-debug test-node test-node-install lint-node bench-node
+
+NODE_BUILD := $(BUILD)/node
+NODE_TOOLS := node_modules/.package-lock.json
+NODE_PEERS := benches/node/node_modules/.package-lock.json
+
+$(NODE_TOOLS): package-lock.json
+$(NODE_PEERS): benches/node/package-lock.json
+$(NODE_TOOLS) $(NODE_PEERS):
+	cd $(dir $(@D)) && npm ci --ignore-scripts --no-audit --no-fund
+
+node:
+	node bindings/node/build.js
+
+node-debug:
+	LIBPUBSUB_PROFILE=dev node bindings/node/build.js
+
+# Addons in C, which use the package's brokers through libpubsub.so.
+vpath %.c examples/node tests/node benches/node
+$(NODE_BUILD)/%.node: %.c include/pubsub.h include/pubsub_node.h | lib $(NODE_TOOLS)
+	@mkdir -p $(@D)
+	$(CC) -std=c11 -Wall -Wextra -pedantic $(CFLAGS) -shared -fPIC -isystem node_modules/node-api-headers/include \
+		-o $@ $< $(LINK_PUBSUB) $(NODE_ADDON_FLAGS)
+
+test-node: node-debug redis-server $(NODE_TOOLS) $(NODE_BUILD)/host.node $(NODE_BUILD)/sensor.node
+	node --expose-gc --test --test-timeout=240000 --test-reporter=spec tests/node/*.test.js
+
+# It replaces the addon that the other tests load.
+test-node-install: $(NODE_TOOLS) | test-node
+	tests/node/install
+
+lint-node: $(NODE_TOOLS)
+	node_modules/.bin/eslint --max-warnings 0 .
+	node_modules/.bin/tsc --project bindings/node
+	cargo clippy --locked --features napi,redis,server --target-dir target/node -- -D warnings
+
+$(NODE_BUILD)/feeder.node: private NODE_ADDON_FLAGS := -I"$(TOOLS)/include" -L"$(TOOLS)/lib" -Wl,-rpath,"$(TOOLS)/lib" -lzmq
+$(NODE_BUILD)/feeder.node: | bench-peers
+
+bench-node: node redis-server $(NODE_TOOLS) $(NODE_PEERS) $(NODE_BUILD)/feeder.node
+	@mkdir -p $(BUILD)/bench
+	node benches/node/main.js $(ONLY) > $(BUILD)/bench/node.tsv

@@ -1,0 +1,319 @@
+'use strict';
+// The rules that hold for every kind of broker. Each case flushes before it looks, as a program must
+// if it is to run on a server too.
+
+const assert = require('node:assert/strict');
+const { readFileSync } = require('node:fs');
+const path = require('node:path');
+const { describe, it } = require('node:test');
+const { ROOT, code, logTo, takeAll } = require('./support');
+
+/**
+ * @param open makes a broker from its options
+ * @param settle resolves once what the broker has published so far has been delivered
+ */
+function describeBehaviour(name, open, settle) {
+  const test = (title, body) =>
+    it(title, async (t) => {
+      const errors = [];
+      const broker = await open({ onError: (error, message) => errors.push([error.message, message]) });
+      t.after(() => broker.close());
+      await body({ broker, errors, log: [], settled: () => settle(broker) });
+      assert.deepEqual(errors, []);
+    });
+
+  describe(name, () => {
+    test('a channel and two patterns deliver three times, the channel first', async ({ broker, log, settled }) => {
+      const client = broker.client(logTo(log));
+      client.psubscribe('f*', '*o');
+      client.subscribe('foo');
+      assert.equal(broker.publish('foo', 'x'), 3);
+      await settled();
+      assert.deepEqual([log[0], log.slice(1).sort()], ['foo x', ['*o foo x', 'f* foo x']]);
+    });
+
+    test('patterns match as on a Redis server', async ({ broker, settled }) => {
+      const lines = readFileSync(path.join(ROOT, 'tests/data/redis-patterns.jsonl'), 'utf8').trim().split('\n');
+      assert.equal(lines.length, 58);
+      for (const line of lines) {
+        const { pattern, channel, match } = JSON.parse(line);
+        const heard = [];
+        const client = broker.psubscribe(pattern, (...delivery) => void heard.push(delivery));
+        assert.equal(broker.publish(channel, 'x'), Number(match), line);
+        await settled();
+        assert.deepEqual(heard, match ? [['x', channel, pattern]] : [], line);
+        client.close();
+      }
+    });
+
+    test('a path pattern keeps to its levels and delivers once', async ({ broker, log, settled }) => {
+      broker.pathSubscribe('s/{*,a}/t', logTo(log));
+      assert.deepEqual([broker.publish('s/a/t', '1'), broker.publish('s/a/b/t', '2')], [1, 0]);
+      await settled();
+      assert.deepEqual(log, ['s/{*,a}/t s/a/t 1']);
+    });
+
+    test('subscribing and unsubscribing return what the client holds', ({ broker }) => {
+      const client = broker.client(() => {});
+      assert.deepEqual([client.subscribe('a'), client.subscribe('b'), client.subscribe('a')], [1, 2, 2]);
+      assert.equal(client.unsubscribe('never'), 2);
+      assert.deepEqual([client.psubscribe('a', 'p*'), client.pathSubscribe('a', 'q/*')], [4, 6]);
+      const held = [client.channels(), client.patterns(), client.pathPatterns()].map((names) => names.sort().join());
+      assert.deepEqual(held, ['a,b', 'a,p*', 'a,q/*']);
+      assert.deepEqual([client.pathUnsubscribe(), client.pathSubscribe('z'), client.punsubscribe()], [4, 5, 2]);
+      assert.equal(client.unsubscribe(), 0);
+    });
+
+    test('a channel and a pattern of the same text are separate', async ({ broker, log, settled }) => {
+      const client = broker.subscribe('a*', logTo(log));
+      client.psubscribe('a*');
+      assert.equal(broker.publish('a*', '1'), 2);
+      await settled();
+      client.punsubscribe('a*');
+      assert.equal(broker.publish('a*', '2'), 1);
+      await settled();
+      assert.deepEqual(log, ['a* 1', 'a* a* 1', 'a* 2']);
+    });
+
+    test('introspection shows what is subscribed now', ({ broker }) => {
+      const [first] = [1, 2].map(() => broker.psubscribe('n*', () => {}));
+      first.subscribe('news', 'sport');
+      assert.deepEqual([broker.channels().sort(), broker.channels('n*')], [['news', 'sport'], ['news']]);
+      assert.deepEqual([broker.numsub('news'), broker.numsub('none'), broker.numpat()], [1, 0, 1]);
+      first.close();
+      assert.deepEqual([broker.channels(), broker.numpat()], [[], 1]);
+    });
+
+    test('listeners run in subscription order, and one that leaves takes no other', async ({
+      broker,
+      log,
+      settled,
+    }) => {
+      const clients = ['a', 'b', 'c'].map((name) => broker.subscribe('c', logTo(log, name)));
+      broker.publish('c', '1');
+      await settled();
+      clients[1].close();
+      broker.subscribe('c', logTo(log, 'd'));
+      broker.publish('c', '2');
+      await settled();
+      assert.deepEqual(log, ['a c 1', 'b c 1', 'c c 1', 'a c 2', 'c c 2', 'd c 2']);
+    });
+
+    test('a new subscriber hears nothing from before', async ({ broker, log, settled }) => {
+      assert.equal(broker.publish('c', 'early'), 0);
+      broker.subscribe('c', logTo(log));
+      assert.equal(broker.publish('c', 'late'), 1);
+      await settled();
+      assert.deepEqual(log, ['c late']);
+    });
+
+    test("names that are special to JavaScript's objects and emitters are ordinary", async ({
+      broker,
+      log,
+      settled,
+    }) => {
+      const names = ['__proto__', 'constructor', 'error', 'toString', 'newListener', '', '0', 'a\0b', 'é€😀'];
+      for (const name of names) assert.equal(broker.publish(name, 'nobody'), 0);
+      broker.client((data, channel) => void log.push([channel, data])).subscribe(...names);
+      for (const name of names) assert.equal(broker.publish(name, name), 1);
+      await settled();
+      assert.deepEqual(
+        log,
+        names.map((name) => [name, name]),
+      );
+    });
+
+    test('a name that is not UTF-8 comes back in a form that names it', async ({ broker, log, settled }) => {
+      const client = broker.subscribe(Uint8Array.of(0x61, 0xff), logTo(log));
+      client.subscribe('é');
+      assert.deepEqual(broker.channels('a*'), ['a\udcff']);
+      const names = [Buffer.from([0x61, 0xff]), 'a\udcff', 'a\ufffd', Buffer.from('é'), '\udcc3\udca9'];
+      assert.deepEqual(
+        names.map((name) => broker.publish(name, 'x')),
+        [1, 1, 0, 1, 1],
+      );
+      await settled();
+      assert.deepEqual(log, ['a\udcff x', 'a\udcff x', 'é x', 'é x']);
+      assert.deepEqual([client.unsubscribe('\udcc3\udca9'), broker.publish('é', 'x')], [1, 0]);
+    });
+
+    test('each listener gets a payload of any size in the form that it asked for', async ({ broker, settled }) => {
+      const [texts, buffers] = [[], []];
+      broker.subscribe('c', (data) => void texts.push(data));
+      broker.subscribe('c', (data) => void buffers.push(data), { buffer: true });
+      const box = broker.mailbox({ buffer: true });
+      box.subscribe('c');
+      const sizes = [0, 1, ...Array.from({ length: 12 }, (_, more) => 1014 + more), 4095, 4096, 100_000];
+      const sent = sizes.flatMap((size) => [
+        'x'.repeat(size),
+        `${'x'.repeat(size)}😀`,
+        Uint8Array.from({ length: size + 1 }, (_, at) => at * 7).subarray(1),
+      ]);
+      for (const data of sent) broker.publish('c', data);
+      await settled();
+      const expected = sent.map((data) => Buffer.from(data));
+      assert.deepEqual([buffers, takeAll(box)], [expected, expected]);
+      assert.deepEqual(texts, expected.map(String));
+    });
+
+    test('bytes that a listener keeps outlast the array that they were sent from', async ({ broker, settled }) => {
+      const kept = [];
+      broker.subscribe('c', (data) => void kept.push(data), { buffer: true });
+      const array = Buffer.alloc(3);
+      for (const letter of 'abc') broker.publish('c', array.fill(letter));
+      await settled();
+      assert.deepEqual(kept.map(String), ['aaa', 'bbb', 'ccc']);
+    });
+
+    test('everyone sees a request before the reply that a listener publishes', async ({ broker, log, settled }) => {
+      broker.subscribe('request', () => void broker.publish('reply', '!'));
+      broker.client(logTo(log)).subscribe('request', 'reply');
+      broker.publish('request', '?');
+      await settled();
+      await settled();
+      assert.deepEqual(log, ['request ?', 'reply !']);
+    });
+
+    test('a listener that removes itself or another skips nobody else', async ({ broker, log, settled }) => {
+      const clients = [...'abcde'].map((name) =>
+        broker.subscribe('c', () => {
+          log.push(name);
+          if (name === 'b') for (const gone of [0, 1, 3]) clients[gone].close();
+        }),
+      );
+      broker.publish('c', '');
+      broker.publish('c', '');
+      await settled();
+      assert.equal(log.join(''), 'abcece');
+    });
+
+    test('a subscription that ends or starts in mid fan-out misses that message', async ({ broker, log, settled }) => {
+      const meddle = () => {
+        renewed.unsubscribe('c');
+        renewed.subscribe('c');
+        emptied.unsubscribe();
+        kept.unsubscribe('other');
+        kept.punsubscribe();
+        patterns.pathUnsubscribe('c*');
+        patterns.punsubscribe('*c');
+        broker.subscribe('c', logTo(log, 'new'));
+      };
+      broker.subscribe('c', meddle, { once: true });
+      const [renewed, emptied, kept] = ['renewed', 'emptied', 'kept'].map((name) =>
+        broker.subscribe('c', logTo(log, name)),
+      );
+      const patterns = broker.client(logTo(log));
+      patterns.psubscribe('c*', '*c');
+      broker.publish('c', '1');
+      await settled();
+      assert.deepEqual(log.splice(0), ['kept c 1', 'c* c 1']);
+      broker.publish('c', '2');
+      await settled();
+      assert.deepEqual(log, ['kept c 2', 'renewed c 2', 'new c 2', 'c* c 2']);
+    });
+
+    test('ending a path pattern in mid fan-out leaves the Redis pattern of its text', async ({
+      broker,
+      log,
+      settled,
+    }) => {
+      broker.subscribe('ab', () => void both.pathUnsubscribe('a*'));
+      const both = broker.psubscribe('a*', logTo(log));
+      both.pathSubscribe('a*');
+      assert.equal(broker.publish('ab', 'x'), 3);
+      await settled();
+      assert.deepEqual(log, ['a* ab x']);
+    });
+
+    test('a once listener fires one time in all', async ({ broker, log, settled }) => {
+      const client = broker.client(() => void log.push(broker.publish('a3', '')), { once: true });
+      client.psubscribe('a*', '*1');
+      broker.publish('a1', '');
+      broker.publish('a2', '');
+      await settled();
+      assert.deepEqual([log, client.closed], [[0], true]);
+    });
+
+    test('a signal and Symbol.dispose each close a client', async ({ broker, log, settled }) => {
+      const controller = new AbortController();
+      broker.subscribe('c', logTo(log), { signal: controller.signal });
+      const disposed = broker.subscribe('c', logTo(log));
+      assert.ok(broker.subscribe('c', logTo(log), { signal: AbortSignal.abort() }).closed);
+      assert.equal(broker.numsub('c'), 2);
+      controller.abort();
+      disposed[Symbol.dispose]();
+      assert.equal(broker.publish('c', 'x'), 0);
+      await settled();
+      assert.deepEqual(log, []);
+      assert.throws(() => disposed.subscribe('c'), code('CLOSED'));
+    });
+
+    test("a listener's exception or rejection goes to onError, and the rest run", async ({
+      broker,
+      errors,
+      log,
+      settled,
+    }) => {
+      broker.subscribe('c', () => assert.fail('thrown'));
+      broker.psubscribe('*c', async () => assert.fail('rejected'));
+      broker.subscribe('c', logTo(log));
+      broker.publish('c', 'x');
+      await settled();
+      assert.deepEqual(log, ['c x']);
+      assert.deepEqual(errors.splice(0), [
+        ['thrown', { channel: 'c', data: 'x', pattern: undefined }],
+        ['rejected', { channel: 'c', data: 'x', pattern: '*c' }],
+      ]);
+    });
+
+    test('a mailbox yields in order, and leaving the loop closes it', async ({ broker, log }) => {
+      const box = broker.mailbox();
+      box.psubscribe('c*');
+      for (const data of ['1', '', '3']) broker.publish('c', data);
+      for await (const message of box) if (log.push(message) === 3) break;
+      assert.deepEqual(
+        log,
+        ['1', '', '3'].map((data) => ({ channel: 'c', data, pattern: 'c*' })),
+      );
+      assert.deepEqual([box.closed, broker.publish('c', '4')], [true, 0]);
+    });
+
+    test('a reader that falls behind can tell what it missed, and others miss nothing', async ({ broker, settled }) => {
+      const boxes = ['drop_oldest', 'drop_newest', undefined].map((overflow) =>
+        broker.mailbox({ maxMessages: 2, overflow }),
+      );
+      boxes.push(broker.mailbox());
+      for (const box of boxes) box.subscribe('c');
+      for (const data of '12345') broker.publish('c', data);
+      await settled();
+      assert.deepEqual(
+        boxes.map((box) => `${takeAll(box)} -${box.dropped}`),
+        ['4,5 -3', '1,2 -3', '1,2 -1', '1,2,3,4,5 -0'],
+      );
+      await assert.rejects(boxes[2].get(), { ...code('OVERFLOW'), message: /overflow/ });
+    });
+
+    test('a listener may close the broker', async ({ broker, log }) => {
+      await new Promise((resolve) => {
+        broker.subscribe('c', () => resolve(broker.close()));
+        broker.subscribe('c', logTo(log));
+        broker.publish('c', 'x');
+      });
+      assert.deepEqual([log, broker.closed], [[], true]);
+      assert.throws(() => broker.publish('c', 'x'), code('CLOSED'));
+    });
+
+    test('input past a limit is refused with its own code, and leaves nothing behind', ({ broker }) => {
+      const { clients } = broker.totals();
+      assert.equal(broker.publish('c'.repeat(65536), ''), 0);
+      assert.throws(() => broker.publish('é'.repeat(32769), ''), code('CHANNEL_TOO_LONG'));
+      assert.throws(() => broker.publish('c', new Uint8Array((512 << 20) + 1)), code('PAYLOAD_TOO_LARGE'));
+      assert.throws(() => broker.psubscribe('p'.repeat(4097), () => {}), code('PATTERN_TOO_LONG'));
+      assert.throws(() => broker.pathSubscribe('{a', () => {}), code('PATTERN_UNCLOSED_BRACE'));
+      assert.throws(() => broker.pathSubscribe('\udcff', () => {}), code('PATTERN_NOT_UTF8'));
+      assert.equal(broker.totals().clients, clients);
+    });
+  });
+}
+
+module.exports = { describeBehaviour };

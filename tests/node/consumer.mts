@@ -1,0 +1,19 @@
+// What a TypeScript user writes. The install test compiles it against the installed package.
+
+import { Broker, type Client, type Message } from 'libpubsub';
+
+using broker = new Broker({ onError: (error, message) => console.error(error, message?.channel) });
+const client: Client = broker.subscribe('text', (data, channel, pattern) => data.toUpperCase() + channel + pattern);
+broker.psubscribe('bytes*', (data) => data.readUInt8(0), { buffer: true, once: true });
+const count: number = client.psubscribe('a*', Uint8Array.of(1)) + broker.publish('text', Buffer.from('x'));
+
+using box = broker.mailbox({ buffer: true, maxMessages: count, overflow: 'drop_oldest' });
+const message: Message<Buffer> = await box.get();
+for await (const { data } of box) data.equals(message.data);
+
+// @ts-expect-error a payload is a string or bytes
+broker.publish('text', 1);
+// @ts-expect-error with a timeout there may be no message
+(await box.get({ timeout: 1 })).data;
+// @ts-expect-error without `buffer` a payload is a string
+broker.subscribe('text', (data: Buffer) => data);

@@ -1,0 +1,188 @@
+'use strict';
+
+const assert = require('node:assert/strict');
+const { once } = require('node:events');
+const { after, it } = require('node:test');
+const { setImmediate: nextTurn, setTimeout: sleep } = require('node:timers/promises');
+const { inspect } = require('node:util');
+const Redis = require('ioredis');
+const { Broker } = require('libpubsub');
+const { describeBehaviour } = require('./behaviour');
+const { RedisServer } = require('./redis');
+const { code, inProcess, inWorker, prints, until } = require('./support');
+
+const common = RedisServer.start();
+after(async () => (await common).stop());
+
+/** A server may push after it has answered, hence the second flush. Each turn then drains at least a batch. */
+async function settle(broker) {
+  await broker.flush();
+  await broker.flush();
+  for (let turn = 0; turn < 20; turn++) await nextTurn();
+}
+
+describeBehaviour('memory://', (options) => Broker.connect('memory://', options), settle);
+describeBehaviour('redis://', async (options) => Broker.connect((await common).url, options), settle);
+
+async function ownServer(t, ...args) {
+  const server = await RedisServer.start(...args);
+  t.after(() => server.stop());
+  return server;
+}
+
+async function connected(t, url, options) {
+  const broker = await Broker.connect(url, { closeTimeout: 0, ...options });
+  t.after(() => broker.close());
+  return broker;
+}
+
+function ioredis(t, server) {
+  const client = new Redis(server.port, '127.0.0.1');
+  t.after(() => client.disconnect());
+  return client;
+}
+
+it("ioredis and a connected broker hear each other, and publishConfirmed gives the server's count", async (t) => {
+  const server = await common;
+  const [broker, subscriber, publisher] = [await connected(t, server.url), ioredis(t, server), ioredis(t, server)];
+  await subscriber.subscribe('out');
+  const heard = once(subscriber, 'message');
+  assert.deepEqual([await broker.publishConfirmed('out', 'é'), broker.publish('out', '')], [1, 0]);
+  assert.deepEqual(await heard, ['out', 'é']);
+
+  const box = broker.mailbox({ buffer: true });
+  box.psubscribe('in*');
+  await broker.flush();
+  assert.equal(await publisher.publish('in1', Buffer.of(0, 255)), 1);
+  assert.deepEqual(await box.get(), { channel: 'in1', data: Buffer.of(0, 255), pattern: 'in*' });
+});
+
+it('on memory:// publishConfirmed runs listeners at once, and the process ends by itself', () => {
+  const script = async ({ Broker }) => {
+    const broker = await Broker.connect('memory://');
+    broker.subscribe('c', (data) => console.log(data));
+    const count = broker.publishConfirmed('c', 'heard');
+    console.log('returned');
+    console.log(await count, await broker.flush({ timeout: 0 }));
+  };
+  return prints(inProcess(script), 'heard\nreturned\n1 undefined\n');
+});
+
+it('a first connection that fails says why, and never shows the password', async (t) => {
+  const server = await ownServer(t, '--requirepass', 'right');
+  const url = (password) => `redis://:${password}@127.0.0.1:${server.port}`;
+  const refused = (promise, expected) =>
+    assert.rejects(promise, (error) => error.code === expected && !inspect(error).includes('hunter2'));
+  await (await connected(t, url('right'), { onError() {} })).flush();
+  await refused(Broker.connect(url('hunter2')), code('AUTH').code);
+  await refused(Broker.connect(url('hunter2').replace('redis', 'http')), code('ADDRESS').code);
+  await refused(Broker.connect(new URL(url('hunter2'))), 'ERR_INVALID_ARG_TYPE');
+  await refused(Broker.connect(url('hunter2'), { heartbeat: 0 }), 'ERR_OUT_OF_RANGE');
+  const secure = url('right').replace('redis', 'rediss');
+  await assert.rejects(Broker.connect(secure, { caFile: `${__dirname}/missing.pem` }), { message: /missing\.pem/ });
+  await server.stop();
+  await refused(Broker.connect(url('hunter2')), code('CONNECTION').code);
+});
+
+it('an outage is reported, and afterwards exactly what is held is subscribed', async (t) => {
+  const [server, statuses] = [await ownServer(t), []];
+  const onStatus = (status, cause) => statuses.push([status, typeof cause]);
+  const broker = await connected(t, server.url, { onStatus, maxBufferedBytes: 1000 });
+  const box = broker.mailbox();
+  box.subscribe('kept', 'left');
+  await broker.flush();
+  await server.stop();
+  await until(() => statuses.length === 1);
+
+  box.unsubscribe('left');
+  broker.publish('kept', 'buffered');
+  assert.throws(() => broker.publish('kept', 'x'.repeat(1000)), code('BUFFER_FULL'));
+  await assert.rejects(broker.flush({ timeout: 10 }), code('TIMEOUT'));
+  await server.restart();
+  assert.equal((await box.get()).data, 'buffered');
+  assert.deepEqual([await broker.publishConfirmed('kept', ''), await broker.publishConfirmed('left', '')], [1, 0]);
+  assert.deepEqual(statuses, [
+    ['disconnected', 'string'],
+    ['connected', 'string'],
+  ]);
+});
+
+it('the heartbeat finds a server that has gone silent', async (t) => {
+  const [server, statuses] = [await ownServer(t), []];
+  await connected(t, server.url, { heartbeat: 100, onStatus: (status) => statuses.push(status) });
+  server.signal('SIGSTOP');
+  await until(() => statuses.at(-1) === 'disconnected');
+  server.signal('SIGCONT');
+  await until(() => statuses.at(-1) === 'connected');
+});
+
+it("a subscription that the server's ACL refuses goes to onError and flush, and the others work", async (t) => {
+  const [server, errors] = [
+    await ownServer(t, '--user', 'default', 'on', 'nopass', '+@all', 'resetchannels', '&open'),
+    [],
+  ];
+  const broker = await connected(t, server.url, { onError: (error) => errors.push(error.code) });
+  broker.mailbox().subscribe('secret', 'open');
+  await assert.rejects(broker.flush(), code('REFUSED'));
+  await until(() => errors.includes(code('REFUSED').code));
+  assert.equal(await broker.publishConfirmed('open', ''), 1);
+});
+
+it('closing reports what it could not send, and settles what waited', async (t) => {
+  const [server, errors] = [await ownServer(t), []];
+  const broker = await connected(t, server.url, { onError: (error) => errors.push(error.code) });
+  server.signal('SIGSTOP');
+  broker.publish('c', 'stuck');
+  const flushed = broker.flush();
+  broker.close();
+  await assert.rejects(flushed, { code: /^ERR_PUBSUB_/ });
+  await until(() => errors.length > 0);
+});
+
+it('pending publishes keep the process alive, and an idle link does not', async (t) => {
+  const server = await ownServer(t);
+  const box = (await connected(t, server.url, { heartbeat: 60_000, onError() {} })).mailbox();
+  box.subscribe('c');
+  const script = async ({ Broker, url }) => {
+    const broker = await Broker.connect(url, { closeTimeout: 0, heartbeat: 60_000 });
+    console.log('connected');
+    process.stdin.on('end', () => [...'123'].forEach((data) => broker.publish('c', data))).resume();
+  };
+  const process = inProcess(script, { url: server.url });
+  await once(process.child.stdout, 'data');
+  await until(async () => (await ioredis(t, server).pubsub('NUMSUB', 'c'))[1] === 1);
+  server.signal('SIGSTOP');
+  process.child.stdin.end();
+  assert.equal(await Promise.race([process, sleep(500, 'alive')]), 'alive');
+  server.signal('SIGCONT');
+  await prints(process, 'connected\n');
+  for (const data of '123') assert.equal((await box.get()).data, data);
+});
+
+it('a subscription on a server keeps the process alive until it ends', async (t) => {
+  const { url } = await common;
+  const script = async ({ Broker, url }) => {
+    const broker = await Broker.connect(url);
+    broker.subscribe('alive', (data) => console.log(data), { once: true });
+  };
+  const [process, broker] = [inProcess(script, { url }), await connected(t, url)];
+  await until(async () => (await broker.publishConfirmed('alive', 'heard')) === 1);
+  await prints(process, 'heard\n');
+});
+
+it('a connected worker that is terminated leaves nothing on the server', async (t) => {
+  const { url } = await common;
+  const listen = async ({ Broker, url }) => {
+    const broker = await Broker.connect(url, { onStatus() {} });
+    broker.subscribe('worker', () => broker.flush());
+  };
+  const [worker, broker] = [inWorker(listen, { url }), await connected(t, url)];
+  await until(async () => (await broker.publishConfirmed('worker', '')) === 1);
+  await worker.terminate();
+  await until(async () => (await broker.publishConfirmed('worker', '')) === 0);
+});
+
+it('a connected broker cannot listen', async (t) => {
+  const broker = await connected(t, (await common).url);
+  assert.throws(() => broker.listen(0), { code: /^ERR_PUBSUB_/, message: /connected/ });
+});
