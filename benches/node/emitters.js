@@ -1,0 +1,102 @@
+'use strict';
+// Publishing to listeners on the same thread, beside event emitters.
+
+const assert = require('node:assert/strict');
+const { EventEmitter2 } = require('eventemitter2');
+const EventEmitter3 = require('eventemitter3');
+const { Broker } = require('../..');
+const { PAYLOAD, compare, timeBatches } = require('./harness');
+
+const BATCH = 1000;
+
+const tally = { bytes: 0 };
+const newListener = () => (data) => {
+  tally.bytes += data.length;
+};
+
+/** Publishes to `channels` in turn on both sides, where each publish must reach `fanOut` listeners. */
+function race(broker, emitter, channels, fanOut) {
+  const turns = Array.from({ length: BATCH }, (_, at) => channels[at % channels.length]);
+  const checked = (batch) => () =>
+    timeBatches(BATCH, () => {
+      tally.bytes = 0;
+      batch();
+      assert.equal(tally.bytes, BATCH * fanOut * PAYLOAD.length);
+    });
+  return compare(
+    checked(() => {
+      for (let at = 0; at < BATCH; at++) broker.publish(turns[at], PAYLOAD);
+    }),
+    checked(() => {
+      for (let at = 0; at < BATCH; at++) emitter.emit(turns[at], PAYLOAD);
+    }),
+  );
+}
+
+function listeners(channelCount, fanOut) {
+  const [broker, emitter] = [new Broker(), new EventEmitter3()];
+  const channels = Array.from({ length: channelCount }, (_, at) => `sensor.${at}.temp`);
+  for (const channel of channels) {
+    for (let count = 0; count < fanOut; count++) {
+      broker.subscribe(channel, newListener());
+      emitter.on(channel, newListener());
+    }
+  }
+  return race(broker, emitter, channels, fanOut);
+}
+
+function patterns() {
+  const [broker, emitter] = [new Broker(), new EventEmitter2({ wildcard: true })];
+  const channels = Array.from({ length: 1000 }, (_, at) => `sensor.${at}.temp`);
+  for (const pattern of channels.map((channel) => channel.replace('temp', '*'))) {
+    broker.psubscribe(pattern, newListener());
+    emitter.on(pattern, newListener());
+  }
+  return race(broker, emitter, channels, 1);
+}
+
+/** The most memory in use during the second half of the publishes, and during the first. */
+function neverRepeating() {
+  const broker = new Broker();
+  let heard = 0;
+  broker.psubscribe('reply.*', () => void heard++);
+  const peaks = Array.from({ length: 10 }, (_, million) => {
+    let peak = 0;
+    for (let at = 0; at < 1e6; at++) {
+      broker.publish(`reply.${million}.${at}`, PAYLOAD);
+      if (at % 10_000 === 0) peak = Math.max(peak, process.memoryUsage.rss());
+    }
+    return peak;
+  });
+  assert.equal(heard, 1e7);
+  return { ours: Math.max(...peaks.slice(5)), peer: Math.max(...peaks.slice(0, 5)) };
+}
+
+const beside3 = { peer: 'eventemitter3', target: '>=1' };
+
+module.exports = [
+  {
+    id: 'node.emit.1',
+    what: 'Node: one listener on each of 1,000 channels',
+    ...beside3,
+    run: () => listeners(1000, 1),
+  },
+  { id: 'node.emit.hot', what: 'Node: one listener, one channel', ...beside3, run: () => listeners(1, 1) },
+  { id: 'node.emit.100', what: 'Node: 100 listeners, one channel', ...beside3, run: () => listeners(1, 100) },
+  {
+    id: 'node.patterns',
+    what: 'Node: 1,000 pattern listeners, of which one matches',
+    peer: 'EventEmitter2 with wildcards',
+    target: '>=4',
+    run: patterns,
+  },
+  {
+    id: 'node.memory',
+    what: 'Node: peak memory in the second half of 10,000,000 publishes to channels that never repeat',
+    peer: 'the first half',
+    target: '<=1.1',
+    unit: 'MiB',
+    processes: 1,
+    run: neverRepeating,
+  },
+];
