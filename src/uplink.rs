@@ -34,7 +34,7 @@ pub(crate) enum Request<'a> {
 pub(crate) type Completion = Box<dyn FnOnce(Result<usize, Failure>) + Send>;
 
 /// Takes publishes and changes of subscription, in call order, and brings messages back through
-/// [`deliver`](crate::delivery::remote::deliver).
+/// [`remote`](crate::delivery::remote).
 pub(crate) trait Uplink: Send + Sync {
     /// Fails in a forked child.
     fn check(&self) -> Result<()>;

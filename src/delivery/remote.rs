@@ -21,27 +21,36 @@ pub(crate) fn count_sent(hub: &Hub) {
     Publisher::new(hub, &Thread::current(), &Origin::PLAIN).count(1, 0);
 }
 
-/// Leaves a message in the mailboxes and backlogs of `receivers`. It never waits, and runs no callback.
+/// Leaves messages in mailboxes and backlogs. It never waits, and runs no callback.
 #[cfg(feature = "redis")]
-pub(crate) fn deliver<'r>(
-    hub: &Hub,
-    channel: &[u8],
-    data: &[u8],
-    receivers: impl Iterator<Item = crate::routes::Receiver<'r>>,
-) {
-    use super::spool::Parcel;
-    use super::{Home, Patience};
+pub(crate) struct Arrivals<'a> {
+    publisher: Publisher<'a>,
+    callbacks: Vec<crate::routes::Receiver<'a>>,
+}
 
-    let (thread, origin) = (Thread::current(), Origin { network: true, ..Origin::PLAIN });
-    let publisher = Publisher::new(hub, &thread, &origin);
-    let (parcel, mut callbacks) = (Parcel::new(channel, data), Vec::new());
-    for receiver in receivers {
-        publisher.count(0, 1);
-        if receiver.member.home() == Home::MAILBOX {
-            publisher.offer_to_mailbox(&parcel, &receiver, Patience::None);
-        } else {
-            callbacks.push(receiver);
-        }
+#[cfg(feature = "redis")]
+impl<'a> Arrivals<'a> {
+    pub fn new(hub: &'a Hub, thread: &'a Thread) -> Self {
+        const NETWORK: &Origin<'_> = &Origin { network: true, ..Origin::PLAIN };
+        Self { publisher: Publisher::new(hub, thread, NETWORK), callbacks: Vec::new() }
     }
-    publisher.fill_backlogs(&parcel, &mut callbacks);
+
+    pub fn deliver(
+        &mut self,
+        channel: &[u8],
+        data: &[u8],
+        receivers: impl Iterator<Item = crate::routes::Receiver<'a>>,
+    ) {
+        let parcel = super::spool::Parcel::new(channel, data);
+        self.callbacks.clear();
+        for receiver in receivers {
+            self.publisher.count(0, 1);
+            if receiver.member.home() == super::Home::MAILBOX {
+                self.publisher.offer_to_mailbox(&parcel, &receiver, super::Patience::None);
+            } else {
+                self.callbacks.push(receiver);
+            }
+        }
+        self.publisher.fill_backlogs(&parcel, &mut self.callbacks);
+    }
 }
