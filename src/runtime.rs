@@ -38,6 +38,7 @@ impl Runtime {
         let (_stop, stopped) = oneshot::channel();
         let shared = Arc::new(ThisProcess::new(Shared { handle: runtime.handle().clone(), _stop }));
         let run = move || {
+            block_sigpipe();
             let _ = runtime.block_on(stopped);
             runtime.shutdown_background();
         };
@@ -48,6 +49,17 @@ impl Runtime {
 
     pub fn handle(&self) -> Result<&Handle> {
         Ok(&self.0.get()?.handle)
+    }
+}
+
+/// TLS writes with `writev`, which raises the signal on a broken socket, and a C program dies of it.
+fn block_sigpipe() {
+    let mut signals = std::mem::MaybeUninit::uninit();
+    // SAFETY: the first call initialises the set.
+    unsafe {
+        libc::sigemptyset(signals.as_mut_ptr());
+        libc::sigaddset(signals.as_mut_ptr(), libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
     }
 }
 

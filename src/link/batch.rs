@@ -59,10 +59,12 @@ impl Batch {
             }
             Entry::Flush(number, reply) => self.ping(Purpose::Flush(number, reply)),
             Entry::Idle(reply) => self.ping(Purpose::Idle(reply)),
+            Entry::Restore(name) => self.subscribe(name.clone(), mirror.expect(name)),
+            Entry::Restored => self.ping(Purpose::Restored),
         }
     }
 
-    pub fn subscribe(&mut self, name: Name, ticket: u64) {
+    fn subscribe(&mut self, name: Name, ticket: u64) {
         self.command(&[if name.is_pattern { b"PSUBSCRIBE" } else { b"SUBSCRIBE" }, &name.text]);
         self.ledger.purposes.push(Purpose::Subscribe(name, ticket));
     }

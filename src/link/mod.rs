@@ -178,7 +178,7 @@ impl Uplink for Link {
         drop(threads);
         match flushed {
             Err(failure) if failure.error() != Error::Timeout || unacknowledged > 0 => {
-                Err(Failure::new(failure.error(), format!("the broker closed, and publishes may be lost: {failure}")))
+                Err(Failure::new(failure.error(), format!("the closing broker's last flush failed: {failure}")))
             }
             _ => Ok(()),
         }

@@ -12,6 +12,7 @@ use hashbrown::HashSet;
 use tokio::sync::{Notify, oneshot};
 
 use super::Answer;
+use super::mirror::Name;
 use crate::routes::Subscription;
 use crate::sync::{Lock, Locked};
 use crate::uplink::Request;
@@ -35,6 +36,9 @@ pub(super) enum Entry {
     /// With its place among the flushes of this link.
     Flush(u64, Reply),
     Idle(Reply),
+    /// The session's own, for a new connection: a name that the last one held, and the end of the outage.
+    Restore(Name),
+    Restored,
 }
 
 /// How many publishes, and what they count towards the bound.
@@ -225,7 +229,7 @@ impl Outbox {
         let (kept, forgotten): (VecDeque<_>, VecDeque<_>) = state.entries.drain(..).partition(|entry| match entry {
             Entry::Join(either) | Entry::Leave(either) => !gone.contains(&Arc::as_ptr(either)),
             Entry::Flush(_, reply) | Entry::Idle(reply) => !reply.is_closed(),
-            Entry::Publishes(_) | Entry::Confirm(..) => true,
+            _ => true,
         });
         (state.swept, state.entries) = (kept.len(), kept);
         drop(state);

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::batch::{Batch, Ledger, Purpose};
 use super::endpoint::{Connection, Endpoint, NOT_RESP};
-use super::mirror::{Mirror, Name};
+use super::mirror::Mirror;
 use super::notices::Notices;
 use super::outbox::{Entry, Load, Outbox};
 use super::trouble::{Trouble, words};
@@ -44,8 +44,6 @@ pub(super) struct Session {
     trouble: Trouble,
     /// The connection's driver shares it, on this same task.
     mirror: Arc<Mutex<Mirror>>,
-    /// What a new connection has yet to subscribe to, until it has sent them all.
-    to_restore: Option<Vec<Name>>,
     /// Taken from the outbox, and not yet sent.
     taken: VecDeque<Entry>,
     in_flight: VecDeque<(Replies, Ledger)>,
@@ -67,7 +65,6 @@ impl Session {
             trouble: Trouble::new(notices.clone()),
             notices,
             mirror: Arc::new(Mutex::new(Mirror::new(hub))),
-            to_restore: None,
             taken: VecDeque::new(),
             in_flight: VecDeque::new(),
             bytes_in_flight: 0,
@@ -91,7 +88,7 @@ impl Session {
                 backoff = FIRST_BACKOFF;
             }
             connection = self.reconnect(&mut backoff).await;
-            self.to_restore = Some(lock(&self.mirror).restart());
+            self.restore();
         }
     }
 
@@ -128,6 +125,16 @@ impl Session {
                 self.notices.failure(failure);
             }
         }
+    }
+
+    /// Puts the subscriptions that the last connection held first. The link counts as back once the
+    /// server has those, and the ones that were made since.
+    fn restore(&mut self) {
+        self.taken.retain(|entry| !matches!(entry, Entry::Restore(_) | Entry::Restored));
+        self.taken.append(&mut self.outbox.take());
+        let last_join = self.taken.iter().rposition(|entry| matches!(entry, Entry::Join(_)));
+        self.taken.insert(last_join.map_or(0, |index| index + 1), Entry::Restored);
+        lock(&self.mirror).restart().into_iter().for_each(|name| self.taken.push_front(Entry::Restore(name)));
     }
 
     /// Returns why the connection ended.
@@ -179,7 +186,7 @@ impl Session {
     fn send(&mut self, commands: &MultiplexedConnection) -> bool {
         let mut has_taken = false;
         while self.bytes_in_flight < WINDOW_BYTES && self.in_flight.len() < WINDOW_BATCHES {
-            if self.taken.is_empty() && self.to_restore.is_none() {
+            if self.taken.is_empty() {
                 if has_taken {
                     return true;
                 }
@@ -199,18 +206,10 @@ impl Session {
 
     fn fill(&mut self) -> Batch {
         let (mut batch, mut mirror) = (Batch::default(), lock(&self.mirror));
-        while !batch.is_full() {
-            match self.to_restore.as_mut().map(Vec::pop) {
-                Some(Some(name)) => batch.subscribe(name.clone(), mirror.expect(name)),
-                Some(None) => {
-                    self.to_restore = None;
-                    batch.ping(Purpose::Restored);
-                }
-                None => match self.taken.pop_front() {
-                    Some(entry) => batch.add(entry, &mut mirror),
-                    None => break,
-                },
-            }
+        while !batch.is_full()
+            && let Some(entry) = self.taken.pop_front()
+        {
+            batch.add(entry, &mut mirror);
         }
         batch
     }

@@ -63,6 +63,50 @@ TEST(only_a_connected_broker_has_threads_and_they_end_with_it) {
     end_redis();
 }
 
+static int signal_the_network_thread(int number) {
+    int signalled = 0;
+    DIR *threads = opendir("/proc/self/task");
+    for (struct dirent *thread; (thread = readdir(threads));) {
+        char path[300], name[32] = "";
+        snprintf(path, sizeof path, "/proc/self/task/%s/comm", thread->d_name);
+        int file = open(path, O_RDONLY);
+        if (file < 0) continue;
+        if (read(file, name, sizeof name - 1) > 0 && strcmp(name, "pubsub-network\n") == 0) {
+            signalled += tgkill(getpid(), atoi(thread->d_name), number) == 0;
+        }
+        close(file);
+    }
+    closedir(threads);
+    return signalled;
+}
+
+LINK_TEST(a_broken_pipe_on_the_network_thread_does_not_kill_the_program) {
+    signal(SIGPIPE, SIG_DFL);
+    CHECK(signal_the_network_thread(SIGPIPE) > 0);
+    CHECK_EQ(flush(-1), 0);
+}
+
+static void publish_and_close(void) {
+    publish("a", "at exit");
+    end();
+}
+
+static void connect_and_exit(void) {
+    kept_count = 0;
+    connect_to(redis.url, NULL);
+    CHECK_EQ(confirm("nobody", ""), 0);
+    atexit(publish_and_close);
+    exit(failed_checks != 0);
+}
+
+LINK_TEST(closing_from_an_exit_handler_sends_what_is_pending) {
+    pubsub_client *mailbox = keep(mailbox_on("a", NULL));
+    CHECK_EQ(flush(-1), 0);
+    CHECK_EQ(in_child(connect_and_exit), 0);
+    CHECK_EQ(take(mailbox, -1), 0);
+    CHECK_NOTES("box:a=at exit");
+}
+
 static pthread_t main_thread;
 static atomic_int calls;
 

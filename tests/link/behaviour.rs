@@ -6,7 +6,7 @@ use pubsub::{MAX_CHANNEL_LEN, Overflow};
 
 use super::*;
 
-macro_rules! on_both {
+macro_rules! on_each_url {
     ($(fn $name:ident($broker:ident) $body:block)*) => {
         $(fn $name($broker: Watched) $body)*
 
@@ -24,10 +24,20 @@ macro_rules! on_both {
                 super::$name(super::Watched::connect(&server.url()));
             })*
         }
+
+        #[cfg(feature = "server")]
+        mod listener {
+            $(#[test]
+            fn $name() {
+                let host = super::Broker::new();
+                let server = host.listen("0").unwrap();
+                super::$name(super::Watched::connect(&format!("redis://127.0.0.1:{}", server.port().unwrap())));
+            })*
+        }
     };
 }
 
-on_both! {
+on_each_url! {
     fn a_client_gets_one_delivery_for_the_channel_and_then_one_for_each_pattern(broker) {
         let mailbox = subscribed(&broker, "foo");
         assert_eq!(mailbox.psubscribe("f*"), Ok(2));

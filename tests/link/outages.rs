@@ -55,6 +55,19 @@ fn connected_is_reported_only_once_every_subscription_is_restored() {
 }
 
 #[test]
+fn connected_also_waits_for_a_subscription_made_behind_many_publishes() {
+    let mut server = RedisServer::start(&[]);
+    let broker = Watched::connect(&server.url());
+    server.stop();
+    broker.expect_status(Status::Disconnected);
+    (0..20_000).for_each(|_| assert_eq!(broker.publish("a", [0; 256]), Ok(0)));
+    let _mailbox = subscribed(&broker, "late");
+    server.restart();
+    broker.expect_status(Status::Connected);
+    assert_eq!(server_channels(&mut server.connect()), ["late"]);
+}
+
+#[test]
 fn publishes_wait_out_an_outage_up_to_the_bound() {
     let mut server = RedisServer::start(&[]);
     let broker = Watched::connect_with(&server.url(), ConnectOptions::new().max_buffered_bytes(3 * 34));
