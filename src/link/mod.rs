@@ -13,6 +13,7 @@ mod mirror;
 mod notices;
 mod outbox;
 mod session;
+mod sieve;
 mod socket;
 mod trouble;
 

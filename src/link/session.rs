@@ -95,17 +95,11 @@ impl Session {
     async fn open(&mut self) -> Result<Connection, Failure> {
         let mirror = self.mirror.clone();
         let pushes = move |push: PushInfo| {
-            lock(&mirror).hear(push);
+            lock(&mirror).hear(&push);
             Ok::<(), std::convert::Infallible>(())
         };
-        let connection = self.endpoint.open(pushes, WINDOW_BATCHES).await?;
-        let (mirror, mut driver) = (self.mirror.clone(), connection.driver);
-        let driver = Box::pin(std::future::poll_fn(move |cx| {
-            let outcome = driver.as_mut().poll(cx);
-            lock(&mirror).deliver_burst();
-            outcome
-        }));
-        Ok(Connection { driver, ..connection })
+        let mirror = self.mirror.clone();
+        self.endpoint.open(pushes, Box::new(move |messages| lock(&mirror).deliver(messages)), WINDOW_BATCHES).await
     }
 
     async fn reconnect(&mut self, backoff: &mut Duration) -> Connection {
