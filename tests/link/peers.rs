@@ -115,3 +115,21 @@ fn a_stuck_callback_or_hook_and_a_full_mailbox_stall_nothing_else() {
     assert_eq!((full.dropped(), stuck.queued().messages), (2, 2));
     drop(closed);
 }
+
+#[test]
+fn messages_still_arrive_after_a_push_of_another_kind() {
+    let server = RedisServer::start(&[]);
+    let (broker, mut other) = (Watched::connect(&server.url()), server.connect());
+    let mailbox = subscribed(&broker, "a");
+    broker.publish_confirmed("a", "1", PATIENCE).unwrap();
+    let listing = String::from_utf8(other.call(&["CLIENT", "LIST", "TYPE", "pubsub"]).bytes().to_vec()).unwrap();
+    let id = listing.split(['=', ' ']).nth(1).unwrap();
+    assert_eq!(other.call(&["CLIENT", "TRACKING", "ON", "REDIRECT", id, "BCAST"]), Reply::Status("OK".into()));
+    other.call(&["SET", "key", "the broker's connection is told of this"]);
+    other.drain();
+
+    broker.publish("a", "2").unwrap();
+    mailbox.psubscribe("*").unwrap();
+    broker.publish("a", "3").unwrap();
+    assert_eq!(received(&broker, &mailbox), ["a=1", "a=2", "a=3", "*>a=3"]);
+}
