@@ -39,7 +39,7 @@ mod model;
 #[path = "../bindings/node/src/mod.rs"]
 mod node;
 mod options;
-#[cfg_attr(pubsub_model, expect(dead_code, reason = "the models stand in for its fence"))]
+#[cfg_attr(pubsub_model, expect(dead_code, reason = "the models stand in for its fence and its thread key"))]
 mod os;
 mod pattern;
 #[cfg(feature = "pyo3")]

@@ -28,7 +28,6 @@ impl<T: 'static> LocalKey<T> {
 }
 
 /// Stands in for a pthread key: `end` runs after the destructors of the values made from now on.
-#[allow(dead_code)]
 pub(crate) fn at_thread_end(end: fn()) {
     struct End(fn());
     impl Drop for End {

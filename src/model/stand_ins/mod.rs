@@ -9,7 +9,6 @@ mod quarantine;
 
 pub(crate) use collector::{Collector, Guard, LocalGuard, OwnedGuard, boxed};
 pub(crate) use foldhash::fast::FixedState as RandomState;
-#[allow(unused_imports)]
 pub(crate) use local::{LocalKey, at_thread_end, model_local as thread_local, run_thread_destructors};
 pub(crate) use loom::sync::{Condvar, Mutex as CondvarMutex};
 pub(crate) use membarrier::{Fences, can_fence_all_threads, fence_all_threads};
