@@ -19,11 +19,20 @@ static void *to_broker(void *broker) {
     return NULL;
 }
 
-/* The topic is a prefix of one frame, which is ZeroMQ's fastest form: two frames cost Python two calls. */
-static void *to_socket(void *socket) {
-    char frame[sizeof channel - 1 + sizeof payload];
-    memcpy(frame, channel, sizeof channel - 1);
-    memcpy(frame + sizeof channel - 1, payload, sizeof payload);
+static void *to_socket_in_two_frames(void *socket) {
+    enum { SEND_MORE = 2 };
+    for (long sent = 0; sent < messages; sent++)
+        if (send_frame(socket, channel, sizeof channel - 1, SEND_MORE) < 0 ||
+            send_frame(socket, payload, sizeof payload, 0) < 0)
+            abort();
+    return NULL;
+}
+
+/* The channel, a NUL and the payload. */
+static void *to_socket_in_one_frame(void *socket) {
+    char frame[sizeof channel + sizeof payload];
+    memcpy(frame, channel, sizeof channel);
+    memcpy(frame + sizeof channel, payload, sizeof payload);
     for (long sent = 0; sent < messages; sent++)
         if (send_frame(socket, frame, sizeof frame, 0) < 0) abort();
     return NULL;
@@ -34,10 +43,11 @@ void feed_broker(pubsub_broker *broker, long count) {
     if (pthread_create(&thread, NULL, to_broker, broker) != 0) abort();
 }
 
-void feed_socket(send_function zmq_send, void *socket, long count) {
+void feed_socket(send_function zmq_send, void *socket, long count, int frames) {
     send_frame = zmq_send;
     messages = count;
-    if (pthread_create(&thread, NULL, to_socket, socket) != 0) abort();
+    void *(*feed)(void *) = frames == 1 ? to_socket_in_one_frame : to_socket_in_two_frames;
+    if (pthread_create(&thread, NULL, feed, socket) != 0) abort();
 }
 
 void feed_join(void) { pthread_join(thread, NULL); }

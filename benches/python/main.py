@@ -8,6 +8,7 @@ Prints one tab-separated line for each figure; benches/report.py makes a table o
 import callbacks
 import mailboxes
 import native_thread
+import network
 
-for topic in (callbacks, mailboxes, native_thread):
+for topic in (callbacks, mailboxes, native_thread, network):
     topic.run()

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 import pytest
 
 from libpubsub import Broker
+from redis_server import RedisServer
 from support import Errors
 
 
@@ -18,3 +19,9 @@ def errors() -> Iterator[Errors]:
 def broker(errors: Errors) -> Iterator[Broker]:
     with Broker(on_error=errors) as broker:
         yield broker
+
+
+@pytest.fixture
+def server() -> Iterator[RedisServer]:
+    with RedisServer() as server:
+        yield server

@@ -152,7 +152,7 @@ def test_reprs_say_what_each_object_holds(broker: Broker) -> None:
     client, box = broker.subscribe("a\n", ignore), broker.mailbox()
     box.psubscribe(*"*bcde")
     broker.publish("a\n", b"\0")
-    assert repr(broker) == "<libpubsub.Broker clients=2 channels=1 patterns=5>"
+    assert repr(broker) == "<libpubsub.Broker embedded clients=2 channels=1 patterns=5>"
     assert repr(client) == r"<libpubsub.Client ignore channels=['a\n']>"
     assert repr(box) == "<libpubsub.Mailbox patterns=5 queued=1 dropped=0>"
     assert repr(box.get()) == r"Message(channel='a\n', data=b'\x00', pattern='*')"

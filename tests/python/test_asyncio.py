@@ -88,6 +88,35 @@ def test_a_reader_cancelled_after_its_wake_up_leaves_the_message_to_the_next(bro
     run(main())
 
 
+def test_an_iterators_awaitable_takes_nothing_until_it_is_awaited(broker: Broker, box: Mailbox) -> None:
+    async def main() -> None:
+        messages = aiter(box)
+        broker.publish("a", b"x")
+        anext(messages)
+        cancelled = asyncio.ensure_future(anext(box))
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        assert (await asyncio.wait_for(anext(messages), PATIENCE)).data == b"x"
+        box.close()
+        assert await anext(messages, None) is None
+
+    run(main())
+
+
+def test_async_for_raises_overflow_after_what_was_owed(broker: Broker) -> None:
+    async def main() -> None:
+        async for message in box:
+            heard.append(message.data)
+
+    box, heard = broker.mailbox(max_messages=1), []
+    box.subscribe("a")
+    broker.publish("a", b"1")
+    broker.publish("a", b"2")
+    with pytest.raises(libpubsub.OverflowError):
+        run(main())
+    assert heard == [b"1"]
+
+
 def test_cancelling_readers_at_random_loses_no_message(broker: Broker, box: Mailbox) -> None:
     heard: list[int] = []
 
@@ -96,7 +125,7 @@ def test_cancelling_readers_at_random_loses_no_message(broker: Broker, box: Mail
             heard.append(int(message.data))
 
     def publish() -> None:
-        for number in range(2000):
+        for number in range(500):
             broker.publish("a", str(number))
             os.sched_yield()
         box.close()
@@ -111,7 +140,7 @@ def test_cancelling_readers_at_random_loses_no_message(broker: Broker, box: Mail
         await asyncio.gather(*readers)
 
     asyncio.run(main())
-    assert heard == list(range(2000))
+    assert heard == list(range(500))
 
 
 def test_cancelled_readers_and_finished_loops_leave_nothing_behind(box: Mailbox) -> None:

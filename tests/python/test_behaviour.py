@@ -1,7 +1,8 @@
-"""What holds wherever the broker is."""
+"""What holds wherever the broker is: in this process, on a Redis server, or behind our own listener."""
 
 import asyncio
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
@@ -11,6 +12,21 @@ from libpubsub import Broker, Message
 from support import PATIENCE, ROOT, Errors, drain, eventually, ignore, in_thread, settle
 
 CASES = [json.loads(line) for line in (ROOT / "tests/data/redis-patterns.jsonl").read_text("utf-8").splitlines()]
+
+
+@pytest.fixture(params=["memory", "redis", "listener"])
+def url(request: pytest.FixtureRequest) -> Iterator[str]:
+    if request.param == "listener":
+        with Broker() as far:
+            yield f"redis://127.0.0.1:{far.listen(0).port}"
+    else:
+        yield "memory://" if request.param == "memory" else request.getfixturevalue("server").url
+
+
+@pytest.fixture
+def broker(url: str, errors: Errors) -> Iterator[Broker]:
+    with Broker.connect(url, on_error=errors) as broker:
+        yield broker
 
 
 def test_patterns_match_as_on_a_redis_server(broker: Broker) -> None:
@@ -182,12 +198,36 @@ def test_async_for_and_async_callbacks_receive(broker: Broker) -> None:
     assert asyncio.run(main()) == ["aa", "bb"]
 
 
+def test_after_flush_a_brokers_own_messages_are_in_its_mailboxes(broker: Broker) -> None:
+    async def main() -> list[int]:
+        broker.publish("a", b"3")
+        await broker.aflush()
+        assert drain(box) == [b"3"]
+        return await asyncio.gather(*(broker.apublish_confirmed(name, b"4") for name in "abab"))
+
+    box = broker.mailbox()
+    box.subscribe("a")
+    broker.publish("a", b"1")
+    assert broker.publish_confirmed("a", bytearray(b"2")) == 1
+    broker.flush()
+    assert drain(box) == [b"1", b"2"]
+    assert asyncio.run(main()) == [1, 0, 1, 0]
+
+
+def test_a_callback_may_flush_and_close_its_broker(broker: Broker) -> None:
+    counts: list[int] = []
+    broker.subscribe("a", lambda _: (broker.flush(), counts.append(broker.publish_confirmed("b", b"")), broker.close()))
+    broker.publish("a", b"")
+    eventually(lambda: broker.closed)
+    assert counts == [0]
+
+
 def test_a_closed_broker_refuses_every_call(broker: Broker) -> None:
     client, box = broker.subscribe("a", ignore), broker.mailbox()
     broker.close()
     broker.close()
     assert (broker.closed, client.closed, box.closed) == (True, True, True)
-    calls = [broker.mailbox, broker.channels, broker.numpat, broker.totals, broker.capsule, box.get]
+    calls = [broker.mailbox, broker.channels, broker.numpat, broker.totals, broker.capsule, broker.flush, box.get]
     calls += [lambda: broker.publish("a", b""), lambda: broker.client(ignore), lambda: client.subscribe("b")]
     for call in calls:
         with pytest.raises(libpubsub.ClosedError):

@@ -1,10 +1,12 @@
 """Callbacks of an embedded broker, which run on the publishing thread."""
 
+import functools
 import gc
 import logging
 import sys
 import threading
 import weakref
+from collections import Counter
 from typing import Any
 
 import pytest
@@ -25,9 +27,24 @@ def test_callbacks_are_given_the_publishers_own_objects_before_publish_returns(b
     assert heard[1].data == data.decode()
 
 
+def test_every_kind_of_callable_gets_its_own_subscriptions_message(broker: Broker) -> None:
+    heard: list[Message] = []
+
+    class Handler:
+        def __call__(self, message: Message) -> None:
+            heard.append(message)
+
+    callbacks = [heard.append, Handler(), Handler().__call__, functools.partial(list.append, heard)] * 3
+    for callback in callbacks:
+        broker.subscribe("a", callback).psubscribe("*", "?")
+    assert broker.publish("a", b"x") == 36
+    assert Counter(heard) == {Message("a", b"x", pattern): 12 for pattern in (None, "*", "?")}
+
+
 def test_publishing_leaks_no_reference(broker: Broker, errors: Errors) -> None:
     channel, data, value = "".join(["ch", "annel"]), bytes(100), object()
-    broker.subscribe(channel, lambda _: value)
+    for _ in range(5):
+        broker.subscribe(channel, lambda _: value)
     broker.psubscribe("*", ignore, decode=True)
     broker.subscribe(channel, lambda message: broker.publish("nested", message.data))
     broker.subscribe(channel, lambda _: 1 / 0)

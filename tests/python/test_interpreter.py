@@ -14,6 +14,7 @@ DAEMONS = {
     "error hook": "broker.subscribe('a', lambda _: 1 / 0)",
     "destructor": "broker.subscribe('a', lambda _: Slow())",
     "close": "broker.subscribe('a', lambda _: broker.subscribe('b', Slow()).close())",
+    "subscribe": "broker.subscribe('a', lambda _: broker.client(Nameless()).close())",
     "blocked publish": "box = broker.mailbox(1, overflow='block', block_timeout=0.0001); box.subscribe('a')",
     "get": "box = broker.mailbox(); broker.subscribe('a', lambda _: box.get(0.0001))",
 }
@@ -29,6 +30,10 @@ def test_a_program_ends_cleanly_while_daemon_threads_publish(setup: str) -> None
 
         class Slow:
             __call__ = __del__ = nap
+
+        class Nameless:
+            __call__ = nap
+            __getattr__ = lambda *_: (nap(), object().missing)
 
         class Lingers:
             # Gives the daemon threads time to ask for the GIL once finalisation has begun.
@@ -59,7 +64,8 @@ def test_an_embedded_broker_starts_no_thread_and_opens_no_descriptor() -> None:
         import libpubsub, os
         held = lambda: (os.listdir("/proc/self/task"), os.listdir("/proc/self/fd"))
         before = held()
-        broker = libpubsub.Broker()
+        broker = libpubsub.Broker.connect("memory://")
+        broker.flush()
         broker.subscribe("a", print)
         box = broker.mailbox()
         box.subscribe("a")

@@ -31,6 +31,7 @@ from ._errors import (
 )
 from ._mailbox import Mailbox
 from ._native import Message
+from ._server import Server, ServerTotals
 
 __version__: str = _native.VERSION
 
@@ -54,6 +55,8 @@ __all__ = [
     "OverflowError",
     "PatternError",
     "RefusedError",
+    "Server",
+    "ServerTotals",
     "TimeoutError",
     "Totals",
     "UnsupportedError",

@@ -52,6 +52,12 @@ def seconds(what: str, value: float | None) -> float:
     return float(value) if value < sys.maxsize else math.inf
 
 
+def period(what: str, value: float | None) -> float:
+    if (checked := seconds(what, value)) < 1e-9:
+        raise ValueError(f"{what} must be more than 0")
+    return checked
+
+
 def bounds(max_messages: int | None, max_bytes: int, overflow: Overflow, block_timeout: float | None) -> Bounds:
     if not isinstance(overflow, str):
         raise wrong_type("overflow", "a str", overflow)

@@ -9,9 +9,11 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import sys
 import threading
 import time
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from . import _native
@@ -25,10 +27,16 @@ EXIT_GRACE = 0.5
 
 logger = logging.getLogger("libpubsub")
 
-# Guards the registries here, and which clients a Broker has. A destructor or a signal handler may re-enter it.
-lock = threading.RLock()
+_lock = threading.RLock()
+_is_exiting = False
 pinned: set[Client] = set()
 _shared: weakref.WeakValueDictionary[int, Delivery] = weakref.WeakValueDictionary()
+
+
+def lock() -> AbstractContextManager[object]:
+    """Guards the registries here, and what a Broker has. A destructor or a signal handler may re-enter it."""
+    # Once the interpreter finalises only one thread runs, and another may have been stopped with the lock held.
+    return nullcontext() if sys.is_finalizing() else _lock
 
 
 class Delivery:
@@ -47,7 +55,7 @@ class Delivery:
 
     def share(self, *, in_process: bool) -> None:
         """Others may publish from now on."""
-        with lock:
+        with lock():
             self.is_shared_in_process |= in_process
             if not self.is_shared:
                 for broker in list(self.brokers.values()):
@@ -68,8 +76,19 @@ class Delivery:
             thread.start()
             self.thread = thread
 
+    def tell_news(self) -> None:
+        """Give what a link has reported to the hooks of each Broker."""
+        while True:
+            with lock():
+                brokers = list(self.brokers.values())
+            # With no Broker left, the one that is closing takes it.
+            if not brokers or (news := self.backlog.take_news()) is None:
+                return
+            for broker in brokers:
+                broker._hear(news)
+
     def report(self, loss: Exception, again: bool) -> None:
-        with lock:
+        with lock():
             brokers = [broker for broker in self.brokers.values() if broker._clients]
         for broker in brokers:
             if broker._on_error is not None:
@@ -96,10 +115,20 @@ class _Thread(threading.Thread):
     def run(self) -> None:
         while True:
             is_last_look = self._is_finishing
-            if not self._backlog.drain(self._report):
-                if is_last_look:
-                    return
-                self._backlog.wait()
+            try:
+                self._tell_news()
+                if self._backlog.drain(self._report):
+                    continue
+            except Exception:
+                logger.exception("a failure could not be reported")
+                continue
+            if is_last_look:
+                return
+            self._backlog.wait()
+
+    def _tell_news(self) -> None:
+        if delivery := self._delivery():
+            delivery.tell_news()
 
     def _report(self, loss: Exception, again: bool) -> None:
         if delivery := self._delivery():
@@ -112,6 +141,12 @@ def is_for_the_publisher(exception: BaseException) -> bool:
     return is_stop and not isinstance(threading.current_thread(), _Thread)
 
 
+def end_daemon_at_exit() -> None:
+    """End a daemon thread quietly, if it is exit that has closed what it reads."""
+    if _is_exiting and threading.current_thread().daemon:
+        raise SystemExit from None
+
+
 def _finish(threads: list[_Thread]) -> None:
     deadline = time.monotonic() + EXIT_GRACE
     for thread in threads:
@@ -122,20 +157,24 @@ def _finish(threads: list[_Thread]) -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    """Leave no native publisher waiting for this interpreter, and no thread of ours holding a lock of sys.stdout."""
-    with lock:
+    """Flush, and leave no native publisher waiting for us and no thread of ours holding a lock of sys.stdout."""
+    global _is_exiting
+    with lock():
         deliveries = list(_shared.values())
         brokers = [broker for delivery in deliveries for broker in delivery.brokers.values()]
     threads = [delivery.thread for delivery in deliveries if delivery.thread is not None]
+    for wait in [broker._link.start_last_flush(broker._report) for broker in brokers if broker._link]:
+        wait()
     _finish(threads)
+    _is_exiting = True
     for broker in brokers:
-        broker._close_subscribers(wait=False)
+        broker._leave()
     _finish(threads)
 
 
 def _after_fork() -> None:
-    global lock
-    lock = threading.RLock()
+    global _lock
+    _lock = threading.RLock()
     _native.set_main_thread()
     for delivery in list(_shared.values()):
         had_thread, delivery.thread = delivery.thread is not None, None

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from math import inf
 from typing import TYPE_CHECKING, Generic, overload
 
-from . import _checks, _native, _waiting
+from . import _checks, _delivery, _native, _waiting
 from ._errors import ClosedError
 from ._native import Message
 from ._subscriber import Subscriber
@@ -30,8 +30,9 @@ class Mailbox(Subscriber, Generic[Data]):
     `for` and `async for` take its messages until it is closed and drained.
     """
 
-    def __init__(self, broker: Broker, member: _native.Member) -> None:
+    def __init__(self, broker: Broker, member: _native.Member, blocks: bool) -> None:
         self._broker = broker
+        self._blocks = blocks
         self._member = member
 
     @overload
@@ -43,7 +44,11 @@ class Mailbox(Subscriber, Generic[Data]):
 
         When none is left, raise ClosedError if the mailbox is closed, and OverflowError if it was cut off.
         """
-        return self._member.get(inf if timeout is None else _checks.seconds("timeout", timeout))
+        try:
+            return self._member.get(inf if timeout is None else _checks.seconds("timeout", timeout))
+        except ClosedError:
+            _delivery.end_daemon_at_exit()
+            raise
 
     @overload
     async def aget(self, timeout: None = None) -> Message[Data]: ...
@@ -68,8 +73,8 @@ class Mailbox(Subscriber, Generic[Data]):
         except ClosedError:
             raise StopIteration from None
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[Message[Data]]:
+        return _native.Reader(self._member, lambda: self.__anext__().__await__())
 
     async def __anext__(self) -> Message[Data]:
         try:

@@ -2,8 +2,10 @@
 //!
 //! Invariant: other threads only add to [`Signals`] and wake its parker. They never touch Python.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
@@ -12,21 +14,45 @@ use super::errors::{OrRaise, exception};
 use super::handle::Handle;
 use super::listener::Listener;
 use super::member::Member;
-use super::object::{Kept, Object};
+use super::message::Format;
+use super::object::{Callable, Kept, Object};
 use super::thread::Local;
-use crate::Failure;
 use crate::delivery::Host;
 use crate::ffi::bridge;
 use crate::sync::{Deadline, Lock, Parker};
+use crate::{Error, Failure, Status};
 
 /// How many callbacks run between two looks at the backlog.
 const BATCH: usize = 1024;
 
+/// How much news may wait for a delivery thread that is stuck in a callback.
+const MAX_NEWS: usize = 4096;
+
+/// What a link has to tell.
+enum News {
+    Failure(Failure),
+    Status(Status, String),
+}
+
 #[derive(Default)]
 struct Signals {
+    /// With how many older items were dropped for them.
+    news: Lock<(VecDeque<News>, usize)>,
     parker: Lock<Parker>,
     /// Who hears of losses, while a drain lasts.
     report: Lock<Option<Arc<Kept>>>,
+}
+
+fn tell(signals: &Arc<Signals>, item: News) {
+    let mut locked = signals.news.lock();
+    let (news, dropped) = &mut *locked;
+    if news.len() == MAX_NEWS {
+        news.pop_front();
+        *dropped += 1;
+    }
+    news.push_back(item);
+    drop(locked);
+    signals.wake();
 }
 
 impl Host for Arc<Signals> {
@@ -79,8 +105,8 @@ impl Backlog {
         failed: Py<PyAny>,
         returned: Py<PyAny>,
     ) -> PyResult<Member> {
-        let (callback, failed, returned) = (callback.into(), failed.into(), returned.into());
-        let listener = Arc::new(Listener { callback, decode, failed, returned });
+        let (callback, failed, returned) = (Callable::new(callback), failed.into(), returned.into());
+        let listener = Arc::new(Listener { callback, format: Format::new(decode), failed, returned });
         let own = listener.clone();
         let client = self.inner.client(args::options(bounds)?, move |message| own.deliver(message)).or_raise(py)?;
         Ok(Member::new(client, decode, Some(listener)))
@@ -93,6 +119,36 @@ impl Backlog {
         let report = self.signals.report.lock().take();
         drop((stale, report));
         more
+    }
+
+    /// Has a link's failures, and with `status` its outages, wait for `take_news`.
+    fn hear_link(&self, py: Python<'_>, handle: &Handle, status: bool) -> PyResult<()> {
+        let (broker, signals) = (handle.broker(py)?, self.signals.clone());
+        broker.on_error(move |failure| tell(&signals, News::Failure(failure.clone())));
+        if status {
+            let signals = self.signals.clone();
+            broker.on_status(move |status, cause| tell(&signals, News::Status(status, cause.into())));
+        }
+        Ok(())
+    }
+
+    /// The oldest item: an exception, or `(status, cause)`.
+    fn take_news(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+        let mut news = self.signals.news.lock();
+        let item = match std::mem::take(&mut news.1) {
+            0 => news.0.pop_front(),
+            dropped => {
+                let text = format!("the hooks fell behind; reports dropped: {dropped}");
+                Some(News::Failure(Failure::new(Error::Dropped, text)))
+            }
+        };
+        drop(news);
+        let convert = |item| match item {
+            News::Failure(failure) => exception(py, &failure).map(Object::into_py),
+            News::Status(Status::Connected, cause) => ("connected", cause).into_py_any(py),
+            News::Status(_, cause) => ("disconnected", cause).into_py_any(py),
+        };
+        item.map(convert).transpose()
     }
 
     /// Sleeps until there may be something to drain, or until `wake`.

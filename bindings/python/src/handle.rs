@@ -11,7 +11,7 @@ use pyo3::types::PyCapsule;
 use super::args::{self, Bounds, Bytes, new_strs, wrong_type};
 use super::errors::OrRaise;
 use super::member::Member;
-use crate::ffi::bridge::Broker;
+use crate::ffi::bridge::{Broker, LinkState};
 use crate::sync::Lock;
 use crate::{Error, Totals};
 
@@ -100,6 +100,19 @@ impl Handle {
         Ok(self.broker(py)?.id())
     }
 
+    /// `"embedded"`, `"connected"` or `"disconnected"`.
+    fn status(&self, py: Python<'_>) -> PyResult<&'static str> {
+        Ok(match self.broker(py)?.link_state() {
+            LinkState::Embedded => "embedded",
+            LinkState::Connected => "connected",
+            LinkState::Disconnected => "disconnected",
+        })
+    }
+
+    fn pending(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.broker(py)?.pending())
+    }
+
     fn mailbox(&self, py: Python<'_>, bounds: Bounds, decode: bool) -> PyResult<Member> {
         Ok(Member::new(self.broker(py)?.mailbox(args::options(bounds)?).or_raise(py)?, decode, None))
     }
@@ -121,6 +134,11 @@ impl Handle {
         let Totals { clients, channels, patterns, published, delivered, dropped } =
             self.broker(py)?.totals().or_raise(py)?;
         Ok([clients, channels, patterns, published, delivered, dropped])
+    }
+
+    /// Closes this object, and leaves the broker to end with the process.
+    fn abandon(&self) {
+        std::mem::forget(self.0.lock().take());
     }
 
     fn close(&self, py: Python<'_>) {

@@ -4,27 +4,36 @@
 //! note is then 0, or an odd number from [`Local::with_queued`], or the address of the [`Direct`]
 //! that the publish under way on this stack holds.
 
-use std::cell::{Cell, OnceCell, UnsafeCell};
+use std::cell::{OnceCell, UnsafeCell};
 use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::ffi;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 
-use super::args::{Bytes, new_data, new_str};
-use super::message;
-use super::object::{Kept, Object};
+use super::args::{Bytes, new_data};
+use super::message::{self, Format};
+use super::object::{Callable, Kept, Object};
 use super::thread::Local;
 use crate::Message;
 
-/// The objects made so far for one publish, which its callbacks share. Each pair is by `decode`.
+/// A tuple of arguments pays for itself in about this many calls.
+const CALLS_BEFORE_TUPLE: usize = 3;
+
+/// A message that callbacks share.
+struct Shared {
+    message: Object,
+    /// The address of its pattern, which names that while the publish lasts.
+    pattern: usize,
+    calls: usize,
+    arguments: Option<Object>,
+}
+
+/// The objects made so far for one publish. Each pair is by `decode`.
 #[derive(Default)]
 pub struct Made {
-    channel: OnceCell<Object>,
     data: [OnceCell<Object>; 2],
-    message: [UnsafeCell<Option<Object>>; 2],
-    /// The address of each message's pattern, which names it while the publish lasts.
-    pattern: [Cell<usize>; 2],
+    shared: [UnsafeCell<Option<Shared>>; 2],
 }
 
 /// A publish from Python, whose callbacks can be given the caller's own objects.
@@ -35,56 +44,13 @@ pub struct Direct<'a> {
     pub made: Made,
 }
 
-#[inline(always)]
-fn get_or_make(cell: &OnceCell<Object>, make: impl FnOnce() -> PyResult<Object>) -> PyResult<&Py<PyAny>> {
-    match cell.get() {
-        Some(object) => Ok(object),
-        None => make().map(|object| &**cell.get_or_init(|| object)),
-    }
-}
-
-impl Made {
-    /// The message, which lasts until the next call.
-    #[inline(always)]
-    fn message(&self, py: Python<'_>, from: &Message, decode: bool, direct: Option<&Direct<'_>>) -> PyResult<&Object> {
-        let pattern = from.pattern().map_or(0, |pattern| pattern.as_ptr().addr());
-        let slot = self.message[usize::from(decode)].get();
-        // SAFETY: one publish's callbacks run one after another, so nobody still uses the last result.
-        unsafe {
-            if let Some(message) = &*slot
-                && self.pattern[usize::from(decode)].get() == pattern
-            {
-                return Ok(message);
-            }
-            let message = self.make(py, from, decode, direct)?;
-            self.pattern[usize::from(decode)].set(pattern);
-            Ok((*slot).insert(message))
-        }
-    }
-
-    #[inline(never)]
-    fn make(&self, py: Python<'_>, from: &Message, decode: bool, direct: Option<&Direct<'_>>) -> PyResult<Object> {
-        direct.map_or_else(Local::get, |direct| direct.local).stop_deferring();
-        let channel = match direct.and_then(|direct| direct.channel.as_str) {
-            Some(own) => own,
-            None => get_or_make(&self.channel, || new_str(py, from.channel()))?,
-        };
-        let own_data = direct.and_then(|Direct { data, .. }| match decode {
-            true => data.as_str,
-            false => data.as_bytes.or(data.copy.as_deref()),
-        });
-        let data = match own_data {
-            Some(own) => own,
-            None => get_or_make(&self.data[usize::from(decode)], || new_data(py, from.data(), decode))?,
-        };
-        let pattern = from.pattern().map(|pattern| new_str(py, pattern)).transpose()?;
-        message::new(py, channel, data, pattern.as_deref())
-    }
+fn pattern_key(from: &Message) -> usize {
+    from.pattern().map_or(0, |pattern| pattern.as_ptr().addr())
 }
 
 pub struct Listener {
-    pub callback: Kept,
-    pub decode: bool,
+    pub callback: Callable,
+    pub format: Format,
     /// `failed(exception, message)`. What it raises interrupts the publish.
     pub failed: Kept,
     /// `returned(value, message)`, for a value that may be awaitable.
@@ -98,32 +64,72 @@ impl Listener {
         let py = unsafe { Python::assume_attached() };
         let note = from.note.load(Relaxed);
         if note == 0 || note % 2 == 1 {
-            return self.deliver_queued(py, from, note);
+            return Local::get().with_queued(&from.note, |made| self.deliver_from(py, from, made, None));
         }
         // SAFETY: by the invariant.
         let direct = unsafe { &*std::ptr::with_exposed_provenance::<Direct<'_>>(note) };
-        match direct.made.message(py, from, self.decode, Some(direct)) {
-            Ok(message) => self.call(py, message),
-            Err(error) => self.fail(py, error, &py.None()),
+        self.deliver_from(py, from, &direct.made, Some(direct));
+    }
+
+    #[inline(always)]
+    fn deliver_from(&self, py: Python<'_>, from: &Message, made: &Made, direct: Option<&Direct<'_>>) {
+        // SAFETY: only this publish's callbacks use `made`, and they run one after another.
+        let slot = unsafe { &mut *made.shared[usize::from(self.format.decode)].get() };
+        match slot {
+            Some(Shared { message, pattern, arguments: Some(arguments), .. }) if *pattern == pattern_key(from) => {
+                self.settle(py, self.callback.call(py, arguments), message);
+            }
+            _ => match self.prepare(py, from, made, direct, slot) {
+                Ok(message) => self.settle(py, Object::call(py, &self.callback.object, [message]), message),
+                Err(error) => self.fail(py, error, &py.None()),
+            },
         }
     }
 
     #[inline(never)]
-    fn deliver_queued(&self, py: Python<'_>, from: &Message, mut note: usize) {
-        // The callback gets a reference of its own, because a publish inside it clears the thread's.
-        let message = Local::get().with_queued(&mut note, |made| {
-            made.message(py, from, self.decode, None).map(|message| Object::from(message.bind(py).clone()))
+    fn prepare<'s>(
+        &self,
+        py: Python<'_>,
+        from: &Message,
+        made: &Made,
+        direct: Option<&Direct<'_>>,
+        slot: &'s mut Option<Shared>,
+    ) -> PyResult<&'s Py<PyAny>> {
+        let pattern = pattern_key(from);
+        if slot.as_ref().is_none_or(|shared| shared.pattern != pattern) {
+            *slot = Some(Shared { message: self.make(py, from, made, direct)?, pattern, calls: 0, arguments: None });
+        }
+        let shared = slot.as_mut().expect("it was filled");
+        shared.calls += 1;
+        if shared.calls >= CALLS_BEFORE_TUPLE {
+            shared.arguments = Some(shared.message.in_tuple(py)?);
+        }
+        Ok(&shared.message)
+    }
+
+    #[inline(always)]
+    fn make(&self, py: Python<'_>, from: &Message, made: &Made, direct: Option<&Direct<'_>>) -> PyResult<Object> {
+        direct.map_or_else(Local::get, |direct| direct.local).stop_deferring();
+        let Format { decode, channel, pattern } = &self.format;
+        let own_data = direct.and_then(|Direct { data, .. }| match decode {
+            true => data.as_str,
+            false => data.as_bytes.or(data.copy.as_deref()),
         });
-        from.note.store(note, Relaxed);
-        match message {
-            Ok(message) => self.call(py, &message),
-            Err(error) => self.fail(py, error, &py.None()),
+        let copy = &made.data[usize::from(*decode)];
+        let data = match own_data.or(copy.get().map(|copy| &**copy)) {
+            Some(data) => data,
+            None => new_data(py, from.data(), *decode).map(|data| &**copy.get_or_init(|| data))?,
+        };
+        let pattern = from.pattern().map(|name| pattern.to_str(py, name)).transpose()?;
+        match direct.and_then(|direct| direct.channel.as_str) {
+            Some(own) => message::new(py, own, data, pattern.as_deref()),
+            None => message::new(py, &*channel.to_str(py, from.channel())?, data, pattern.as_deref()),
         }
     }
 
     #[inline(always)]
-    fn call(&self, py: Python<'_>, message: &Py<PyAny>) {
-        match Object::call(py, &self.callback, [message]) {
+    fn settle(&self, py: Python<'_>, outcome: PyResult<Object>, message: &Py<PyAny>) {
+        match outcome {
             Ok(value) if value.is_none(py) => {}
             Ok(value) => self.take_value(py, value, message),
             Err(error) => self.fail(py, error, message),
@@ -151,6 +157,6 @@ impl Listener {
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
-        [&self.callback, &self.failed, &self.returned].into_iter().try_for_each(|object| visit.call(&**object))
+        [&self.callback.object, &self.failed, &self.returned].into_iter().try_for_each(|object| visit.call(&**object))
     }
 }

@@ -13,7 +13,9 @@ use super::args::{Bytes, duration, new_strs};
 use super::bell::{Bell, Watchers};
 use super::errors::OrRaise;
 use super::listener::Listener;
-use super::{message, thread};
+use super::message::Format;
+use super::object::Object;
+use super::thread;
 use crate::ffi::bridge::Client;
 use crate::routes::Kind;
 use crate::sync::Lock;
@@ -25,7 +27,7 @@ const TURN: u32 = 1024;
 #[pyclass(frozen, module = "libpubsub._native")]
 pub(super) struct Member {
     client: Client,
-    decode: bool,
+    format: Format,
     /// What the client's callback holds, for the collector to see while the client is open.
     listener: Lock<Option<Arc<Listener>>>,
     watchers: Arc<Watchers>,
@@ -49,7 +51,13 @@ fn checked<'a>(py: Python<'_>, kind: Kind, names: &'a [Bound<'_, PyAny>]) -> PyR
 
 impl Member {
     pub fn new(client: Client, decode: bool, listener: Option<Arc<Listener>>) -> Self {
-        Self { client, decode, listener: Lock::new(listener), watchers: Arc::default(), taken_in_a_row: 0.into() }
+        Self {
+            client,
+            format: Format::new(decode),
+            listener: Lock::new(listener),
+            watchers: Arc::default(),
+            taken_in_a_row: 0.into(),
+        }
     }
 
     #[inline]
@@ -57,9 +65,25 @@ impl Member {
         Some(self.client.receive(Some(timeout))).filter(|received| !matches!(received, Err(Error::Timeout)))
     }
 
+    /// What the mailbox has, unless the event loop is owed a turn.
+    #[inline]
+    pub fn take_in_turn(&self) -> Option<crate::Result<OwnedMessage>> {
+        let taken = self.taken_in_a_row.load(Relaxed);
+        let received = if taken < TURN { self.receive(Duration::ZERO) } else { None };
+        if received.is_some() {
+            self.taken_in_a_row.store(taken + 1, Relaxed);
+        }
+        received
+    }
+
+    #[inline]
+    pub fn to_python(&self, py: Python<'_>, message: &OwnedMessage) -> PyResult<Object> {
+        self.format.copy(py, message)
+    }
+
     #[inline]
     fn convert(&self, py: Python<'_>, received: Option<crate::Result<OwnedMessage>>) -> PyResult<Option<Py<PyAny>>> {
-        received.map(|received| Ok(message::copy(py, &*received.or_raise(py)?, self.decode)?.into_py())).transpose()
+        received.map(|received| Ok(self.to_python(py, &received.or_raise(py)?)?.into_py())).transpose()
     }
 }
 
@@ -122,9 +146,10 @@ impl Member {
 
     /// The next message, or `None` if there is none or the event loop is owed a turn.
     fn poll(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        let taken = self.taken_in_a_row.load(Relaxed);
-        let received = if taken < TURN { self.receive(Duration::ZERO) } else { None };
-        self.taken_in_a_row.store(if received.is_some() { taken + 1 } else { 0 }, Relaxed);
+        let received = self.take_in_turn();
+        if received.is_none() {
+            self.taken_in_a_row.store(0, Relaxed);
+        }
         self.convert(py, received)
     }
 

@@ -6,6 +6,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -41,10 +42,40 @@ pub fn new(py: Python<'_>, channel: &Py<PyAny>, data: &Py<PyAny>, pattern: Optio
     }
 }
 
-#[inline]
-pub fn copy(py: Python<'_>, message: &crate::Message, decode: bool) -> PyResult<Object> {
-    let pattern = message.pattern().map(|pattern| new_str(py, pattern)).transpose()?;
-    new(py, &*new_str(py, message.channel())?, &*new_data(py, message.data(), decode)?, pattern.as_deref())
+/// The first channel, or pattern, that a subscriber heard. Most never hear another.
+#[derive(Default)]
+pub struct UsualName(OnceLock<(Box<[u8]>, Py<PyAny>)>);
+
+impl UsualName {
+    #[inline]
+    pub fn to_str(&self, py: Python<'_>, name: &[u8]) -> PyResult<Object> {
+        match self.0.get() {
+            Some((usual, text)) if **usual == *name => Ok(text.bind(py).clone().into()),
+            Some(_) => new_str(py, name),
+            None => new_str(py, name).inspect(|text| drop(self.0.set((name.into(), text.clone_ref(py))))),
+        }
+    }
+}
+
+/// How one subscriber's messages are made.
+#[derive(Default)]
+pub struct Format {
+    pub decode: bool,
+    pub channel: UsualName,
+    pub pattern: UsualName,
+}
+
+impl Format {
+    pub fn new(decode: bool) -> Self {
+        Self { decode, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn copy(&self, py: Python<'_>, from: &crate::Message) -> PyResult<Object> {
+        let pattern = from.pattern().map(|pattern| self.pattern.to_str(py, pattern)).transpose()?;
+        let (channel, data) = (self.channel.to_str(py, from.channel())?, new_data(py, from.data(), self.decode)?);
+        new(py, &channel, &data, pattern.as_deref())
+    }
 }
 
 unsafe extern "C" fn dealloc(message: *mut PyObject) {
@@ -136,14 +167,14 @@ const FIELDS: [(&CStr, &CStr); 3] = [
 pub fn class(py: Python<'_>) -> PyResult<&Py<PyAny>> {
     static MADE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     MADE.get_or_try_init(py, || {
-        let class = make_class(py)?;
+        let class = message_class(py)?;
         class.setattr("__match_args__", ("channel", "data", "pattern"))?;
         CLASS.store(class.as_ptr().cast(), Relaxed);
         Ok(class.unbind())
     })
 }
 
-fn make_class(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+fn message_class(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     let members = FIELDS.iter().enumerate().map(|(index, (name, doc))| ffi::PyMemberDef {
         name: name.as_ptr(),
         type_code: ffi::Py_T_OBJECT_EX,
@@ -163,7 +194,7 @@ fn make_class(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         method(c"__class_getitem__", ffi::Py_GenericAlias, ffi::METH_O | ffi::METH_CLASS),
         ffi::PyMethodDef::zeroed(),
     ]));
-    let mut slots = [
+    let slots = [
         (ffi::Py_tp_doc, DOC.as_ptr() as *mut c_void),
         (ffi::Py_tp_new, construct as _),
         (ffi::Py_tp_dealloc, dealloc as _),
@@ -172,16 +203,23 @@ fn make_class(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         (ffi::Py_tp_richcompare, compare as _),
         (ffi::Py_tp_members, members.as_mut_ptr().cast()),
         (ffi::Py_tp_methods, methods.as_mut_ptr().cast()),
-        (0, null_mut()),
-    ]
-    .map(|(slot, pfunc)| ffi::PyType_Slot { slot, pfunc });
-    let mut spec = ffi::PyType_Spec {
-        name: c"libpubsub.Message".as_ptr(),
-        basicsize: size_of::<Layout>() as _,
-        itemsize: 0,
-        flags: ffi::Py_TPFLAGS_DEFAULT as _,
-        slots: slots.as_mut_ptr(),
-    };
+    ];
     // SAFETY: each slot has the type that Python expects of it, and what the class keeps is never freed.
+    unsafe { make_class::<Layout>(py, c"libpubsub.Message", 0, &slots) }
+}
+
+/// # Safety
+/// `T` starts with a `PyObject`, and the slots are right for it.
+pub unsafe fn make_class<'py, T>(
+    py: Python<'py>,
+    name: &'static CStr,
+    flags: u32,
+    slots: &[(c_int, *mut c_void)],
+) -> PyResult<Bound<'py, PyAny>> {
+    let slots = slots.iter().copied().chain([(0, null_mut())]).map(|(slot, pfunc)| ffi::PyType_Slot { slot, pfunc });
+    let mut slots: Vec<_> = slots.collect();
+    let (name, basicsize, flags) = (name.as_ptr(), size_of::<T>() as _, ffi::Py_TPFLAGS_DEFAULT as u32 | flags);
+    let mut spec = ffi::PyType_Spec { name, basicsize, itemsize: 0, flags, slots: slots.as_mut_ptr() };
+    // SAFETY: by the caller.
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }
 }

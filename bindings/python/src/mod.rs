@@ -8,11 +8,14 @@ mod backlog;
 mod bell;
 mod errors;
 mod handle;
+mod link;
 mod listener;
 mod member;
 mod message;
 mod object;
 mod publisher;
+mod reader;
+mod server;
 mod thread;
 
 use pyo3::prelude::*;
@@ -24,8 +27,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<backlog::Backlog>()?;
     module.add_class::<bell::Bell>()?;
     module.add_class::<handle::Handle>()?;
+    module.add_class::<link::Answer>()?;
     module.add_class::<member::Member>()?;
+    module.add_class::<reader::Reader>()?;
+    module.add_class::<server::Server>()?;
     module.add_class::<publisher::Publisher>()?;
+    module.add_function(wrap_pyfunction!(link::connect, module)?)?;
     module.add_function(wrap_pyfunction!(thread::in_callback, module)?)?;
     module.add_function(wrap_pyfunction!(thread::set_main_thread, module)?)?;
     errors::init(module.py())

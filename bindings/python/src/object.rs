@@ -12,10 +12,13 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 
 type Call = unsafe extern "C-unwind" fn(*mut PyObject, ...) -> *mut PyObject;
+type CallWithTuple = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
+type Pack = unsafe extern "C-unwind" fn(ffi::Py_ssize_t, ...) -> *mut PyObject;
 type Release = unsafe extern "C-unwind" fn(*mut PyObject);
 
 // PyO3 declares these as never unwinding, and the optimiser would believe it of any direct call.
 static CALL: unsafe extern "C" fn(*mut PyObject, ...) -> *mut PyObject = ffi::PyObject_CallFunctionObjArgs;
+static PACK: unsafe extern "C" fn(ffi::Py_ssize_t, ...) -> *mut PyObject = ffi::PyTuple_Pack;
 static RELEASE: unsafe extern "C" fn(*mut PyObject) = ffi::Py_DecRef;
 
 #[inline(always)]
@@ -60,6 +63,15 @@ impl Object {
                 _ => call(function, argument(0), argument(1), argument(2), argument(3), end),
             });
             Self::from_result(py, result)
+        }
+    }
+
+    /// A tuple of this alone. Making one can start the collector, and so run anyone's destructor.
+    pub fn in_tuple(&self, py: Python<'_>) -> PyResult<Self> {
+        // SAFETY: the thread is attached, and one object follows the count.
+        unsafe {
+            let pack = (&raw const PACK).cast::<Pack>().read_volatile();
+            Self::from_result(py, sleep_on_unwind(|| pack(1, self.as_ptr())))
         }
     }
 
@@ -121,5 +133,33 @@ impl Drop for Kept {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         Python::try_attach(|py| drop(Object::from(unsafe { ManuallyDrop::take(&mut self.0) }.into_bound(py))));
+    }
+}
+
+/// A callable, with the quickest way that the stable ABI has to call it many times.
+pub struct Callable {
+    pub object: Kept,
+    call: CallWithTuple,
+}
+
+impl Callable {
+    pub fn new(object: Py<PyAny>) -> Self {
+        // SAFETY: the object is live. One of a static class never changes class, nor the class its slot.
+        // Both functions have the type of `tp_call`.
+        let call = unsafe {
+            let class = ffi::Py_TYPE(object.as_ptr());
+            let is_static = ffi::PyType_GetFlags(class) & ffi::Py_TPFLAGS_HEAPTYPE == 0;
+            let slot = Some(ffi::PyType_GetSlot(class, ffi::Py_tp_call)).filter(|slot| is_static && !slot.is_null());
+            std::mem::transmute::<*mut std::ffi::c_void, CallWithTuple>(slot.unwrap_or(ffi::PyObject_Call as _))
+        };
+        Self { object: object.into(), call }
+    }
+
+    /// `arguments` is a tuple.
+    #[inline(always)]
+    pub fn call(&self, py: Python<'_>, arguments: &Object) -> PyResult<Object> {
+        let (object, arguments) = (self.object.as_ptr(), arguments.as_ptr());
+        // SAFETY: the thread is attached, and the function is the object's own.
+        unsafe { Object::from_result(py, sleep_on_unwind(|| (self.call)(object, arguments, ptr::null_mut()))) }
     }
 }

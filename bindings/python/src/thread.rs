@@ -3,9 +3,11 @@
 //! Invariant: [`Local`] holds objects only during a [`run`](Local::run), and never points into the
 //! stack, which a greenlet may swap out in any callback.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
@@ -27,7 +29,7 @@ pub struct Local {
     /// What the innermost run raises once its callbacks are over.
     interrupt: Cell<Option<Object>>,
     /// The objects of the queued message that is being delivered, under the note that it was given.
-    queued: RefCell<Option<(usize, Made)>>,
+    queued: Cell<Option<Box<(usize, Made)>>>,
     /// This thread's own event loop, which the publish under way has something for.
     due: Cell<Option<Arc<Ringer>>>,
     /// Whether a publish is under way and has yet to run Python code.
@@ -41,7 +43,7 @@ thread_local! {
             depth: Cell::new(0),
             untidy: Cell::new(false),
             interrupt: Cell::new(None),
-            queued: RefCell::new(None),
+            queued: Cell::new(None),
             due: Cell::new(None),
             filling: Cell::new(false),
             last_note: Cell::new(1),
@@ -88,19 +90,19 @@ impl Local {
         self.untidy.set(true);
     }
 
-    /// The objects of the queued message that has `note`, which this may change. Such notes are odd.
-    #[inline]
-    pub fn with_queued<R>(&self, note: &mut usize, call: impl FnOnce(&Made) -> R) -> R {
-        let mut queued = self.queued.take().filter(|(own, _)| own == note);
-        let (_, made) = queued.get_or_insert_with(|| {
-            *note = self.last_note.get().wrapping_add(2);
-            self.last_note.set(*note);
-            (*note, Made::default())
-        });
-        let result = call(made);
-        self.queued.replace(queued);
+    /// Lends `call` the objects of the queued message that has `note`, which this may set. Such notes
+    /// are odd. The objects are out of reach of any run inside the call.
+    #[inline(never)]
+    pub fn with_queued(&self, note: &AtomicUsize, call: impl FnOnce(&Made)) {
+        let mut queued = self.queued.take().unwrap_or_default();
+        if note.load(Relaxed) != queued.0 || queued.0 == 0 {
+            self.last_note.set(self.last_note.get().wrapping_add(2));
+            *queued = (self.last_note.get(), Made::default());
+            note.store(queued.0, Relaxed);
+        }
+        call(&queued.1);
+        self.queued.set(Some(queued));
         self.untidy.set(true);
-        result
     }
 
     /// Takes on telling this thread's event loop, if a publish will end before Python runs again.

@@ -1,0 +1,53 @@
+"""A broker's connection to a server, as far as Python is concerned with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Literal
+
+from . import _native, _waiting
+from ._delivery import logger
+from ._errors import ClosedError, Error, TimeoutError
+
+StatusHook = Callable[[Literal["connected", "disconnected"], str], object]
+
+
+class Link:
+    """Belongs to the Broker that connected, and sees that no loss of its pending publishes is silent."""
+
+    def __init__(self, handle: _native.Handle, backlog: _native.Backlog, close_timeout: float) -> None:
+        self._handle = handle
+        self._backlog = backlog
+        self._close_timeout = close_timeout
+        self._process = os.getpid()
+
+    def start_last_flush(self, report: Callable[[BaseException, None], None]) -> Callable[[], None]:
+        """For exit. It returns the wait, so that several links can share the time. Later publishes still work."""
+        try:
+            answer = _native.Answer.when_idle(self._handle, self._close_timeout) if self._handle.pending() else None
+        except ClosedError:
+            answer = None
+
+        def wait() -> None:
+            try:
+                if answer is not None and self._process == os.getpid():
+                    answer.wait()
+            except Error as error:
+                # Closing would wait as long again, and report the same loss.
+                self._handle.abandon()
+                report(TimeoutError(f"at exit, publishes were still not acknowledged: {error}"), None)
+
+        return wait
+
+    def __del__(self) -> None:
+        self._handle.close()
+        while (news := self._backlog.take_news()) is not None:
+            if isinstance(news, Exception):
+                logger.error("%s", news)
+
+
+async def answered(answer: _native.Answer) -> int:
+    while (count := answer.poll()) is None:
+        await _waiting.ready(answer)
+    return count
