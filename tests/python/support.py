@@ -86,9 +86,15 @@ def run_script(script: str, *arguments: object) -> str:
 
 @contextmanager
 def signalled(handler: Callable[..., object]) -> Iterator[None]:
-    """Run a signal handler on the main thread, shortly after the block starts."""
+    """Run a signal handler on the main thread, once the block has had a moment to start and is asleep."""
+    thread, status = threading.get_ident(), Path(f"/proc/self/task/{threading.get_native_id()}/status")
+
+    def send() -> None:
+        eventually(lambda: "(sleeping)" in status.read_text())
+        signal.pthread_kill(thread, signal.SIGUSR1)
+
     previous = signal.signal(signal.SIGUSR1, handler)
-    timer = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    timer = threading.Timer(0.1, send)
     timer.start()
     try:
         yield

@@ -1,5 +1,6 @@
 """Callbacks of an embedded broker, which run on the publishing thread."""
 
+import asyncio
 import functools
 import gc
 import logging
@@ -39,6 +40,14 @@ def test_every_kind_of_callable_gets_its_own_subscriptions_message(broker: Broke
         broker.subscribe("a", callback).psubscribe("*", "?")
     assert broker.publish("a", b"x") == 36
     assert Counter(heard) == {Message("a", b"x", pattern): 12 for pattern in (None, "*", "?")}
+
+
+def test_late_in_a_long_fan_out_failures_and_awaitables_are_still_seen(broker: Broker, errors: Errors) -> None:
+    for callback in [ignore] * 10 + [lambda _: 1 / 0, lambda _: asyncio.sleep(0), ignore]:
+        broker.subscribe("a", callback)
+    broker.publish("a", b"")
+    assert errors.types() == [ZeroDivisionError, libpubsub.NoEventLoopError]
+    errors.clear()
 
 
 def test_publishing_leaks_no_reference(broker: Broker, errors: Errors) -> None:

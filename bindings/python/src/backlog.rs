@@ -15,7 +15,7 @@ use super::handle::Handle;
 use super::listener::Listener;
 use super::member::Member;
 use super::message::Format;
-use super::object::{Callable, Kept, Object};
+use super::object::{Kept, Object};
 use super::thread::Local;
 use crate::delivery::Host;
 use crate::ffi::bridge;
@@ -105,10 +105,9 @@ impl Backlog {
         failed: Py<PyAny>,
         returned: Py<PyAny>,
     ) -> PyResult<Member> {
-        let (callback, failed, returned) = (Callable::new(callback), failed.into(), returned.into());
+        let (callback, failed, returned) = (callback.into(), failed.into(), returned.into());
         let listener = Arc::new(Listener { callback, format: Format::new(decode), failed, returned });
-        let own = listener.clone();
-        let client = self.inner.client(args::options(bounds)?, move |message| own.deliver(message)).or_raise(py)?;
+        let client = self.inner.client(args::options(bounds)?, listener.clone().into_callback(py)).or_raise(py)?;
         Ok(Member::new(client, decode, Some(listener)))
     }
 

@@ -5,6 +5,7 @@
 //! that the publish under way on this stack holds.
 
 use std::cell::{OnceCell, UnsafeCell};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::ffi;
@@ -13,7 +14,7 @@ use pyo3::prelude::*;
 
 use super::args::{Bytes, new_data};
 use super::message::{self, Format};
-use super::object::{Callable, Kept, Object};
+use super::object::{Kept, Object, Shortcut};
 use super::thread::Local;
 use crate::Message;
 
@@ -49,7 +50,7 @@ fn pattern_key(from: &Message) -> usize {
 }
 
 pub struct Listener {
-    pub callback: Callable,
+    pub callback: Kept,
     pub format: Format,
     /// `failed(exception, message)`. What it raises interrupts the publish.
     pub failed: Kept,
@@ -57,36 +58,66 @@ pub struct Listener {
     pub returned: Kept,
 }
 
+/// # Safety
+/// The message is being delivered to a listener, and the result is used only until that returns.
+#[inline(always)]
+unsafe fn direct_of<'a>(from: &Message) -> Option<&'a Direct<'a>> {
+    let note = from.note.load(Relaxed);
+    // SAFETY: by the invariant.
+    if note % 2 == 1 { None } else { unsafe { std::ptr::with_exposed_provenance::<Direct<'a>>(note).as_ref() } }
+}
+
 impl Listener {
-    #[inline(always)]
-    pub fn deliver(&self, from: &Message) {
-        // SAFETY: by the invariant.
-        let py = unsafe { Python::assume_attached() };
-        let note = from.note.load(Relaxed);
-        if note == 0 || note % 2 == 1 {
-            return Local::get().with_queued(&from.note, |made| self.deliver_from(py, from, made, None));
+    /// The client's callback. It has its own copy of what a long fan-out reads, to save a cache line each.
+    pub fn into_callback(self: Arc<Self>, py: Python<'_>) -> impl Fn(&Message) + Send + Sync + use<> {
+        let (shortcut, index) = (Shortcut::to(self.callback.bind(py)), usize::from(self.format.decode));
+        // SAFETY: the thread is attached, and `self` owns the shortcut's object. Only this publish's
+        // callbacks use `made`, and they run one after another.
+        move |from| unsafe {
+            match direct_of(from).and_then(|direct| (*direct.made.shared[index & 1].get()).as_ref()) {
+                Some(Shared { message, pattern, arguments: Some(arguments), .. }) if *pattern == pattern_key(from) => {
+                    match shortcut.call(arguments) {
+                        none if none == ffi::Py_None() => ffi::Py_DECREF(none),
+                        result => self.settle_result(result, message),
+                    }
+                }
+                _ => self.deliver(from),
+            }
         }
+    }
+
+    /// # Safety
+    /// As [`Object::from_result`].
+    #[inline(never)]
+    unsafe fn settle_result(&self, result: *mut ffi::PyObject, message: &Py<PyAny>) {
+        // SAFETY: by the caller.
+        unsafe {
+            let py = Python::assume_attached();
+            self.settle(py, Object::from_result(py, result), message);
+        }
+    }
+
+    #[inline(never)]
+    fn deliver(&self, from: &Message) {
         // SAFETY: by the invariant.
-        let direct = unsafe { &*std::ptr::with_exposed_provenance::<Direct<'_>>(note) };
-        self.deliver_from(py, from, &direct.made, Some(direct));
+        let (py, direct) = unsafe { (Python::assume_attached(), direct_of(from)) };
+        match direct {
+            Some(direct) => self.deliver_from(py, from, &direct.made, Some(direct)),
+            None => Local::get().with_queued(&from.note, |made| self.deliver_from(py, from, made, None)),
+        }
     }
 
     #[inline(always)]
     fn deliver_from(&self, py: Python<'_>, from: &Message, made: &Made, direct: Option<&Direct<'_>>) {
         // SAFETY: only this publish's callbacks use `made`, and they run one after another.
         let slot = unsafe { &mut *made.shared[usize::from(self.format.decode)].get() };
-        match slot {
-            Some(Shared { message, pattern, arguments: Some(arguments), .. }) if *pattern == pattern_key(from) => {
-                self.settle(py, self.callback.call(py, arguments), message);
-            }
-            _ => match self.prepare(py, from, made, direct, slot) {
-                Ok(message) => self.settle(py, Object::call(py, &self.callback.object, [message]), message),
-                Err(error) => self.fail(py, error, &py.None()),
-            },
+        match self.prepare(py, from, made, direct, slot) {
+            Ok(message) => self.settle(py, Object::call(py, &self.callback, [message]), message),
+            Err(error) => self.fail(py, error, &py.None()),
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn prepare<'s>(
         &self,
         py: Python<'_>,
@@ -101,7 +132,7 @@ impl Listener {
         }
         let shared = slot.as_mut().expect("it was filled");
         shared.calls += 1;
-        if shared.calls >= CALLS_BEFORE_TUPLE {
+        if shared.calls >= CALLS_BEFORE_TUPLE && direct.is_some() {
             shared.arguments = Some(shared.message.in_tuple(py)?);
         }
         Ok(&shared.message)
@@ -157,6 +188,6 @@ impl Listener {
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
-        [&self.callback.object, &self.failed, &self.returned].into_iter().try_for_each(|object| visit.call(&**object))
+        [&self.callback, &self.failed, &self.returned].into_iter().try_for_each(|object| visit.call(&**object))
     }
 }

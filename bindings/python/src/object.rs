@@ -136,14 +136,20 @@ impl Drop for Kept {
     }
 }
 
-/// A callable, with the quickest way that the stable ABI has to call it many times.
-pub struct Callable {
-    pub object: Kept,
+/// The quickest way that the stable ABI has to call one object many times. It does not own the object.
+#[derive(Clone, Copy)]
+pub struct Shortcut {
+    object: *mut PyObject,
     call: CallWithTuple,
 }
 
-impl Callable {
-    pub fn new(object: Py<PyAny>) -> Self {
+// SAFETY: only attached threads use the pointer.
+unsafe impl Send for Shortcut {}
+// SAFETY: as above.
+unsafe impl Sync for Shortcut {}
+
+impl Shortcut {
+    pub fn to(object: &Bound<'_, PyAny>) -> Self {
         // SAFETY: the object is live. One of a static class never changes class, nor the class its slot.
         // Both functions have the type of `tp_call`.
         let call = unsafe {
@@ -152,14 +158,16 @@ impl Callable {
             let slot = Some(ffi::PyType_GetSlot(class, ffi::Py_tp_call)).filter(|slot| is_static && !slot.is_null());
             std::mem::transmute::<*mut std::ffi::c_void, CallWithTuple>(slot.unwrap_or(ffi::PyObject_Call as _))
         };
-        Self { object: object.into(), call }
+        Self { object: object.as_ptr(), call }
     }
 
-    /// `arguments` is a tuple.
+    /// Gives a new reference, or null with an exception set.
+    ///
+    /// # Safety
+    /// The thread is attached, the object is live, and `arguments` is a tuple.
     #[inline(always)]
-    pub fn call(&self, py: Python<'_>, arguments: &Object) -> PyResult<Object> {
-        let (object, arguments) = (self.object.as_ptr(), arguments.as_ptr());
-        // SAFETY: the thread is attached, and the function is the object's own.
-        unsafe { Object::from_result(py, sleep_on_unwind(|| (self.call)(object, arguments, ptr::null_mut()))) }
+    pub unsafe fn call(self, arguments: &Object) -> *mut PyObject {
+        // SAFETY: by the caller, and the function is the object's own.
+        sleep_on_unwind(|| unsafe { (self.call)(self.object, arguments.as_ptr(), ptr::null_mut()) })
     }
 }
