@@ -95,7 +95,7 @@ impl Endpoint {
         let config = config.set_pipeline_buffer_size(most_requests).set_push_sender(pushes);
         let opening = async {
             let socket = self.dial(vitals.clone()).await.map_err(|cause| self.failure(Error::Connection, cause))?;
-            let socket = Sieve::new(socket, hear, is_sifting.clone());
+            let socket = Sieve::new(socket, hear, is_sifting.clone(), vitals.clone());
             let opened = MultiplexedConnection::new_with_config(&self.login, socket, config).await;
             opened.map_err(|error| self.explain(error, &vitals))
         };

@@ -16,11 +16,15 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::socket::Vitals;
+
 const BUFFER_BYTES: usize = 64 << 10;
 /// A longer line is left to the crate, so that none is searched again and again.
 const MAX_LINE: usize = 4 << 10;
 
-#[derive(Debug, PartialEq)]
+const TORN: &str = "the server sent a torn message, as Valkey 9.0 to 9.1.0 do to a publisher that subscribes to \
+    its own message of 16 KiB or more; upgrade it, or set its min-string-size-avoid-copy-reply to 0";
+
 pub(super) struct Message<'a> {
     pub pattern: Option<&'a [u8]>,
     pub channel: &'a [u8],
@@ -41,6 +45,9 @@ enum Frame<'a> {
 enum Unread {
     Partial,
     Unknown,
+    /// A string outside any push, which answers no command of ours. Reading on would pair later
+    /// payloads with the wrong channels.
+    Torn,
 }
 
 /// The bytes that are still to be read.
@@ -77,6 +84,7 @@ impl<'a> Cursor<'a> {
     fn frame(&mut self) -> Result<Frame<'a>, Unread> {
         let header = match self.line()? {
             [b':' | b'+' | b'-', ..] => return Ok(Frame::Reply),
+            [b'$', ..] => return Err(Unread::Torn),
             header @ (b">3" | b">4") => header,
             _ => return Err(Unread::Unknown),
         };
@@ -97,6 +105,7 @@ pub(super) struct Sieve<S> {
     stream: S,
     hear: Hear,
     is_sifting: Arc<AtomicBool>,
+    vitals: Arc<Vitals>,
     buffer: Vec<u8>,
     /// The buffer is read up to here.
     start: usize,
@@ -106,13 +115,13 @@ pub(super) struct Sieve<S> {
 
 impl<S> Sieve<S> {
     /// Set `is_sifting` once the crate has read all of the handshake.
-    pub fn new(stream: S, hear: Hear, is_sifting: Arc<AtomicBool>) -> Self {
-        Self { stream, hear, is_sifting, buffer: Vec::new(), start: 0, owed: 0 }
+    pub fn new(stream: S, hear: Hear, is_sifting: Arc<AtomicBool>, vitals: Arc<Vitals>) -> Self {
+        Self { stream, hear, is_sifting, vitals, buffer: Vec::new(), start: 0, owed: 0 }
     }
 
     /// Hands on messages, and copies replies to `out`, until something is partial or owed.
     fn sift(&mut self, out: &mut ReadBuf<'_>) {
-        let Self { hear, is_sifting, buffer, start, owed, .. } = self;
+        let Self { hear, is_sifting, vitals, buffer, start, owed, .. } = self;
         let buffer = &buffer[..];
         hear(&mut std::iter::from_fn(|| {
             while *owed == 0 {
@@ -129,6 +138,10 @@ impl<S> Sieve<S> {
                     }
                     Ok(Frame::Reply | Frame::Acknowledgement) => *owed = end - *start,
                     Err(Unread::Partial) => break,
+                    Err(Unread::Torn) => {
+                        vitals.set_end(TORN);
+                        break;
+                    }
                     Err(Unread::Unknown) => {
                         is_sifting.store(false, Relaxed);
                         *owed = buffer.len() - *start;
@@ -163,7 +176,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Sieve<S> {
             out.put_slice(&this.buffer[this.start..][..paid]);
             this.start += paid;
             this.owed -= paid;
-            if out.remaining() < room || room == 0 {
+            if out.remaining() < room || room == 0 || this.vitals.end() == Some(TORN) {
                 return Poll::Ready(Ok(()));
             }
             this.make_room();
@@ -219,7 +232,8 @@ mod tests {
                 taken.push((passed.len(), String::from_utf8_lossy(&text).into_owned()));
             }
         });
-        let (mut sieve, mut space) = (Sieve::new(Trickle(input, step), hear, Arc::new(true.into())), vec![0; room]);
+        let (mut sieve, mut space) =
+            (Sieve::new(Trickle(input, step), hear, Arc::new(true.into()), Arc::default()), vec![0; room]);
         loop {
             let mut out = ReadBuf::new(&mut space);
             let outcome = Pin::new(&mut sieve).poll_read(&mut Context::from_waker(Waker::noop()), &mut out);
@@ -243,6 +257,15 @@ mod tests {
             assert_eq!(passed, [ACK, ":12\r\n-NOPERM no\r\n+PONG\r\n"].concat().as_bytes());
             assert_eq!(taken[..2], [(0, "- a :1\r\n".into()), (ACK.len(), "*  ".into())]);
             assert_eq!(taken.len(), 3);
+        }
+    }
+
+    #[test]
+    fn a_torn_message_ends_the_stream() {
+        let input = [MESSAGE, ":1\r\n$1\r\nx\r\n:1\r\n>3\r\n$7\r\nmessage\r\n$1\r\na\r\n$1\r\ny\r\n"].concat();
+        for step in [1, 5, 9999] {
+            let (passed, taken) = sifted(input.as_bytes(), step, 16);
+            assert_eq!((&passed[..], taken.len()), (&b":1\r\n"[..], 1));
         }
     }
 

@@ -28,6 +28,11 @@ impl Vitals {
         self.progressed.swap(false, Relaxed)
     }
 
+    /// The first cause stands.
+    pub fn set_end(&self, cause: &str) {
+        self.end.get_or_init(|| cause.into());
+    }
+
     /// Why the socket ended, if it has.
     pub fn end(&self) -> Option<&str> {
         self.end.get().map(String::as_str)
@@ -67,7 +72,7 @@ impl AsyncRead for Socket {
         if buffer.remaining() < room {
             self.vitals.progressed.store(true, Relaxed);
         } else if outcome.is_ready() && room > 0 {
-            self.vitals.end.get_or_init(|| CLOSED.into());
+            self.vitals.set_end(CLOSED);
         }
         outcome
     }
