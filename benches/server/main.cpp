@@ -175,7 +175,7 @@ void idle_subscribers() {
     std::this_thread::sleep_for(std::chrono::seconds(12));
     const double peer_growth =
         std::min<double>(resident_bytes(peer.pid) - peer_before, info(redis, "used_memory") - used_before);
-    report("server-idle", "memory for each of " + grouped(count) + " idle TCP subscribers", redis.name(),
+    report("server.idle", "memory for each of " + grouped(count) + " idle TCP subscribers", redis.name(),
            {(resident_bytes(ours.pid) - ours_before) / count, peer_growth / count}, relative_cost("<=1"), Unit::bytes);
 }
 
@@ -187,11 +187,11 @@ int main(int argc, char **argv) try {
     require(argc >= 2, "usage: server PROGRAM [ID-PREFIX...]");
     program = argv[1];
     const Benchmarks all = {
-        publishing("server-publish-1", 1, 0, ">=1"),
-        publishing("server-publish-50", 50, 0, ">=1"),
-        publishing("server-patterns-1", 1, scaled(10000), ">=100"),
-        publishing("server-patterns-50", 50, scaled(10000), ">=100"),
-        {"server-idle", idle_subscribers},
+        publishing("server.publish.1", 1, 0, ">=1"),
+        publishing("server.publish.50", 50, 0, ">=1"),
+        publishing("server.patterns.1", 1, scaled(10000), ">=100"),
+        publishing("server.patterns.50", 50, scaled(10000), ">=100"),
+        {"server.idle", idle_subscribers},
     };
     return run(all, {argv + 2, argv + argc}) ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception &error) {

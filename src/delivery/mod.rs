@@ -22,6 +22,8 @@ pub(crate) use lane::Lanes;
 pub(crate) use member::{Home, Inbox, Member};
 pub(crate) use publish::{Origin, Publisher, publish};
 pub(crate) use queue::Queue;
+#[cfg(feature = "server")]
+pub(crate) use spool::Front;
 
 /// What became of a message that was offered to a bounded queue.
 #[derive(Clone, Copy)]

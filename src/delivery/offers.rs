@@ -12,6 +12,7 @@ use hashbrown::HashSet;
 use super::spool::Parcel;
 use super::{Backlog, Inbox, Member, Offer, Patience, Publisher};
 use crate::routes::{Receiver, Subscription};
+use crate::sync::fork::Section;
 use crate::sync::{Deadline, Parker};
 use crate::{Error, Overflow};
 
@@ -76,6 +77,8 @@ impl Publisher<'_> {
     /// Returns the subscriptions that must be waited for.
     #[inline]
     pub(super) fn fill_mailboxes(&self, parcel: &Parcel<'_>, mailboxes: &[Receiver<'_>]) -> Vec<Arc<Subscription>> {
+        // The mailboxes' locks then share one section, which halves their cost.
+        let _section = (mailboxes.len() > 1).then(Section::enter);
         let mut full = Vec::new();
         // A client's later deliveries stay behind the one that waits.
         let mut waiting: Option<HashSet<*const Member>> = None;

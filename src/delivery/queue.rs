@@ -14,10 +14,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::spool::{Parcel, Spool};
+use super::spool::{Front, Parcel, Spool};
 use super::{Offer, Patience};
 use crate::os::PollFlag;
-use crate::sync::fork::Epoch;
+use crate::sync::fork::{Epoch, Section};
 use crate::sync::{Apart, Deadline, Lock, Locked, Parker, Sleepers, ThreadId};
 use crate::{Error, MailboxOptions, Overflow, OwnedMessage, Queued, Result};
 
@@ -84,7 +84,7 @@ impl Queue {
         readers.wake();
         if let Some(waker) = waker {
             // Its panic has been printed, and must not stop another client's delivery.
-            drop(catch_unwind(AssertUnwindSafe(move || waker.wake_by_ref())));
+            Section::step_out(|| drop(catch_unwind(AssertUnwindSafe(move || waker.wake_by_ref()))));
         }
     }
 
@@ -160,6 +160,17 @@ impl Queue {
     /// `take` runs under a lock, and only stores them.
     #[inline]
     pub fn receive(&self, timeout: Option<Duration>, most: usize, mut take: impl FnMut(OwnedMessage)) -> Result<usize> {
+        self.receive_in_place(timeout, most, |front| take(front.to_owned()))
+    }
+
+    /// Like [`receive`](Self::receive), for a reader that copies the bytes elsewhere anyway.
+    #[inline]
+    pub fn receive_in_place(
+        &self,
+        timeout: Option<Duration>,
+        most: usize,
+        mut take: impl FnMut(&Front<'_, ()>),
+    ) -> Result<usize> {
         let may_wait = timeout != Some(Duration::ZERO);
         let mut outlet = self.outlet.lock();
         if let (true, Some(swapped)) = (may_wait && outlet.spool.is_empty(), outlet.streamed_at) {
@@ -175,7 +186,7 @@ impl Queue {
         }
     }
 
-    fn wait(&self, timeout: Option<Duration>, most: usize, take: &mut dyn FnMut(OwnedMessage)) -> Result<usize> {
+    fn wait(&self, timeout: Option<Duration>, most: usize, take: &mut dyn FnMut(&Front<'_, ()>)) -> Result<usize> {
         let deadline = Deadline::after(timeout);
         self.spin();
         let mut result = self.try_receive(self.outlet.lock(), most, take, None);
@@ -217,7 +228,7 @@ impl Queue {
         sleeper: Option<&Parker>,
     ) -> Result<usize>
     where
-        F: FnMut(OwnedMessage) + ?Sized,
+        F: FnMut(&Front<'_, ()>) + ?Sized,
     {
         (outlet.last_reader, outlet.read_in) = (Some(ThreadId::current()), Epoch::current());
         let mut count = 0;
@@ -229,7 +240,7 @@ impl Queue {
                     Ok(()) => {}
                 }
             }
-            take(outlet.spool.front().expect("it was refilled").to_owned());
+            take(&outlet.spool.front().expect("it was refilled"));
             outlet.spool.pop();
             count += 1;
         }

@@ -72,9 +72,9 @@ struct Chunk<T> {
 }
 
 /// The oldest message of a spool.
-pub(super) struct Front<'a, T> {
+pub(crate) struct Front<'a, T> {
     pub tag: T,
-    pattern: Option<&'a [u8]>,
+    pub pattern: Option<&'a [u8]>,
     body: &'a [u8],
     channel_len: usize,
     shared: Option<&'a SharedBytes>,
@@ -87,8 +87,13 @@ impl<'a, T> Front<'a, T> {
     }
 
     #[inline]
-    pub fn parcel(&self) -> Parcel<'a> {
-        let (channel, data) = self.body.split_at(self.channel_len);
+    pub fn channel_and_data(&self) -> (&'a [u8], &'a [u8]) {
+        self.body.split_at(self.channel_len)
+    }
+
+    #[inline]
+    pub(super) fn parcel(&self) -> Parcel<'a> {
+        let (channel, data) = self.channel_and_data();
         Parcel { channel, data, shared: self.shared.cloned().map_or_else(OnceCell::new, OnceCell::from) }
     }
 }
@@ -116,7 +121,7 @@ impl<T: Copy> Spool<T> {
         self.queued.messages == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, tag: T, parcel: &Parcel<'_>, pattern: Option<&[u8]>) {
         let record = Record {
             tag,
@@ -152,7 +157,7 @@ impl<T: Copy> Spool<T> {
         self.chunks.push_back(Chunk { records, bytes, start: 0 });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn front(&self) -> Option<Front<'_, T>> {
         let chunk = self.chunks.front()?;
         let record = chunk.records.front()?;
@@ -174,7 +179,7 @@ impl<T: Copy> Spool<T> {
     }
 
     /// Drops the oldest message. Returns false if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> bool {
         let is_last_chunk = self.chunks.len() == 1;
         let Some(chunk) = self.chunks.front_mut() else { return false };

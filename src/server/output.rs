@@ -5,6 +5,7 @@ use std::io::IoSlice;
 
 use super::buffer::Buffer;
 use crate::OwnedMessage;
+use crate::delivery::Front;
 
 /// A larger payload is sent from where it lies, so it stays stored once for all its subscribers.
 const MAX_COPIED: usize = 8 << 10;
@@ -172,21 +173,22 @@ impl Output {
     }
 
     #[inline]
-    pub fn message(&mut self, message: OwnedMessage) {
-        if let Some(pattern) = message.pattern() {
+    pub fn message(&mut self, message: &Front<'_, ()>) {
+        let (channel, data) = message.channel_and_data();
+        if let Some(pattern) = message.pattern {
             self.raw(if self.resp3 { b">4\r\n$8\r\npmessage\r\n" } else { b"*4\r\n$8\r\npmessage\r\n" });
             self.bulk(pattern);
         } else {
             self.raw(if self.resp3 { b">3\r\n$7\r\nmessage\r\n" } else { b"*3\r\n$7\r\nmessage\r\n" });
         }
-        self.bulk(message.channel());
-        let len = message.data().len();
+        self.bulk(channel);
+        let len = data.len();
         if len <= MAX_COPIED {
-            return self.bulk(message.data());
+            return self.bulk(data);
         }
         self.header(b'$', len);
         let gap = self.buffer.bytes().len() - self.before_large;
-        self.large.push_back(Large { gap, message, sent: 0 });
+        self.large.push_back(Large { gap, message: message.to_owned(), sent: 0 });
         self.before_large += gap;
         self.large_bytes += len;
         self.raw(b"\r\n");

@@ -10,9 +10,10 @@ use hashbrown::HashSet;
 
 use super::output::Output;
 use super::service::Service;
+use crate::delivery::Front;
 use crate::membership::Membership;
 use crate::routes::Kind;
-use crate::{Error, Mailbox, MailboxOptions, Message, OwnedMessage, Result};
+use crate::{Error, Mailbox, MailboxOptions, Result};
 
 const BATCH: usize = 64;
 
@@ -100,13 +101,12 @@ impl Subscriptions {
         }
         let queue = mailbox.membership().queue()?;
         while most > 0 && output.len() < enough {
-            // Each is written and freed before the next is made, which costs the allocator least.
-            let write = |message: OwnedMessage| {
-                if !self.is_stray(&message) {
+            let write = |message: &Front<'_, ()>| {
+                if !self.is_stray(message) {
                     output.message(message);
                 }
             };
-            match queue.receive(Some(Duration::ZERO), most.min(BATCH), write) {
+            match queue.receive_in_place(Some(Duration::ZERO), most.min(BATCH), write) {
                 Ok(count) => most -= count,
                 Err(Error::Overflow) => return Err(Error::Overflow),
                 Err(_) => return Ok(false),
@@ -116,11 +116,11 @@ impl Subscriptions {
     }
 
     #[inline]
-    fn is_stray(&self, message: &Message) -> bool {
+    fn is_stray(&self, message: &Front<'_, ()>) -> bool {
         self.may_have_strays
-            && !match message.pattern() {
+            && !match message.pattern {
                 Some(pattern) => self.patterns.contains(pattern),
-                None => self.channels.contains(message.channel()),
+                None => self.channels.contains(message.channel_and_data().0),
             }
     }
 }
