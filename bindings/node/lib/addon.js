@@ -10,7 +10,7 @@ const file = path.join(__dirname, `libpubsub.${platform}.node`);
 if (!existsSync(file)) {
   const message =
     `libpubsub has no binary for ${platform}: ${file} is missing. ` +
-    'An install from git builds it with Rust, but only if npm may run the "prepare" script of the package. ' +
+    'An install from git builds it with Rust, but not under --ignore-scripts. ' +
     `Or run "npm pack" in a checkout on ${platform}, and install that tarball, which needs no script.`;
   throw Object.assign(new Error(message), { code: 'ERR_PUBSUB_NO_BINARY' });
 }
