@@ -5,6 +5,11 @@ use redis::{Cmd, Pipeline};
 use super::mirror::{Mirror, Name};
 use super::outbox::{Entry, Load, OVERHEAD, RUN_BYTES, Reply, Run};
 
+/// Valkey 9.0 to 9.1.0 send a payload this large ahead of its push, if the publisher subscribes to it.
+/// The push then takes the next frame for its payload. A ping's reply there shows the fault, where
+/// another message's payload would pass for the right one.
+const MAY_BE_TORN: usize = 16 << 10;
+
 /// What a command is for. Each gets exactly one reply, because each names at most one channel.
 pub(super) enum Purpose {
     /// So many commands in a row.
@@ -41,9 +46,11 @@ impl Batch {
 
     pub fn add(&mut self, entry: Entry, mirror: &mut Mirror) {
         match entry {
-            Entry::Publishes(run) => self.publish(&run, Purpose::Publishes(run.load.publishes)),
+            Entry::Publishes(run) => self.publish(&run),
             Entry::Confirm(run, reply) => {
-                self.publish(&run, Purpose::Confirm(reply));
+                run.iter().for_each(|(channel, data)| self.command(&[b"PUBLISH", channel, data]));
+                self.ledger.load.add(run.load);
+                self.ledger.purposes.push(Purpose::Confirm(reply));
                 // From Redis 7.2 on, our own push comes after the reply.
                 self.ping(Purpose::Ping);
             }
@@ -74,10 +81,18 @@ impl Batch {
         self.ledger.purposes.push(purpose);
     }
 
-    fn publish(&mut self, run: &Run, purpose: Purpose) {
-        run.iter().for_each(|(channel, data)| self.command(&[b"PUBLISH", channel, data]));
+    fn publish(&mut self, run: &Run) {
+        for (channel, data) in run.iter() {
+            self.command(&[b"PUBLISH", channel, data]);
+            match self.ledger.purposes.last_mut() {
+                Some(Purpose::Publishes(count)) => *count += 1,
+                _ => self.ledger.purposes.push(Purpose::Publishes(1)),
+            }
+            if data.len().max(channel.len()) >= MAY_BE_TORN {
+                self.ping(Purpose::Ping);
+            }
+        }
         self.ledger.load.add(run.load);
-        self.ledger.purposes.push(purpose);
     }
 
     #[inline]

@@ -8,7 +8,6 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
@@ -22,7 +21,6 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
-use super::sieve::{Hear, Sieve};
 use super::socket::{Socket, Vitals};
 use super::trouble::words;
 use crate::{ConnectOptions, Error, Failure, Result};
@@ -81,27 +79,19 @@ impl Endpoint {
         Ok(Self { address: info.addr().clone(), login, tls, timeout: options.timeout })
     }
 
-    /// Messages go to `hear` or, like every other push, to `pushes`.
     /// `most_requests` can be sent without waiting for room.
-    pub async fn open(
-        &self,
-        pushes: impl AsyncPushSender,
-        hear: Hear,
-        most_requests: usize,
-    ) -> Result<Connection, Failure> {
-        let (vitals, is_sifting) = (Arc::new(Vitals::default()), Arc::new(AtomicBool::new(false)));
+    pub async fn open(&self, pushes: impl AsyncPushSender, most_requests: usize) -> Result<Connection, Failure> {
+        let vitals = Arc::new(Vitals::default());
         // With a response timeout, a request that waits its turn could be abandoned unsent.
         let config = AsyncConnectionConfig::new().set_response_timeout(None);
         let config = config.set_pipeline_buffer_size(most_requests).set_push_sender(pushes);
         let opening = async {
             let socket = self.dial(vitals.clone()).await.map_err(|cause| self.failure(Error::Connection, cause))?;
-            let socket = Sieve::new(socket, hear, is_sifting.clone(), vitals.clone());
             let opened = MultiplexedConnection::new_with_config(&self.login, socket, config).await;
             opened.map_err(|error| self.explain(error, &vitals))
         };
         let silence = |_| self.failure(Error::Timeout, format_args!("no answer within {:?}", self.timeout));
         let (commands, driver) = tokio::time::timeout(self.timeout, opening).await.map_err(silence)??;
-        is_sifting.store(true, Ordering::Relaxed);
         Ok(Connection { commands, driver: Box::pin(driver), vitals })
     }
 

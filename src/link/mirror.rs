@@ -11,15 +11,18 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use redis::Value::BulkString as Bytes;
-use redis::{PushInfo, PushKind};
+use redis::{PushInfo, PushKind, Value};
 
-use super::sieve::Message;
 use crate::delivery::remote::Arrivals;
 use crate::delivery::{Origin, Publisher};
 use crate::hub::Hub;
 use crate::pattern::path::literal_prefix;
 use crate::routes::{Kind, Receiver, Subscription, Topic};
 use crate::sync::Thread;
+
+/// Messages that were read together are delivered together, up to this many. Given one at a time, at
+/// the parser's pace, a reader would be woken for each.
+const BURST: usize = 256;
 
 /// A channel or a Redis pattern, as the server knows it.
 #[derive(Clone, PartialEq)]
@@ -61,11 +64,22 @@ pub(super) struct Mirror {
     awaited: VecDeque<(u64, Name)>,
     issued: u64,
     heard: u64,
+    burst: Vec<Vec<Value>>,
+    /// A message came with something other than bytes in it, so nothing after it can be trusted.
+    pub is_torn: bool,
 }
 
 impl Mirror {
     pub fn new(hub: Arc<Hub>) -> Self {
-        Self { hub, names: Default::default(), awaited: VecDeque::new(), issued: 0, heard: 0 }
+        Self {
+            hub,
+            names: Default::default(),
+            awaited: VecDeque::new(),
+            issued: 0,
+            heard: 0,
+            burst: Vec::new(),
+            is_torn: false,
+        }
     }
 
     /// Returns the name to subscribe to, and the command's ticket.
@@ -134,16 +148,21 @@ impl Mirror {
         held
     }
 
-    /// Takes a push that the `redis` crate has read.
-    pub fn hear(&mut self, push: &PushInfo) {
+    /// Takes a push. Call [`deliver_burst`](Self::deliver_burst) after the last, before anything else.
+    pub fn hear(&mut self, push: PushInfo) {
         match (&push.kind, &push.data[..]) {
-            (PushKind::Message, [Bytes(channel), Bytes(data)]) => {
-                self.deliver([Message { pattern: None, channel, data }])
+            _ if self.is_torn => {}
+            (PushKind::Message | PushKind::PMessage, parts) if !parts.iter().all(|part| matches!(part, Bytes(_))) => {
+                self.is_torn = true;
             }
-            (PushKind::PMessage, [Bytes(pattern), Bytes(channel), Bytes(data)]) => {
-                self.deliver([Message { pattern: Some(pattern), channel, data }]);
+            (PushKind::Message | PushKind::PMessage, _) => {
+                self.burst.push(push.data);
+                if self.burst.len() == BURST {
+                    self.deliver_burst();
+                }
             }
             (PushKind::Subscribe | PushKind::PSubscribe, [Bytes(text), ..]) => {
+                self.deliver_burst();
                 // A refusal is not a push, so those before this one were refused.
                 let is_pattern = push.kind == PushKind::PSubscribe;
                 let is_it = |(_, name): &&(u64, Name)| name.is_pattern == is_pattern && *name.text == **text;
@@ -155,13 +174,19 @@ impl Mirror {
         }
     }
 
-    pub fn deliver<'m>(&self, messages: impl IntoIterator<Item = Message<'m>>) {
+    pub fn deliver_burst(&mut self) {
+        if self.burst.is_empty() {
+            return;
+        }
         let thread = Thread::current();
         let (mut arrivals, mut paths) = (Arrivals::new(&self.hub, &thread), Vec::new());
-        for Message { pattern, channel, data } in messages {
-            let Some(sharers) = self.names[usize::from(pattern.is_some())].get(pattern.unwrap_or(channel)) else {
-                continue;
+        for message in &self.burst {
+            let (sharers, channel, data) = match &message[..] {
+                [Bytes(channel), Bytes(data)] => (self.names[0].get(&channel[..]), channel, data),
+                [Bytes(pattern), Bytes(channel), Bytes(data)] => (self.names[1].get(&pattern[..]), channel, data),
+                _ => continue,
             };
+            let Some(sharers) = sharers else { continue };
             if !sharers.paths.is_empty() {
                 // The broker's index finds the few that match among any number that share a prefix.
                 Publisher::new(&self.hub, &thread, &Origin::PLAIN).resolve(&thread, channel, |receiver| {
@@ -172,5 +197,6 @@ impl Mirror {
             let hearing = all.filter(|(ticket, subscription)| *ticket <= self.heard && subscription.is_live());
             arrivals.deliver(channel, data, hearing.map(|(_, subscription)| Receiver::of(subscription)));
         }
+        self.burst.clear();
     }
 }

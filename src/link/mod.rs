@@ -13,7 +13,6 @@ mod mirror;
 mod notices;
 mod outbox;
 mod session;
-mod sieve;
 mod socket;
 mod trouble;
 

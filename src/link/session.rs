@@ -34,6 +34,9 @@ const LINGER: Duration = Duration::from_millis(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
+const TORN: &str = "the server sent a torn message, as Valkey 9.0 to 9.1.0 do to a publisher that subscribes to \
+    its own message of 16 KiB or more; upgrade it, or set its min-string-size-avoid-copy-reply to 0";
+
 type Replies = Pin<Box<dyn Future<Output = RedisResult<Vec<Value>>> + Send>>;
 
 pub(super) struct Session {
@@ -95,11 +98,22 @@ impl Session {
     async fn open(&mut self) -> Result<Connection, Failure> {
         let mirror = self.mirror.clone();
         let pushes = move |push: PushInfo| {
-            lock(&mirror).hear(&push);
+            lock(&mirror).hear(push);
             Ok::<(), std::convert::Infallible>(())
         };
-        let mirror = self.mirror.clone();
-        self.endpoint.open(pushes, Box::new(move |messages| lock(&mirror).deliver(messages)), WINDOW_BATCHES).await
+        let connection = self.endpoint.open(pushes, WINDOW_BATCHES).await?;
+        let (mirror, vitals, mut driver) = (self.mirror.clone(), connection.vitals.clone(), connection.driver);
+        let driver = Box::pin(std::future::poll_fn(move |cx| {
+            let outcome = driver.as_mut().poll(cx);
+            let mut mirror = lock(&mirror);
+            mirror.deliver_burst();
+            if std::mem::take(&mut mirror.is_torn) {
+                vitals.set_end(TORN);
+                return Poll::Ready(());
+            }
+            outcome
+        }));
+        Ok(Connection { driver, ..connection })
     }
 
     async fn reconnect(&mut self, backoff: &mut Duration) -> Connection {

@@ -1,6 +1,7 @@
 //! What the server and its other clients see of a connected broker.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
 use pubsub::Overflow;
@@ -132,4 +133,33 @@ fn messages_still_arrive_after_a_push_of_another_kind() {
     mailbox.psubscribe("*").unwrap();
     broker.publish("a", "3").unwrap();
     assert_eq!(received(&broker, &mailbox), ["a=1", "a=2", "a=3", "*>a=3"]);
+}
+
+#[test]
+fn a_torn_message_ends_the_link_and_is_not_given_another_ones_payload() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    // It answers as Valkey 9.1.0 does: the payload, the reply, and then the start of the push.
+    let mock = std::thread::spawn(move || {
+        let stream = listener.accept().unwrap().0;
+        for line in BufReader::new(&stream).lines().map_while(Result::ok) {
+            let answer = match line.as_str() {
+                "HELLO" => "%0\r\n".into(),
+                "CLIENT" | "PING" => "+OK\r\n".into(),
+                "SUBSCRIBE" => ">3\r\n$9\r\nsubscribe\r\n$1\r\na\r\n:1\r\n".into(),
+                _ if line.len() == 16384 => format!("$16384\r\n{line}\r\n:1\r\n>3\r\n$7\r\nmessage\r\n$1\r\na\r\n"),
+                _ => continue,
+            };
+            let _ = (&stream).write_all(answer.as_bytes());
+        }
+    });
+    let broker = Watched::connect_with(&url, ConnectOptions::new().close_timeout(Duration::ZERO));
+    let mailbox = subscribed(&broker, "a");
+    for letter in ["x", "y"] {
+        broker.publish("a", letter.repeat(16384)).unwrap();
+    }
+    assert!(broker.expect_status(Status::Disconnected).contains("torn message"));
+    assert_eq!(waiting(&mailbox), [""; 0]);
+    drop(broker);
+    mock.join().unwrap();
 }
