@@ -41,8 +41,10 @@ pub struct Usage {
 
 impl Usage {
     pub fn now() -> Self {
-        let count = |directory| fs::read_dir(directory).unwrap().count();
-        let (threads, descriptors) = (count("/proc/self/task"), count("/proc/self/fd"));
+        let threads = fs::read_dir("/proc/self/task").unwrap().count();
+        // On Linux the library makes no pipe, but a sanitizer opens two to its symbolizer at any time.
+        let targets = fs::read_dir("/proc/self/fd").unwrap().flat_map(|entry| fs::read_link(entry?.path()));
+        let descriptors = targets.filter(|target| !target.to_string_lossy().starts_with("pipe:")).count();
         Self { bytes: BYTES.load(Relaxed), blocks: BLOCKS.load(Relaxed), threads, descriptors }
     }
 
