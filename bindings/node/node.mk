@@ -27,7 +27,7 @@ $(NODE_BUILD)/%.node: %.c include/pubsub.h include/pubsub_node.h | lib $(NODE_TO
 	$(CC) -std=c11 -Wall -Wextra -pedantic $(CFLAGS) -shared -fPIC -isystem node_modules/node-api-headers/include \
 		-o $@ $< $(LINK_PUBSUB) $(NODE_ADDON_FLAGS)
 
-test-node: node-debug redis-server $(NODE_TOOLS) $(NODE_BUILD)/host.node $(NODE_BUILD)/sensor.node
+test-node: node-debug redis-server openssl $(NODE_TOOLS) $(NODE_BUILD)/host.node $(NODE_BUILD)/sensor.node
 	node --expose-gc --test --test-timeout=240000 --test-reporter=spec tests/node/*.test.js
 
 # It replaces the addon that the other tests load.

@@ -1,7 +1,11 @@
 'use strict';
 
 const assert = require('node:assert/strict');
+const { execFileSync } = require('node:child_process');
 const { once } = require('node:events');
+const { mkdtempSync, rmSync } = require('node:fs');
+const { tmpdir } = require('node:os');
+const path = require('node:path');
 const { after, it } = require('node:test');
 const { setImmediate: nextTurn, setTimeout: sleep } = require('node:timers/promises');
 const { inspect } = require('node:util');
@@ -82,6 +86,26 @@ it('a first connection that fails says why, and never shows the password', async
   await assert.rejects(Broker.connect(secure, { caFile: `${__dirname}/missing.pem` }), { message: /missing\.pem/ });
   await server.stop();
   await refused(Broker.connect(url('hunter2')), code('CONNECTION').code);
+});
+
+it('TLS carries messages with the right authority, and is refused with a wrong one', async (t) => {
+  const directory = mkdtempSync(path.join(tmpdir(), 'libpubsub-'));
+  t.after(() => rmSync(directory, { recursive: true }));
+  for (const name of ['right', 'wrong']) {
+    const words = `req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=${name} -days 2
+      -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout ${name}.key -out ${name}.pem`;
+    execFileSync('openssl', words.split(/\s+/), { cwd: directory, stdio: 'pipe' });
+  }
+  const [right, key, wrong] = ['right.pem', 'right.key', 'wrong.pem'].map((name) => path.join(directory, name));
+  const tls = ['--port', 0, '--tls-port', RedisServer.PORT, '--tls-auth-clients', 'no'];
+  const server = await ownServer(t, ...tls, '--tls-cert-file', right, '--tls-key-file', key);
+  const url = server.url.replace('redis', 'rediss');
+
+  const broker = await connected(t, url, { caFile: right, onError() {} });
+  const box = broker.mailbox();
+  box.subscribe('c');
+  assert.deepEqual([await broker.publishConfirmed('c', 'secret'), (await box.get()).data], [1, 'secret']);
+  await assert.rejects(Broker.connect(url, { caFile: wrong }), { ...code('CONNECTION'), message: /certificate/ });
 });
 
 it('an outage is reported, and afterwards exactly what is held is subscribed', async (t) => {

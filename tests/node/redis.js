@@ -14,6 +14,9 @@ async function freePort() {
 }
 
 class RedisServer {
+  /** Among the arguments, stands for the server's port. */
+  static PORT = Symbol('port');
+
   #process;
   #arguments;
 
@@ -38,7 +41,8 @@ class RedisServer {
   }
 
   restart() {
-    const args = ['--bind', '127.0.0.1', '--port', this.port, '--save', '', ...this.#arguments];
+    const given = this.#arguments.map((word) => (word === RedisServer.PORT ? this.port : word));
+    const args = ['--bind', '127.0.0.1', '--port', this.port, '--save', '', ...given];
     const child = (this.#process = spawn('redis-server', args, { stdio: ['ignore', 'pipe', 'inherit'] }));
     const kill = () => child.kill('SIGKILL');
     process.on('exit', kill);
