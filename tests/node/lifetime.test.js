@@ -147,3 +147,15 @@ it('closing a handle closes only its own clients, and the last one frees the nam
   second.close();
   assert.equal(Broker.shared('two').totals().published, 0);
 });
+
+it('a handle that is dropped is collected, though another listens to its broker', async (t) => {
+  const listening = Broker.shared('passing');
+  t.after(() => listening.close());
+  listening.subscribe('c', () => {});
+  await collected(() => {
+    const onError = () => {};
+    Broker.shared('passing', { onError }).publish('c', '');
+    return onError;
+  });
+  assert.equal(listening.publish('c', ''), 1);
+});

@@ -170,7 +170,9 @@ it('pending publishes keep the process alive, and an idle link does not', async 
   const script = async ({ Broker, url }) => {
     const broker = await Broker.connect(url, { closeTimeout: 0, heartbeat: 60_000 });
     console.log('connected');
-    process.stdin.on('end', () => [...'123'].forEach((data) => broker.publish('c', data))).resume();
+    process.stdin.once('end', () => [...'123'].forEach((data) => broker.publish('c', data))).resume();
+    // Nothing of the script's refers to the broker after that.
+    setInterval(global.gc, 50).unref();
   };
   const process = inProcess(script, { url: server.url });
   await once(process.child.stdout, 'data');

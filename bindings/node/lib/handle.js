@@ -5,6 +5,7 @@ const { addon } = require('./addon');
 const { coded } = require('./check');
 const { throwUncaught } = require('./loop');
 const { Station } = require('./station');
+const { living, weakEntry } = require('./weak');
 
 /** @import { BrokerOptions } from './index' */
 /** @import { AnyMessage, NativeHandle } from './internal' */
@@ -23,11 +24,12 @@ class Handle {
     this.native = native;
     this.onError = onError;
     this.station = Station.of(native);
-    this.station.handles.add(this);
+    this.entry = weakEntry(this.station.handles, this);
+    this.station.handles.add(this.entry);
   }
 
   members() {
-    return [...this.seats].flatMap((seat) => seat.deref() ?? []);
+    return living(this.seats);
   }
 
   checkOpen() {

@@ -10,8 +10,9 @@ const { addon } = require('./addon');
 const loop = require('./loop');
 const { Member } = require('./member');
 const { asBytes, asText } = require('./payload');
+const { weakEntry } = require('./weak');
 
-/** @import { Handle, Seat } from './handle' */
+/** @import { Handle } from './handle' */
 /** @import { GetOptions, MailboxOptions } from './index' */
 /** @import { AnyMessage, CodedError, MakeMessage } from './internal' */
 /** @typedef {{ resolve(message: AnyMessage | null): void, reject(error: unknown): void }} Waiter */
@@ -24,10 +25,6 @@ const LONGEST_TIMER = 2 ** 31 - 1;
 const textMessage = (channel, raw, pattern) => ({ channel, data: asText(raw), pattern });
 /** @type {MakeMessage} */
 const bytesMessage = (channel, raw, pattern) => ({ channel, data: asBytes(raw), pattern });
-
-const collected = new FinalizationRegistry((/** @type {[WeakRef<Set<Seat>>, Seat]} */ [seats, seat]) => {
-  seats.deref()?.delete(seat);
-});
 
 class Inbox extends Member {
   /** @type {Set<Waiter>} */
@@ -46,9 +43,7 @@ class Inbox extends Member {
     this.#token = token;
     this.#buffer = options.buffer ?? false;
     // A mailbox that nobody can read any more is collected, and so stops filling.
-    const seat = new WeakRef(this);
-    collected.register(this, [new WeakRef(handle.seats), seat]);
-    this.sit(seat, options.signal);
+    this.sit(weakEntry(handle.seats, this), options.signal);
   }
 
   /** The next message, if one waits. */

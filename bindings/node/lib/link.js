@@ -3,6 +3,7 @@
 
 const { addon } = require('./addon');
 const loop = require('./loop');
+const { living } = require('./weak');
 
 /** @import { ConnectOptions } from './index' */
 /** @import { NativeHandle, Receive } from './internal' */
@@ -48,12 +49,18 @@ class Outbox {
   }
 
   #wait() {
-    const [handle] = this.#station.handles;
+    const [handle] = living(this.#station.handles);
     this.#isWaiting = handle !== undefined;
     this.#hasMore = false;
     if (!handle) return;
+    // Collecting the last handle would close the link.
+    loop.hold(handle, true);
     // A loss is told to the error hook and to the next flush.
-    const done = () => (this.#hasMore ? this.#wait() : void (this.#isWaiting = false));
+    const done = () => {
+      loop.hold(handle, false);
+      if (this.#hasMore) this.#wait();
+      else this.#isWaiting = false;
+    };
     loop.request((token) => addon.whenIdle(handle.native, Infinity, loop.port, token)).then(done, done);
   }
 }

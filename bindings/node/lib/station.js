@@ -13,6 +13,7 @@ const loop = require('./loop');
 const { CHANNEL, canonical } = require('./names');
 const { asBytes, asText } = require('./payload');
 const { RouteCache } = require('./routes');
+const { living } = require('./weak');
 
 /** @import { Data } from './index' */
 /** @import { CodedError, Deliver, NativeHandle, Payload } from './internal' */
@@ -45,7 +46,10 @@ class Station {
    * @type {RouteCache | null}
    */
   cache = new RouteCache();
-  /** @type {Set<Handle>} */
+  /**
+   * Those that are open. One that is dropped is kept only by its clients and servers.
+   * @type {Set<WeakRef<Handle>>}
+   */
   handles = new Set();
 
   #busy = false;
@@ -114,13 +118,13 @@ class Station {
   }
 
   #updateHolds() {
-    for (const handle of this.handles) for (const member of handle.members()) member.updateHold?.();
+    for (const handle of living(this.handles)) for (const member of handle.members()) member.updateHold?.();
   }
 
   /** @param {Handle} handle has closed its clients */
   leave(handle) {
     this.count();
-    this.handles.delete(handle);
+    this.handles.delete(handle.entry);
     if (this.handles.size > 0) return;
     this.cache?.forgetAll();
     exposed.delete(this.#id);
@@ -314,7 +318,7 @@ class Station {
    */
   #reportLoss = (error, again) => {
     this.#hasOverflowed ||= error.code === 'ERR_PUBSUB_OVERFLOW';
-    const hooked = [...this.handles].filter((handle) => handle.onError);
+    const hooked = living(this.handles).filter((handle) => handle.onError);
     for (const handle of hooked) handle.fail(error, undefined);
     if (hooked.length === 0 && !again) process.emitWarning(error);
   };
