@@ -105,3 +105,18 @@ for (const end of ['close', 'unref', 'closeBroker']) {
     return prints(inProcess(script, { end }), 'was alive\n');
   });
 }
+
+it('listeners hear all that a server accepted before it closed', () => {
+  const script = async ({ Broker }) => {
+    const broker = new Broker();
+    const server = broker.listen(0);
+    let heard = 0;
+    broker.subscribe('c', () => void heard++);
+    process.on('exit', () => console.log(heard));
+    const remote = await Broker.connect(`redis://127.0.0.1:${server.port}`, { closeTimeout: 60_000 });
+    for (let at = 0; at < 20_000; at++) remote.publish('c', '');
+    remote.close();
+    server.close();
+  };
+  return prints(inProcess(script), '20000\n');
+});

@@ -186,3 +186,17 @@ it('without onError loss is a warning, and a listener that is cut off lets the p
   };
   return prints(inProcess(script, { root: ROOT }), '1\nERR_PUBSUB_OVERFLOW\n');
 });
+
+it('a reader gets what reached its mailbox just before the last subscription ended', () => {
+  const script = async ({ Broker, root }) => {
+    const box = Broker.shared('bus').mailbox();
+    box.subscribe('c');
+    box.get().then(({ data }) => console.log(data));
+    await require('node:timers/promises').setImmediate();
+    const send = `require(${JSON.stringify(root)}).Broker.shared('bus').publish('c', 'owed')`;
+    new (require('node:worker_threads').Worker)(send, { eval: true }).unref();
+    while (box.queued.messages === 0);
+    box.unsubscribe();
+  };
+  return prints(inProcess(script, { root: ROOT }), 'owed\n');
+});

@@ -122,6 +122,13 @@ class Inbox extends Member {
   }
 
   /** @override */
+  updateHold() {
+    super.updateHold();
+    // Another thread's wake-up may be on its way, and a loop that nothing holds would end without it.
+    if (this.#waiters.size > 0) setImmediate(() => this.#serve());
+  }
+
+  /** @override */
   release() {
     addon.closeMailbox(this.native);
     this.#serve();

@@ -1,7 +1,6 @@
 'use strict';
 // A listening server. `index.d.ts` documents it.
 
-const { setImmediate } = require('node:timers');
 const { addon } = require('./addon');
 const loop = require('./loop');
 
@@ -65,8 +64,7 @@ class Server {
     addon.closeServer(this.#native);
     loop.hold(this, false);
     this.#handle.seats.delete(this.#seat);
-    // What has already arrived gets a turn of the loop.
-    setImmediate(() => this.#handle.station.removeFeed());
+    this.#handle.station.removeFeed();
   }
 
   [Symbol.dispose]() {

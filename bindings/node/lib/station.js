@@ -6,6 +6,7 @@
 // queue is emptied before `busy` ends, whether the core or a cached route began the fan-out.
 
 const { Buffer } = require('node:buffer');
+const { setImmediate } = require('node:timers');
 const { addon } = require('./addon');
 const check = require('./check');
 const { Outbox } = require('./link');
@@ -114,7 +115,10 @@ class Station {
 
   /** A server has stopped. Nobody can tell when the other feeds have. */
   removeFeed() {
-    if (--this.#feeds === 0) this.#updateHolds();
+    // What it accepted is still owed to the listeners, and can take many turns of the loop.
+    const isOwed = this.#feeds === 1 && this.#listeners.some((listener) => listener?.queued().messages);
+    if (isOwed) setImmediate(() => this.removeFeed());
+    else if (--this.#feeds === 0) this.#updateHolds();
   }
 
   #updateHolds() {
