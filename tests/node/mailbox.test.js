@@ -1,6 +1,7 @@
 'use strict';
 
 const assert = require('node:assert/strict');
+const { createHook } = require('node:async_hooks');
 const { it } = require('node:test');
 const { setTimeout: sleep } = require('node:timers/promises');
 const { Broker } = require('libpubsub');
@@ -118,4 +119,17 @@ it('an abandoned iterator stops collecting, but one that is waiting does not', a
   await collectUntil(() => broker.numsub('abandoned') === 0);
   broker.publish('awaited', 'x');
   assert.equal((await next).value.data, 'x');
+});
+
+it('polling a mailbox without yielding piles up nothing for the event loop', async () => {
+  const { broker, box } = subscribed();
+  for (let round = 0; round < 1000; round++) {
+    broker.publish('c', 'polled');
+    assert.deepEqual([box.tryGet().data, box.tryGet()], ['polled', null]);
+  }
+  let callbacks = 0;
+  const hook = createHook({ before: () => void callbacks++ }).enable();
+  await sleep(5);
+  hook.disable();
+  assert.ok(callbacks < 100, `${callbacks} callbacks`);
 });

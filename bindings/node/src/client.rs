@@ -39,7 +39,7 @@ pub fn bounds<'a>(js: Js<'a>, options: Value<'a>) -> Result<MailboxOptions> {
 pub fn new_mailbox<'a>(js: Js<'a>, [handle, options, port, token]: [Value<'a>; 4]) -> Result<Value<'a>> {
     let (bounds, address) = (bounds(js, options)?, Address::new(js, port, token)?);
     let mailbox = js.unwrap::<Handle>(handle)?.broker.mailbox(bounds)?;
-    mailbox.set_waker(move || address.wake())?;
+    mailbox.set_waker(address.into_waker())?;
     // This marks the thread as the reader, which must never wait for room in its own mailbox.
     let _ = mailbox.receive(Some(Duration::ZERO));
     js.wrap(mailbox)

@@ -6,6 +6,8 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::AcqRel;
 
 use napi::sys::{self, napi_env, napi_threadsafe_function, napi_value};
 
@@ -66,6 +68,24 @@ impl Address {
 
     pub fn wake(&self) {
         self.send(|js| js.undefined());
+    }
+
+    /// Like [`wake`](Self::wake), but a wake-up that is on its way stands for later ones. Otherwise
+    /// they would pile up for a thread that polls and never returns to its loop.
+    pub fn into_waker(self) -> impl Fn() + Send + Sync {
+        // One that does not hold the loop cannot stand for one that does.
+        let on_its_way = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+        move || {
+            let holds_loop = self.port.thread == ThreadId::current();
+            let on_its_way = &on_its_way[usize::from(holds_loop)];
+            if !on_its_way.swap(true, AcqRel) {
+                let on_its_way = on_its_way.clone();
+                self.send(move |js| {
+                    on_its_way.swap(false, AcqRel);
+                    js.undefined()
+                });
+            }
+        }
     }
 
     fn post(&self, holds_loop: bool, value: MakeValue) {
