@@ -5,7 +5,7 @@ const { getEventListeners } = require('node:events');
 const { it } = require('node:test');
 const { runInNewContext } = require('node:vm');
 const { Broker } = require('libpubsub');
-const { code } = require('./support');
+const { code, inProcess, prints } = require('./support');
 
 const listener = () => {};
 
@@ -104,4 +104,25 @@ it('a broker still works after a publish that ran out of stack', () => {
     broker.publish('c', 'shallow');
     assert.equal(last, 'shallow');
   }
+});
+
+it('a subscribe that ran out of stack either took effect or did not', () => {
+  const script = ({ Broker }) => {
+    const broker = new Broker();
+    const client = broker.client(() => {});
+    client.subscribe('warm');
+    const channels = Array.from({ length: 300 }, (_, at) => `c${at}`);
+    for (const channel of channels) broker.publish(channel, '');
+    const left = [...channels];
+    const descend = () => {
+      try {
+        descend();
+      } finally {
+        if (left.length > 0) client.subscribe(left.pop());
+      }
+    };
+    require('node:assert').throws(descend, RangeError);
+    console.log(channels.filter((channel) => broker.publish(channel, '') !== broker.numsub(channel)).length);
+  };
+  return prints(inProcess(script), '0\n');
 });

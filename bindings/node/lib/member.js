@@ -60,8 +60,8 @@ class Member {
     this.#checkOpen();
     this.#kinds |= 1 << kind;
     for (const name of checked) {
-      this.setCount(addon.subscribe(this.native, kind, name));
       this.#forgetRoutes(kind, name);
+      this.setCount(addon.subscribe(this.native, kind, name));
     }
     return this.#count;
   }
@@ -75,8 +75,8 @@ class Member {
     this.#checkOpen();
     if (checked.length === 0 && kind !== PATH) return this.#unsubscribeAll(kind);
     for (const name of checked.length > 0 ? checked : this.names(PATH)) {
-      this.setCount(addon.unsubscribe(this.native, kind, name));
       this.#forgetRoutes(kind, name);
+      this.setCount(addon.unsubscribe(this.native, kind, name));
       this.ended(kind, name);
     }
     return this.#count;
@@ -98,6 +98,7 @@ class Member {
   ended() {}
 
   /**
+   * Comes before the change, so that running out of stack between the two leaves no stale route.
    * @param {number} kind
    * @param {string} [name] all that are held, if there is none
    */
