@@ -25,7 +25,12 @@ static inline pubsub_broker *pubsub_node_unwrap(napi_env env, napi_value value) 
     return napi_get_value_external(env, value, &broker) == napi_ok ? (pubsub_broker *)broker : NULL;
 }
 
+/* Under NAPI_EXPERIMENTAL a finalizer has another type. */
+#ifdef NODE_API_EXPERIMENTAL_HAS_POST_FINALIZER
+static inline void pubsub_node_finalize_(node_api_nogc_env env, void *broker, void *hint) {
+#else
 static inline void pubsub_node_finalize_(napi_env env, void *broker, void *hint) {
+#endif
     (void)env;
     (void)hint;
     pubsub_broker_free((pubsub_broker *)broker);
