@@ -3,7 +3,7 @@
 #define REDIS_H
 
 #include <fcntl.h>
-#include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include "harness.h"
@@ -14,7 +14,8 @@ static struct {
     FILE *log;
 } redis;
 
-/* Returns once the server accepts connections. Its password is "sesame". */
+/* Returns once the server accepts connections. Its password is "sesame". It dies with the calling thread, so a test
+ * that crashes leaves no server behind. */
 static inline void start_redis(void) {
     if (!redis.directory[0]) {
         CHECK(mkdtemp(strcpy(redis.directory, "/tmp/pubsub-XXXXXX")));
@@ -24,15 +25,17 @@ static inline void start_redis(void) {
     const char *words[] = {"redis-server", "--port", "0", "--unixsocket", redis.socket, "--requirepass", "sesame",
                            "--dir", redis.directory, NULL};
     int log[2];
-    posix_spawn_file_actions_t actions;
     CHECK_EQ(pipe2(log, O_CLOEXEC), 0);
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, log[1], STDOUT_FILENO);
-    if (posix_spawnp(&redis.pid, words[0], &actions, NULL, (char **)words, environ) != 0) {
-        dprintf(STDOUT_FILENO, "this test needs redis-server on PATH\n");
-        abort();
+    pid_t test = getpid();
+    redis.pid = fork();
+    if (redis.pid < 0) abort();
+    if (redis.pid == 0) {
+        if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != test) _exit(1);
+        dup2(log[1], STDOUT_FILENO);
+        execvp(words[0], (char **)words);
+        dprintf(STDERR_FILENO, "this test needs redis-server on PATH\n");
+        _exit(1);
     }
-    posix_spawn_file_actions_destroy(&actions);
     close(log[1]);
     redis.log = fdopen(log[0], "r");
     char line[512] = "";
