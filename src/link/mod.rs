@@ -172,6 +172,10 @@ impl Uplink for Link {
 
     fn close(&self) -> Result<(), Failure> {
         let Ok(handles) = self.0.get() else { return Ok(()) };
+        // The hook that hears of a loss may take a handle, and so close again.
+        if handles.threads.lock().is_none() {
+            return Ok(());
+        }
         let flushed = if self.pending() == 0 { Ok(0) } else { self.ask(Request::Flush, handles.close_timeout) };
         let unacknowledged = handles.outbox.close();
         let threads = handles.threads.lock().take();

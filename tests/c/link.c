@@ -159,6 +159,28 @@ TEST(an_outage_is_reported_and_publishes_wait_up_to_the_bound) {
     end_redis();
 }
 
+static void flush_again(UNUSED int code, const char *text, UNUSED const pubsub_message *message, void *calls) {
+    CHECK(strstr(text, "publishes waiting: 1"));
+    ++*(int *)calls;
+    CHECK_EQ(flush(0), PUBSUB_ERR_CLOSED);
+}
+
+TEST(the_hook_that_hears_what_closing_lost_may_call_the_broker) {
+    start_redis();
+    pubsub_connect_options options = PUBSUB_CONNECT_OPTIONS_INIT;
+    options.close_timeout_ms = 0;
+    options.heartbeat_ms = -1;
+    connect_to(redis.url, &options);
+    int calls = 0;
+    CHECK_EQ(pubsub_broker_on_error(broker, flush_again, &calls, NULL), 0);
+    kill(redis.pid, SIGSTOP);
+    CHECK_EQ(waitpid(redis.pid, NULL, WUNTRACED), redis.pid);
+    CHECK_EQ(publish("a", "1"), 0);
+    end();
+    CHECK_EQ(calls, 1);
+    end_redis();
+}
+
 LINK_TEST(bad_arguments_are_refused_and_the_text_fits_its_buffer) {
     pubsub_broker *untouched = broker;
     pubsub_connect_options options[4] = {PUBSUB_CONNECT_OPTIONS_INIT, PUBSUB_CONNECT_OPTIONS_INIT,
