@@ -13,7 +13,7 @@ use std::time::Duration;
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{
     AsyncConnectionConfig, ConnectionAddr, ErrorKind, IntoConnectionInfo, ProtocolVersion, RedisConnectionInfo,
-    RedisError,
+    RedisError, ServerError,
 };
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
@@ -22,7 +22,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use super::socket::{Socket, Vitals};
-use super::trouble::words;
+use super::trouble::{said, words};
 use crate::{ConnectOptions, Error, Failure, Result};
 
 pub(super) struct Endpoint {
@@ -124,15 +124,20 @@ impl Endpoint {
             Some(answer) if answer.code() == "WRONGPASS" => self.failure(Error::Auth, Error::Auth),
             Some(answer) if answer.code() == "NOAUTH" => self.failure(Error::Auth, "the server requires a password"),
             Some(answer) => {
-                let words = words(&answer);
-                let repeats = |password: &str| !password.is_empty() && words.contains(password);
-                let shown = if self.login.password().is_some_and(repeats) { answer.code() } else { &words };
+                let is_telling = self.login.password().is_some_and(|password| repeats(&answer, password));
+                let shown = if is_telling { "an error that repeats the password".into() } else { words(&answer) };
                 self.failure(Error::Refused, format_args!("the server answered HELLO 3 with {shown}"))
             }
             None if kind == ErrorKind::RESP3NotSupported => self.failure(Error::Refused, "it needs Redis 6 or later"),
             None => self.failure(Error::Connection, vitals.end().unwrap_or(NOT_RESP)),
         }
     }
+}
+
+/// It looks for the password's start, because a server may cut short what it repeats.
+fn repeats(answer: &ServerError, password: &str) -> bool {
+    let start: String = password.chars().take(8).collect();
+    !start.is_empty() && said(answer).contains(&start)
 }
 
 pub(super) const NOT_RESP: &str = "the server's answer is not in Redis's protocol";

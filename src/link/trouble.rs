@@ -19,13 +19,17 @@ pub(super) struct Trouble {
     is_hushed: bool,
 }
 
-/// The server's words, safe to put in a line of text.
-pub(super) fn words(error: &ServerError) -> String {
+/// The server's words, at any length.
+pub(super) fn said(error: &ServerError) -> String {
     // A server that does not know a command repeats its arguments.
     let details = error.details().unwrap_or_default();
     let details = details.split_once(", with args").map_or(details, |(start, _)| start);
-    let text = format!("{} {details}", error.code());
-    text.chars().take(200).map(|it| if it.is_control() { char::REPLACEMENT_CHARACTER } else { it }).collect()
+    format!("{} {details}", error.code())
+}
+
+/// The server's words, safe to put in a line of text.
+pub(super) fn words(error: &ServerError) -> String {
+    said(error).chars().take(200).map(|it| if it.is_control() { char::REPLACEMENT_CHARACTER } else { it }).collect()
 }
 
 impl Trouble {

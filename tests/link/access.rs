@@ -95,11 +95,13 @@ fn a_server_that_is_not_redis_or_repeats_the_password_is_refused() {
         ("HTTP/1.1 400 Bad Request\r\n\r\n", Error::Connection, "not in Redis's protocol"),
         ("-ERR unknown command 'HELLO', with args beginning with: 'sesame'\r\n", Error::Refused, "unknown command"),
         ("-ERR unknown command `HELLO`, with args beginning with: `sesame`\r\n", Error::Refused, "Redis 6"),
-        ("-ERR open-sesame is no good\r\n", Error::Refused, "ERR"),
+        ("-ERR open-sesame-at-length is no good\r\n", Error::Refused, "repeats the password"),
+        ("-ERR 'open-sesame-at'... is no good\r\n", Error::Refused, "repeats the password"),
+        ("-open-sesame-at-length is no good\r\n", Error::Refused, "repeats the password"),
     ];
     for (answer, error, part) in answers {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("redis://:open-sesame@{}", listener.local_addr().unwrap());
+        let url = format!("redis://:open-sesame-at-length@{}", listener.local_addr().unwrap());
         let mock = std::thread::spawn(move || {
             let mut stream = listener.accept().unwrap().0;
             stream.write_all(answer.repeat(3).as_bytes()).unwrap();
