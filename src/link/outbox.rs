@@ -1,8 +1,8 @@
 //! What callers have asked of the server and the session has yet to take, in call order.
 //!
 //! Invariant: `pending` covers every publish from its call until the session settles it, and stays
-//! within the bound unless it is a single publish. However long an outage lasts, the other entries
-//! stay in proportion to the subscriptions held and the callers who wait.
+//! within the bound unless it is a single publish. However slow or absent the server, sweeping
+//! keeps the other entries in proportion to the subscriptions held and the callers who wait.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -212,7 +212,7 @@ impl Outbox {
     }
 
     /// Forgets subscriptions that came and went unsent, and callers who have stopped waiting.
-    /// The session calls this between its attempts to connect.
+    /// The session calls this between its attempts to connect, and while the server is behind.
     pub fn sweep(&self) {
         let mut state = self.state.lock();
         if state.entries.len() < SWEEP_FROM.max(2 * state.swept) {

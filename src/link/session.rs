@@ -5,6 +5,7 @@
 //! is reported as possibly lost and never sent again.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
@@ -36,6 +37,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
 const TORN: &str = "the server sent a torn message, as Valkey 9.0 to 9.1.0 do to a publisher that subscribes to \
     its own message of 16 KiB or more; upgrade it, or set its min-string-size-avoid-copy-reply to 0";
+
+const PANICKED: &str = "the network thread panicked";
 
 type Replies = Pin<Box<dyn Future<Output = RedisResult<Vec<Value>>> + Send>>;
 
@@ -101,7 +104,9 @@ impl Session {
             lock(&mirror).hear(push);
             Ok::<(), std::convert::Infallible>(())
         };
-        let connection = self.endpoint.open(pushes, WINDOW_BATCHES).await?;
+        let connection = unless_it_panics(self.endpoint.open(pushes, WINDOW_BATCHES)).await;
+        let panicked = || Failure::new(Error::Connection, format!("cannot connect to {}: {PANICKED}", self.endpoint));
+        let connection = connection.ok_or_else(panicked)??;
         let (mirror, vitals, mut driver) = (self.mirror.clone(), connection.vitals.clone(), connection.driver);
         let driver = Box::pin(std::future::poll_fn(move |cx| {
             let outcome = driver.as_mut().poll(cx);
@@ -183,15 +188,19 @@ impl Session {
                         return ended();
                     }
                 },
+                // Ahead of the driver: in a flood that spends the task's budget, and then no timer fires.
+                () = sleep(LINGER), if must_look_again => {}
                 () = &mut driver => return ended(),
                 () = self.outbox.stirred() => {}
-                () = sleep(LINGER), if must_look_again => {}
             }
         }
     }
 
     /// Sends what the window has room for. Returns whether publishes may gather without a wake.
     fn send(&mut self, commands: &MultiplexedConnection) -> bool {
+        if !self.in_flight.is_empty() {
+            self.outbox.sweep();
+        }
         let mut has_taken = false;
         while self.bytes_in_flight < WINDOW_BYTES && self.in_flight.len() < WINDOW_BATCHES {
             if self.taken.is_empty() {
@@ -327,6 +336,25 @@ impl Session {
             }
         }
     }
+}
+
+impl Drop for Session {
+    /// After a panic nothing more will be sent, so no caller may go on queueing or waiting.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let cause = format!("the link to {} has ended for good: {PANICKED}", self.endpoint);
+            self.outbox.set_outage(Some(cause.clone()));
+            self.outbox.close();
+            self.notices.status(Status::Disconnected, cause);
+        }
+    }
+}
+
+/// Tokio panics if it cannot start the thread that resolves a host's name. A later attempt may do better.
+async fn unless_it_panics<T>(future: impl Future<Output = T>) -> Option<T> {
+    let mut future = std::pin::pin!(future);
+    let mut poll = |cx: &mut Context<'_>| catch_unwind(AssertUnwindSafe(|| future.as_mut().poll(cx)));
+    std::future::poll_fn(|cx| poll(cx).map_or(Poll::Ready(None), |outcome| outcome.map(Some))).await
 }
 
 /// Polls the driver once.

@@ -163,3 +163,64 @@ fn a_torn_message_ends_the_link_and_is_not_given_another_ones_payload() {
     drop(broker);
     mock.join().unwrap();
 }
+
+#[test]
+fn a_channel_longer_than_we_could_publish_to_still_reaches_patterns() {
+    let server = RedisServer::start(&[]);
+    let (broker, mut other) = (Watched::connect(&server.url()), server.connect());
+    let (mailbox, (sender, seen)) = (broker.mailbox(MailboxOptions::new()), mpsc::channel());
+    let client = broker.client(move |message| drop(sender.send(show(message))));
+    mailbox.psubscribe("a/*").unwrap();
+    client.path_subscribe("a/**/*z").unwrap();
+    broker.flush(PATIENCE).unwrap();
+    let channel = format!("{}{}", "a/".repeat(70_000), "z".repeat(70_000));
+    other.call(&["PUBLISH", &channel, "1"]);
+    assert!(received(&broker, &mailbox) == [format!("a/*>{channel}=1")]);
+    assert!(seen.recv_timeout(PATIENCE).unwrap() == format!("a/**/*z>{channel}=1"));
+}
+
+#[test]
+fn bytes_that_no_server_should_send_are_an_outage() {
+    for answer in [&"*1\r\n".repeat(1000), "%-1\r\n", "|-1\r\n", ">1\r\n:1\r\n", "$1\r\nab\r\n", "?\r\n"] {
+        let answer = format!("{answer}:0\r\n");
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("redis://{}", listener.local_addr().unwrap());
+        let mock = std::thread::spawn(move || {
+            let stream = listener.accept().unwrap().0;
+            for line in BufReader::new(&stream).lines().map_while(Result::ok) {
+                let answer = match line.as_str() {
+                    "HELLO" | "CLIENT" => "+OK\r\n",
+                    "PUBLISH" => &answer,
+                    _ => continue,
+                };
+                let _ = (&stream).write_all(answer.as_bytes());
+            }
+            // The port stays ours while the broker tries again.
+            listener
+        });
+        let broker = Watched::connect(&url);
+        broker.publish("a", "").unwrap();
+        assert!(broker.expect_status(Status::Disconnected).contains("not in Redis's protocol"));
+        broker.expect_failure(Error::Connection, "may be lost: 1");
+        drop(broker);
+        mock.join().unwrap();
+    }
+}
+
+#[test]
+fn subscriptions_that_come_and_go_faster_than_the_server_answers_do_not_pile_up() {
+    let server = RedisServer::start(&[]);
+    let broker = Watched::connect_with(&server.url(), ConnectOptions::new().heartbeat(PATIENCE));
+    server.pause();
+    (0..64).for_each(|_| assert_eq!(broker.publish("a", [0; 64 << 10]), Ok(0)));
+    // The timeout runs on the network thread, which by then has sent all that it may.
+    assert_failure(&broker.flush(Duration::from_millis(100)).unwrap_err(), Error::Timeout, "has not answered");
+    let kept = subscribed(&broker, "kept");
+    (0..5000).for_each(|round| subscribed(&broker, &round.to_string()).close());
+    broker.publish("kept", "1").unwrap();
+    server.resume();
+    assert_eq!(received(&broker, &kept), ["kept=1"]);
+    let counts = String::from_utf8(server.connect().call(&["INFO", "commandstats"]).bytes().to_vec()).unwrap();
+    let sent = counts.split_once("cmdstat_subscribe:calls=").unwrap().1.split(',').next().unwrap();
+    assert!(sent.parse::<usize>().unwrap() < 1000, "{counts}");
+}
