@@ -7,6 +7,7 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -29,6 +30,8 @@ const OVERFLOW_CHECK: Duration = Duration::from_millis(200);
 /// How long a peer that broke the protocol may go on sending. Closing on unread bytes resets the
 /// connection, which could cost the peer the error that says what it did.
 const LINGER: Duration = Duration::from_secs(5);
+/// Nothing signals that a peer has taken the last byte, so a closing server looks this often.
+const TAKEN_CHECK: Duration = Duration::from_millis(5);
 
 /// Serves a connection to its end. `open` has no permits, and closes with the server.
 pub(super) async fn serve(socket: Socket, seat: Seat, open: Arc<Semaphore>) {
@@ -43,6 +46,7 @@ pub(super) async fn serve(socket: Socket, seat: Seat, open: Arc<Semaphore>) {
         _ = open.acquire() => connection.session.end(Ending::Done),
     }
     connection.run().await;
+    Box::pin(connection.socket.wait_until_taken()).await;
 }
 
 struct Connection {
@@ -140,6 +144,21 @@ impl Stream {
             yield_now().await;
         }
         Ok(())
+    }
+
+    /// Waits until a TCP peer has all that was written. Once the socket is closed, any byte from the
+    /// peer resets the connection, and the system discards what it had yet to send.
+    async fn wait_until_taken(&self) {
+        let socket = self.0.get_ref();
+        let is_owed = || {
+            let mut bytes: libc::c_int = 0;
+            // SAFETY: the request writes one integer.
+            unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+            bytes > 0
+        };
+        while is_owed() && socket.peer_addr().is_ok_and(|peer| !peer.is_unix()) {
+            sleep(TAKEN_CHECK).await;
+        }
     }
 }
 

@@ -56,6 +56,21 @@ fn what_was_published_before_close_arrives() {
 }
 
 #[test]
+fn what_was_published_before_close_reaches_a_subscriber_that_is_still_sending() {
+    let bus = Bus::new();
+    let mut subscriber = bus.subscriber("a");
+    // The system takes all of this from the server at once, and the subscriber's side holds only some.
+    let data = vec![b'x'; 512 << 10];
+    bus.broker.publish("a", &data).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| bus.server.close());
+        eventually(|| bus.broker.numsub("a") == Ok(0));
+        subscriber.send(&["PING"]);
+        assert!(subscriber.read() == message("a", &data));
+    });
+}
+
+#[test]
 fn a_subscriber_that_does_not_read_cannot_keep_a_server_open() {
     let bus = Bus::new();
     let _stuck = bus.subscriber("a");
