@@ -7,7 +7,7 @@ import random
 import threading
 import types
 import weakref
-from collections.abc import Coroutine, Generator
+from collections.abc import AsyncIterator, Coroutine, Generator
 from typing import Any
 
 import pytest
@@ -101,6 +101,42 @@ def test_an_iterators_awaitable_takes_nothing_until_it_is_awaited(broker: Broker
         assert await anext(messages, None) is None
 
     run(main())
+
+
+def test_anext_with_a_default_waits_and_loses_nothing_when_cancelled(broker: Broker, box: Mailbox) -> None:
+    async def next_of(messages: AsyncIterator[Message]) -> Message | None:
+        return await anext(messages, None)
+
+    async def main() -> None:
+        messages = aiter(box)
+        asyncio.get_running_loop().call_later(0.01, broker.publish, "a", b"1")
+        assert await next_of(messages) == Message("a", b"1")
+        cancelled = asyncio.create_task(next_of(messages))
+        await asyncio.sleep(0)
+        broker.publish("a", b"2")
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        assert cancelled.cancelled()
+        assert await asyncio.ensure_future(anext(messages)) == Message("a", b"2")
+        asyncio.get_running_loop().call_soon(box.close)
+        assert await next_of(messages) is None
+
+    run(main())
+
+
+def test_a_task_abandoned_inside_async_for_lets_go_of_its_mailbox(broker: Broker) -> None:
+    async def read() -> None:
+        async for _ in broker.mailbox():
+            pass
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    task = weakref.ref(loop.create_task(read()))
+    loop.run_until_complete(asyncio.sleep(0))
+    assert broker.totals().clients == 1
+    loop.close()
+    gc.collect()
+    assert (task(), broker.totals().clients) == (None, 0)
 
 
 def test_async_for_raises_overflow_after_what_was_owed(broker: Broker) -> None:

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from types import GenericAlias
 from typing import Any, Generic, Literal, TypeAlias, final
 
@@ -114,8 +114,7 @@ class Bell:
 class Reader:
     def __new__(cls, member: Member, wait: Callable[[], Generator[Any, None, Message[Any]]]) -> Self: ...
     def __aiter__(self) -> Self: ...
-    def __anext__(self) -> Self: ...
-    def __await__(self) -> Generator[Any, None, Message[Any]]: ...
+    def __anext__(self) -> Awaitable[Message[Any]]: ...
 
 @final
 class Answer:

@@ -94,7 +94,7 @@ unsafe fn fields(py: Python<'_>, message: *mut PyObject) -> PyResult<Bound<'_, P
     unsafe { PyTuple::new(py, (*message.cast::<Layout>()).fields.map(|field| Bound::from_borrowed_ptr(py, field))) }
 }
 
-fn slot<R>(failed: R, body: impl FnOnce(Python<'_>) -> PyResult<R>) -> R {
+pub fn slot<R>(failed: R, body: impl FnOnce(Python<'_>) -> PyResult<R>) -> R {
     // SAFETY: Python calls a slot on an attached thread, even while it finalises.
     unsafe { Python::attach_unchecked(|py| body(py).map_err(|error| error.restore(py)).unwrap_or(failed)) }
 }

@@ -14,11 +14,17 @@ use pyo3::prelude::*;
 type Call = unsafe extern "C-unwind" fn(*mut PyObject, ...) -> *mut PyObject;
 type CallWithTuple = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
 type Pack = unsafe extern "C-unwind" fn(ffi::Py_ssize_t, ...) -> *mut PyObject;
+type Allocate = unsafe extern "C-unwind" fn(*mut ffi::PyTypeObject, ffi::Py_ssize_t) -> *mut PyObject;
+type Resume = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut *mut PyObject) -> ffi::PySendResult;
 type Release = unsafe extern "C-unwind" fn(*mut PyObject);
 
 // PyO3 declares these as never unwinding, and the optimiser would believe it of any direct call.
 static CALL: unsafe extern "C" fn(*mut PyObject, ...) -> *mut PyObject = ffi::PyObject_CallFunctionObjArgs;
 static PACK: unsafe extern "C" fn(ffi::Py_ssize_t, ...) -> *mut PyObject = ffi::PyTuple_Pack;
+static ALLOCATE: unsafe extern "C" fn(*mut ffi::PyTypeObject, ffi::Py_ssize_t) -> *mut PyObject =
+    ffi::PyType_GenericAlloc;
+static RESUME: unsafe extern "C" fn(*mut PyObject, *mut PyObject, *mut *mut PyObject) -> ffi::PySendResult =
+    ffi::PyIter_Send;
 static RELEASE: unsafe extern "C" fn(*mut PyObject) = ffi::Py_DecRef;
 
 #[inline(always)]
@@ -72,6 +78,31 @@ impl Object {
         unsafe {
             let pack = (&raw const PACK).cast::<Pack>().read_volatile();
             Self::from_result(py, sleep_on_unwind(|| pack(1, self.as_ptr())))
+        }
+    }
+
+    /// A zeroed instance, whose making can start the collector too.
+    ///
+    /// # Safety
+    /// `class` is a class, whose slots accept such an instance.
+    #[inline(always)]
+    pub unsafe fn allocate(py: Python<'_>, class: &Py<PyAny>) -> PyResult<Self> {
+        // SAFETY: by the caller, and the thread is attached.
+        unsafe {
+            let allocate = (&raw const ALLOCATE).cast::<Allocate>().read_volatile();
+            Self::from_result(py, sleep_on_unwind(|| allocate(class.as_ptr().cast(), 0)))
+        }
+    }
+
+    /// Sends `value` into this iterator.
+    ///
+    /// # Safety
+    /// As `PyIter_Send`.
+    pub unsafe fn resume(&self, value: *mut PyObject, result: *mut *mut PyObject) -> ffi::PySendResult {
+        // SAFETY: by the caller.
+        unsafe {
+            let resume = (&raw const RESUME).cast::<Resume>().read_volatile();
+            sleep_on_unwind(|| resume(self.as_ptr(), value, result))
         }
     }
 
