@@ -14,7 +14,7 @@ import pytest
 
 import libpubsub
 from libpubsub import Broker, Message, Totals
-from support import PATIENCE, Errors, ended_by_ctrl_c, eventually, ignore, in_thread
+from support import PATIENCE, Errors, ended_by_ctrl_c, eventually, ignore, in_thread, run_script
 
 
 def test_callbacks_are_given_the_publishers_own_objects_before_publish_returns(broker: Broker) -> None:
@@ -208,6 +208,31 @@ def test_two_callbacks_that_close_each_other_both_return(broker: Broker) -> None
     second = broker.subscribe("b", lambda _: (both.wait(), first.close()))
     other = in_thread(lambda: broker.publish("b", b""))
     assert (broker.publish("a", b""), other.result(PATIENCE)) == (1, 1)
+
+
+def test_a_close_that_interrupts_subscribe_does_not_deadlock_with_a_callback_that_subscribes() -> None:
+    script = """
+        import libpubsub, threading
+
+        class Interrupts:
+            # Stands for a destructor or a signal handler, which can run at the same point.
+            __call__ = print
+
+            def __getattr__(self, name):
+                release.set()
+                first.close()
+                raise AttributeError(name)
+
+        broker, entered, release = libpubsub.Broker(), threading.Event(), threading.Event()
+        first = broker.subscribe("a", lambda _: (entered.set(), release.wait(), broker.subscribe("b", print)))
+        publisher = threading.Thread(target=broker.publish, args=("a", b""))
+        publisher.start()
+        entered.wait()
+        broker.subscribe("b", Interrupts())
+        publisher.join()
+        print(first.closed, broker.numsub("b"))
+    """
+    assert run_script(script) == "True 2\n"
 
 
 def test_a_lambda_with_no_other_reference_keeps_receiving(broker: Broker) -> None:

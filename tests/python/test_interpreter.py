@@ -116,6 +116,23 @@ def test_a_forked_child_goes_on_with_a_private_copy() -> None:
     assert run_script(script) == "None\n"
 
 
+@pytest.mark.parametrize("share", ["broker.capsule(); broker.client(print)", "broker.client(print); broker.capsule()"])
+def test_a_destructor_that_runs_as_the_delivery_thread_starts_may_use_a_broker(share: str) -> None:
+    script = f"""
+        import libpubsub, threading
+
+        def set_after_a_destructor(event, set=threading.Event.set):
+            # The collector can run here, before the new thread has told its parent that it started.
+            libpubsub.Broker().close()
+            set(event)
+
+        broker, threading.Event.set = libpubsub.Broker(), set_after_a_destructor
+        {share}
+        print([thread.name for thread in threading.enumerate()])
+    """
+    assert run_script(script) == "['MainThread', 'pubsub-delivery']\n"
+
+
 def test_importing_leaves_the_gil_as_it_was() -> None:
     script = "import libpubsub, sys; print(getattr(sys, '_is_gil_enabled', lambda: True)())"
     assert run_script(script) == f"{not sysconfig.get_config_var('Py_GIL_DISABLED')}\n"

@@ -1,5 +1,6 @@
 """One broker, shared with the C library: a separately loaded copy of the core."""
 
+import asyncio
 import ctypes
 import datetime
 import gc
@@ -16,9 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import redis
 
 import libpubsub
 from libpubsub import Broker, Message
+from redis_server import RedisServer
 from support import PATIENCE, ROOT, Errors, drain, eventually, ignore, in_thread, run, run_script, settle
 
 LIB_DIR = Path(os.environ.get("PUBSUB_LIB_DIR", ROOT / "build/lib"))
@@ -57,6 +60,7 @@ def c(compile_c: Compile) -> Any:
     library = ctypes.PyDLL(str(compile_c("tests/python/native/peer.c", "-shared", "-fPIC")))
     for name, result, arguments in [
         ("pubsub_broker_new", c_void_p, []),
+        ("pubsub_broker_connect", c_int, [c_char_p, c_void_p, c_void_p, c_char_p, c_size_t]),
         ("pubsub_broker_clone", c_void_p, [c_void_p]),
         ("pubsub_broker_free", None, [c_void_p]),
         ("pubsub_publish", c_int64, [c_void_p, c_char_p, c_size_t, c_char_p, c_size_t]),
@@ -192,6 +196,76 @@ def test_a_shared_broker_lives_while_it_has_clients_and_its_thread_goes_with_it(
     in_thread(client().close).result(PATIENCE)
     eventually(lambda: (gc.collect(), reference() is None)[1])
     eventually(lambda: not thread.is_alive())
+
+
+def test_an_owner_in_a_cycle_may_close_its_handle_as_it_is_collected(broker: Broker) -> None:
+    class Owner:
+        def __init__(self) -> None:
+            self.broker, self.cycle = Broker.attach(broker.capsule()), self
+
+        def __del__(self) -> None:
+            self.broker.close()
+            closed.append(self.broker.closed)
+
+    closed: list[bool] = []
+    Owner()
+    gc.collect()
+    assert closed == [True]
+
+
+def test_python_may_publish_from_a_c_callback_under_a_c_publish(broker: Broker, c: Any) -> None:
+    address, client, heard = broker.address, c_void_p(), []
+    reply = CALLBACK(lambda *_: broker.publish("reply", b"x"))
+    assert c.pubsub_client_new(address, reply, None, None, ctypes.byref(client)) == 0
+    assert c.pubsub_subscribe(client, b"c", 1) == 1
+    broker.subscribe("reply", lambda _: heard.append(threading.current_thread().name))
+    peer = c.peer_start(address, b"x", 3)
+    eventually(lambda: heard == ["pubsub-delivery"] * 3)
+    c.peer_join(peer)
+    assert c.pubsub_client_free(client) == 0
+
+
+def test_a_connected_broker_made_by_c_works_from_python(c: Any, server: RedisServer, errors: Errors) -> None:
+    pointer, heard = c_void_p(), []
+    assert c.pubsub_broker_connect(server.url.encode(), None, ctypes.byref(pointer), None, 0) == 0
+    with Broker.from_address(pointer.value, errors) as broker, Broker.connect(server.url) as other:
+        box = broker.mailbox()
+        box.psubscribe("*")
+        broker.subscribe("a", lambda message: heard.append(message.data))
+        broker.flush()
+        assert (broker.status, other.publish_confirmed("a", b"1")) == ("connected", 2)
+        c.pubsub_publish(pointer, b"a", 1, b"2", 1)
+        c.pubsub_broker_free(pointer)
+        assert (broker.publish("a", b"3"), asyncio.run(broker.apublish_confirmed("a", b"4"))) == (2, 2)
+        eventually(lambda: len(heard) == 4)
+        assert heard == [box.get(PATIENCE).data for _ in range(4)] == [b"1", b"2", b"3", b"4"]
+
+
+def test_exit_flushes_a_connected_broker_that_c_made_and_still_holds(c: Any, server: RedisServer) -> None:
+    script = """
+        import ctypes, libpubsub, os, signal, sys
+        c, pointer = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+        assert c.pubsub_broker_connect(sys.argv[2].encode(), None, ctypes.byref(pointer), None, ctypes.c_size_t()) == 0
+        broker = libpubsub.Broker.from_address(pointer.value, lambda error, _: print(type(error).__name__))
+        os.kill(int(sys.argv[3]), signal.SIGSTOP)
+        broker.publish("a", b"")
+    """
+    with redis.Redis("127.0.0.1", server.port) as peer:
+        process = peer.info()["process_id"]
+    assert run_script(script, c._name, server.url, process) == "TimeoutError\n"
+
+
+def test_a_links_losses_are_still_told_once_python_has_let_go(
+    c: Any, server: RedisServer, capfd: pytest.CaptureFixture[str]
+) -> None:
+    before = delivery_threads()
+    with Broker.connect(server.url, close_timeout=0.01, heartbeat=1000) as broker:
+        own = c.pubsub_broker_clone(broker.address)
+    eventually(lambda: delivery_threads() <= before)
+    server.pause()
+    c.pubsub_publish(own, b"a", 1, b"", 0)
+    c.pubsub_broker_free(own)
+    eventually(lambda: "libpubsub: " in capfd.readouterr().err)
 
 
 def test_what_is_not_a_broker_is_refused() -> None:

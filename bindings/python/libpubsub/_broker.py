@@ -14,7 +14,7 @@ from ._checks import MAX_BYTES, Name, Overflow
 from ._client import Callback, Client
 from ._delivery import Delivery, logger
 from ._errors import ClosedError
-from ._link import Link, StatusHook, answered
+from ._link import CLOSE_TIMEOUT, Link, OwnLink, StatusHook, answered
 from ._mailbox import Mailbox
 from ._native import Message
 from ._server import Server
@@ -108,8 +108,10 @@ class Broker(_native.Publisher):
             delivery = self._open_delivery()
             client = Client(self, delivery.backlog, callback, bounds, decode, once)
             if delivery.is_shared:
-                delivery.pin(client)
+                _delivery.pinned.add(client)
             self._clients[client] = None
+        if delivery.is_shared:
+            delivery.start()
         return client
 
     def subscribe(self, channel: Name, callback: Callback, **options: Unpack[ClientOptions]) -> Client:
@@ -232,7 +234,7 @@ class Broker(_native.Publisher):
         ca_file: str | os.PathLike[str] | None = None,
         heartbeat: float | None = 5.0,
         max_buffered_bytes: int = 64 << 20,
-        close_timeout: float | None = 2.0,
+        close_timeout: float | None = CLOSE_TIMEOUT,
     ) -> Self:
         """Make a broker whose messages go through a Redis or Valkey server, or for `memory://` an embedded one.
 
@@ -259,11 +261,10 @@ class Broker(_native.Publisher):
         broker = cls.__new__(cls)
         delivery = broker._open(handle, on_error)
         if handle.status() != "embedded":
-            broker._link, broker._on_status = Link(handle, delivery.backlog, close_timeout), on_status
+            broker._link, broker._on_status = OwnLink(handle, close_timeout, delivery.backlog), on_status
             delivery.backlog.hear_link(handle, on_status is not None)
-            with _delivery.lock():
-                delivery.share(in_process=False)
-                delivery.start()
+            delivery.share(in_process=False)
+            delivery.start()
         return broker
 
     @property
@@ -327,8 +328,9 @@ class Broker(_native.Publisher):
         address = address if isinstance(address, str) else str(int(address))
         native = _native.Server(self._handle, address, password, limits, _checks.period("auth_timeout", auth_timeout))
         server = Server(self, native)
+        self._open_delivery().share(in_process=False)
         with _delivery.lock():
-            self._open_delivery().share(in_process=False)
+            self._open_delivery()
             self._servers.add(server)
         return server
 
@@ -349,7 +351,7 @@ class Broker(_native.Publisher):
     def attach(cls, capsule: object, on_error: ErrorHook | None = None) -> Self:
         """Make another handle to the broker in a capsule named "libpubsub.Broker"."""
         check_hook("on_error", on_error)
-        return cls._around(_native.Handle.from_capsule(capsule), on_error, in_process=True)
+        return cls._around(_native.Handle.from_capsule(capsule), on_error)
 
     @classmethod
     def from_address(cls, address: int, on_error: ErrorHook | None = None) -> Self:
@@ -358,13 +360,15 @@ class Broker(_native.Publisher):
         address = _checks.integer("address", address)
         if not 0 <= address <= 2 * sys.maxsize:
             raise ValueError("address does not lead to a pubsub_broker")
-        return cls._around(_native.Handle.from_address(address), on_error, in_process=True)
+        return cls._around(_native.Handle.from_address(address), on_error)
 
     @classmethod
-    def _around(cls, handle: _native.Handle, on_error: ErrorHook | None, *, in_process: bool) -> Self:
+    def _around(cls, handle: _native.Handle, on_error: ErrorHook | None) -> Self:
         broker = cls.__new__(cls)
         with _delivery.lock():
-            broker._open(handle, on_error).share(in_process=in_process)
+            broker._open(handle, on_error).mark_shared(in_process=True)
+        if handle.status() != "embedded":
+            broker._link = Link(handle, CLOSE_TIMEOUT)
         return broker
 
     # Closing
@@ -384,7 +388,8 @@ class Broker(_native.Publisher):
         with _delivery.lock():
             delivery, self._delivery = self._delivery, None
             if delivery is not None:
-                del delivery.brokers[id(self)]
+                # The collector clears weak references before it runs a destructor that may call this.
+                delivery.brokers.pop(id(self), None)
         self._stop_publishing()
         try:
             self._close_subscribers(wait=wait)
@@ -394,6 +399,8 @@ class Broker(_native.Publisher):
             self._handle.close()
         while delivery is not None and not delivery.brokers and (news := delivery.backlog.take_news()) is not None:
             self._hear(news)
+        if delivery is not None:
+            self._link = None
 
     def _close_subscribers(self, *, wait: bool) -> None:
         with _delivery.lock():

@@ -57,6 +57,9 @@ class Client(Subscriber):
         # Once the interpreter finalises, a daemon thread never leaves the callback that it is in.
         if is_over or not wait or sys.is_finalizing():
             return
+        # The callback may be waiting for the lock.
+        if _delivery.holds_lock():
+            return
         if threading.current_thread() is not threading.main_thread() or _native.in_callback():
             self._member.retire(True)
             return

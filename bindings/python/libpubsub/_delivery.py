@@ -39,6 +39,11 @@ def lock() -> AbstractContextManager[object]:
     return nullcontext() if sys.is_finalizing() else _lock
 
 
+def holds_lock() -> bool:
+    """Whether the caller is a destructor or a signal handler that interrupted the lock's holder."""
+    return _lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+
 class Delivery:
     def __init__(self, handle: _native.Handle) -> None:
         self.backlog = _native.Backlog(handle)
@@ -56,25 +61,31 @@ class Delivery:
     def share(self, *, in_process: bool) -> None:
         """Others may publish from now on."""
         with lock():
-            self.is_shared_in_process |= in_process
-            if not self.is_shared:
-                for broker in list(self.brokers.values()):
-                    for client in list(broker._clients):
-                        self.pin(client)
-                self.is_shared = True
-                _shared[self._id] = self
+            self.mark_shared(in_process=in_process)
+            has_clients = any(broker._clients for broker in list(self.brokers.values()))
+        if has_clients:
+            self.start()
 
-    def pin(self, client: Client) -> None:
+    def mark_shared(self, *, in_process: bool) -> None:
         """The lock is held."""
-        self.start()
-        pinned.add(client)
+        self.is_shared_in_process |= in_process
+        if not self.is_shared:
+            for broker in list(self.brokers.values()):
+                pinned.update(list(broker._clients))
+            self.is_shared = True
+            _shared[self._id] = self
 
     def start(self) -> None:
-        """The lock is held."""
-        if self.thread is None:
-            thread = _Thread(self)
+        """The lock is not held: this waits for the new thread, where a destructor may need it."""
+        with lock():
+            if self.thread is not None:
+                return
+            thread = self.thread = _Thread(self)
+        try:
             thread.start()
-            self.thread = thread
+        except BaseException:
+            self.thread = None
+            raise
 
     def tell_news(self) -> None:
         """Give what a link has reported to the hooks of each Broker."""
@@ -152,7 +163,9 @@ def _finish(threads: list[_Thread]) -> None:
     for thread in threads:
         thread.finish()
     for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+        # Another thread may be about to start it.
+        if thread.is_alive():
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 @atexit.register
@@ -163,7 +176,7 @@ def _at_exit() -> None:
         deliveries = list(_shared.values())
         brokers = [broker for delivery in deliveries for broker in delivery.brokers.values()]
     threads = [delivery.thread for delivery in deliveries if delivery.thread is not None]
-    for wait in [broker._link.start_last_flush(broker._report) for broker in brokers if broker._link]:
+    for wait in [link.start_last_flush(broker._report) for broker in brokers if (link := broker._link)]:
         wait()
     _finish(threads)
     _is_exiting = True

@@ -12,13 +12,14 @@ from ._errors import ClosedError, Error, TimeoutError
 
 StatusHook = Callable[[Literal["connected", "disconnected"], str], object]
 
+CLOSE_TIMEOUT = 2.0
+
 
 class Link:
-    """Belongs to the Broker that connected, and sees that no loss of its pending publishes is silent."""
+    """Belongs to a connected Broker, and sees that no loss of its pending publishes at exit is silent."""
 
-    def __init__(self, handle: _native.Handle, backlog: _native.Backlog, close_timeout: float) -> None:
+    def __init__(self, handle: _native.Handle, close_timeout: float) -> None:
         self._handle = handle
-        self._backlog = backlog
         self._close_timeout = close_timeout
         self._process = os.getpid()
 
@@ -34,11 +35,25 @@ class Link:
                 if answer is not None and self._process == os.getpid():
                     answer.wait()
             except Error as error:
-                # Closing would wait as long again, and report the same loss.
-                self._handle.abandon()
+                self._give_up()
                 report(TimeoutError(f"at exit, publishes were still not acknowledged: {error}"), None)
 
         return wait
+
+    def _give_up(self) -> None:
+        """Whoever made the broker may outlive the interpreter, and must still be able to close it."""
+
+
+class OwnLink(Link):
+    """That of the Broker that connected, which also hears what the link reports."""
+
+    def __init__(self, handle: _native.Handle, close_timeout: float, backlog: _native.Backlog) -> None:
+        super().__init__(handle, close_timeout)
+        self._backlog = backlog
+
+    def _give_up(self) -> None:
+        # Closing would wait as long again, and report the same loss.
+        self._handle.abandon()
 
     def __del__(self) -> None:
         self._handle.close()

@@ -19,6 +19,7 @@ use super::object::{Kept, Object};
 use super::thread::Local;
 use crate::delivery::Host;
 use crate::ffi::bridge;
+use crate::hook::warn;
 use crate::sync::{Deadline, Lock, Parker};
 use crate::{Error, Failure, Status};
 
@@ -34,24 +35,46 @@ enum News {
     Status(Status, String),
 }
 
+impl News {
+    /// What a broker with no hook does. Others may go on using one after Python has let go of it.
+    fn warn(self) {
+        match self {
+            Self::Failure(failure) => warn(format_args!("{failure}")),
+            Self::Status(Status::Connected, _) => {}
+            Self::Status(_, cause) => warn(format_args!("disconnected: {cause}")),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Untold {
+    items: VecDeque<News>,
+    /// How many older items were dropped for them.
+    dropped: usize,
+    /// Whether nobody is left to take them.
+    is_deserted: bool,
+}
+
 #[derive(Default)]
 struct Signals {
-    /// With how many older items were dropped for them.
-    news: Lock<(VecDeque<News>, usize)>,
+    news: Lock<Untold>,
     parker: Lock<Parker>,
     /// Who hears of losses, while a drain lasts.
     report: Lock<Option<Arc<Kept>>>,
 }
 
 fn tell(signals: &Arc<Signals>, item: News) {
-    let mut locked = signals.news.lock();
-    let (news, dropped) = &mut *locked;
-    if news.len() == MAX_NEWS {
-        news.pop_front();
-        *dropped += 1;
+    let mut news = signals.news.lock();
+    if news.is_deserted {
+        drop(news);
+        return item.warn();
     }
-    news.push_back(item);
-    drop(locked);
+    if news.items.len() == MAX_NEWS {
+        news.items.pop_front();
+        news.dropped += 1;
+    }
+    news.items.push_back(item);
+    drop(news);
     signals.wake();
 }
 
@@ -85,6 +108,14 @@ impl Host for Arc<Signals> {
 pub(super) struct Backlog {
     pub inner: Arc<bridge::Backlog>,
     signals: Arc<Signals>,
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        let deserted = Untold { is_deserted: true, ..Untold::default() };
+        let untold = std::mem::replace(&mut *self.signals.news.lock(), deserted);
+        untold.items.into_iter().for_each(News::warn);
+    }
 }
 
 #[pymethods]
@@ -134,8 +165,8 @@ impl Backlog {
     /// The oldest item: an exception, or `(status, cause)`.
     fn take_news(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
         let mut news = self.signals.news.lock();
-        let item = match std::mem::take(&mut news.1) {
-            0 => news.0.pop_front(),
+        let item = match std::mem::take(&mut news.dropped) {
+            0 => news.items.pop_front(),
             dropped => {
                 let text = format!("the hooks fell behind; reports dropped: {dropped}");
                 Some(News::Failure(Failure::new(Error::Dropped, text)))
