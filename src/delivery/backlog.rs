@@ -10,7 +10,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use hashbrown::HashMap;
 
@@ -63,7 +63,18 @@ struct State {
     /// A forked child has no host to wait for until one of its own threads drains.
     drained_in: Epoch,
     publishers: Sleepers,
-    spare: Pending,
+    spare: Batch,
+    /// An emptied share's buffer, for the next share.
+    spare_spool: Spool<Place>,
+}
+
+/// What one drain has taken. It is in one form or the other.
+#[derive(Default)]
+struct Batch {
+    merged: Pending,
+    /// Whole chunks of the only share, each message a publish of its own.
+    stream: Spool<Place>,
+    stream_receivers: Receivers,
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +91,10 @@ struct Share {
     unreported: u64,
     reported: bool,
     overflowed: bool,
+    /// The publish of the newest delivery.
+    newest: Option<u64>,
+    /// Some publish has had several deliveries here.
+    has_repeats: bool,
 }
 
 impl Share {
@@ -143,7 +158,7 @@ impl Marks {
 impl State {
     /// Whether a client that blocks lacks room for its deliveries of this message.
     fn must_wait(&self, parcel: &Parcel<'_>, receivers: &[Receiver<'_>]) -> bool {
-        let mut claimed: HashMap<usize, Queued> = HashMap::new();
+        let mut claimed: Option<HashMap<usize, Queued>> = None;
         let mut blocking =
             receivers.iter().filter(|receiver| receiver.member.options.overflow == Some(Overflow::Block));
         let lacks_room = blocking.any(|receiver| {
@@ -151,7 +166,7 @@ impl State {
             let Some(share) = self.shares.get(&key).filter(|_| receiver.may_call()) else { return false };
             let mut queued = share.messages.queued();
             if receivers.len() > 1 {
-                let claimed = claimed.entry(key).or_default();
+                let claimed = claimed.get_or_insert_default().entry(key).or_default();
                 queued = queued.plus(*claimed);
                 *claimed = claimed.plus(Queued { messages: 1, bytes });
             }
@@ -165,7 +180,8 @@ impl State {
         if let Err(reason) = receiver.member.check_open() {
             return Offer::Settled { dropped: u64::from(reason == Error::Overflow) };
         }
-        let share = self.shares.entry(key).or_default();
+        let new_share = || Share { messages: std::mem::take(&mut self.spare_spool), ..Share::default() };
+        let share = self.shares.entry(key).or_insert_with(new_share);
         let has_room = |share: &Share| options.admits(share.messages.queued(), parcel.charge(None));
         if share.overflowed {
             return Offer::Settled { dropped: 1 };
@@ -186,6 +202,7 @@ impl State {
         }
         share.messages.push(Place { delivery: self.next, publish }, parcel, None);
         share.receivers.push(receiver);
+        share.has_repeats |= share.newest.replace(publish) == Some(publish);
         self.next += 1;
         if old_head.is_none() || dropped > 0 {
             old_head.and_then(|head| self.heads.remove(&head));
@@ -195,37 +212,42 @@ impl State {
     }
 
     /// Moves whole publishes to `batch`, oldest first, until it has `most` deliveries or is large.
-    fn fill(&mut self, batch: &mut Pending, most: usize, losses: &mut Vec<(Failure, bool)>) {
+    fn fill(&mut self, batch: &mut Batch, most: usize, losses: &mut Vec<(Failure, bool)>) {
+        let Batch { merged, stream, stream_receivers } = batch;
         let mut count = 0;
         while let Some((_, key)) = self.heads.pop_first() {
             let rival = self.heads.first_key_value().and_then(|(_, key)| self.shares[key].head());
             let share = self.shares.get_mut(&key).expect("a head has a share");
             losses.extend(share.take_loss());
-            let mut is_full = false;
+            if count == 0 && rival.is_none() && !share.has_repeats {
+                // A stream is not copied, because its publisher would wait for the lock meanwhile.
+                share.messages.move_chunks(stream, Queued { messages: most, bytes: BATCH_BYTES });
+                share.receivers.move_first(stream.queued().messages, stream_receivers);
+            }
+            let mut is_full = !stream.is_empty();
             while let Some(place) =
-                share.head().filter(|place| rival.is_none_or(|rival| place.delivery < rival.delivery))
+                share.head().filter(|place| !is_full && rival.is_none_or(|rival| place.delivery < rival.delivery))
             {
-                batch.add_receiver(share.receivers.front().expect("a message has a receiver"));
+                merged.add_receiver(share.receivers.front().expect("a message has a receiver"));
                 count += 1;
                 let goes_on = |other: Option<Place>| other.is_some_and(|other| other.publish == place.publish);
                 if !goes_on(rival) && !goes_on(share.messages.second_tag()) {
-                    batch.add_message(&share.messages.front().expect("it has a head").parcel());
-                    is_full = count >= most || batch.bytes() >= BATCH_BYTES;
+                    merged.add_message(&share.messages.front().expect("it has a head").parcel());
+                    is_full = count >= most || merged.bytes() >= BATCH_BYTES;
                 }
                 share.pop();
-                if is_full {
-                    break;
-                }
             }
             match share.head() {
                 Some(head) => drop(self.heads.insert(head.delivery, key)),
-                None => drop(self.shares.remove(&key)),
+                None => self.spare_spool = self.shares.remove(&key).expect("it was just used").messages,
             }
             if is_full {
-                return;
+                break;
             }
         }
-        self.shares.shrink_to(1024);
+        if self.shares.is_empty() {
+            self.shares.shrink_to(1024);
+        }
     }
 
     fn is_draining(&self) -> bool {
@@ -310,7 +332,11 @@ impl Backlog {
         for &receiver in receivers {
             match state.add(parcel, receiver, publish) {
                 Offer::Settled { dropped: 0 } => {}
-                offer => losses.push((receiver, offer)),
+                offer => {
+                    // Under the lock, so that the drain which reports a loss finds it counted.
+                    receiver.member.dropped.fetch_add(offer.dropped(), Relaxed);
+                    losses.push((receiver, offer));
+                }
             }
         }
         if state.next > publish {
@@ -330,7 +356,7 @@ impl Backlog {
 
     /// Gives `deliver` a batch of about `most` deliveries. Returns whether more are waiting; if not,
     /// the host is woken for the next.
-    pub(super) fn drain(&self, most: usize, deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) -> bool {
+    pub(super) fn drain(&self, most: usize, mut deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) -> bool {
         let mut state = self.state.lock();
         if state.is_draining() {
             return false;
@@ -345,7 +371,8 @@ impl Backlog {
         if let Some(host) = host {
             losses.iter().for_each(|(failure, again)| host.report(failure, *again));
         }
-        batch.drain(deliver);
+        batch.merged.drain(&mut deliver);
+        batch.stream_receivers.deliver_all(&mut batch.stream, |_| 1, deliver);
 
         let mut state = self.state.lock();
         let more = !state.heads.is_empty();

@@ -37,6 +37,16 @@ enum Offer {
     Full,
 }
 
+impl Offer {
+    fn dropped(self) -> u64 {
+        match self {
+            Self::Settled { dropped } => dropped,
+            Self::Overflowed => 1,
+            Self::Full => 0,
+        }
+    }
+}
+
 /// How a publisher meets a full queue whose policy is to block.
 #[derive(Clone, Copy)]
 enum Patience<'a> {

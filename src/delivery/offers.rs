@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashSet;
 
 use super::spool::Parcel;
-use super::{Backlog, Inbox, Member, Offer, Patience, Publisher};
+use super::{Backlog, Home, Inbox, Member, Offer, Patience, Publisher};
 use crate::routes::{Receiver, Subscription};
 use crate::sync::fork::Section;
 use crate::sync::{Deadline, Parker};
@@ -45,33 +45,36 @@ impl Publisher<'_> {
         if self.origin.network { Patience::None } else { Patience::Ask }
     }
 
-    /// Acts on an offer's outcome. Returns false if it is still open.
-    #[inline]
-    fn settle(&self, member: &Member, offer: Offer) -> bool {
-        let dropped = match offer {
-            Offer::Full => return false,
-            Offer::Settled { dropped: 0 } => return true,
-            Offer::Settled { dropped } => dropped,
-            Offer::Overflowed => 1,
-        };
-        member.dropped.fetch_add(dropped, Relaxed);
-        self.hub.dropped.fetch_add(dropped, Relaxed);
+    /// Acts on a loss that its client has counted.
+    fn settle_loss(&self, member: &Member, offer: Offer) {
+        self.hub.dropped.fetch_add(offer.dropped(), Relaxed);
         if matches!(offer, Offer::Overflowed) {
             self.hub.dismiss(member, Error::Overflow);
         }
-        true
     }
 
+    /// Returns false if the offer is still open.
     #[inline]
     pub(super) fn offer_to_mailbox(&self, parcel: &Parcel<'_>, to: &Subscription, patience: Patience<'_>) -> bool {
         let Inbox::Mailbox(queue) = &to.member.inbox else { unreachable!("its home is a mailbox") };
-        self.settle(&to.member, queue.offer(&to.member.options, parcel, to.topic.as_pattern(), patience))
+        let offer = queue.offer(&to.member.options, parcel, to.topic.as_pattern(), patience);
+        if offer.dropped() > 0 {
+            to.member.dropped.fetch_add(offer.dropped(), Relaxed);
+            self.settle_loss(&to.member, offer);
+        }
+        !matches!(offer, Offer::Full)
     }
 
-    /// Returns false, having done nothing, if the mailbox must be waited for.
+    /// Leaves the message in a client's mailbox or backlog. Returns false, having done nothing, if
+    /// that must be waited for.
     #[inline(never)]
-    pub(super) fn fill_one_mailbox(&self, channel: &[u8], data: &[u8], to: &Subscription) -> bool {
-        self.offer_to_mailbox(&Parcel::new(channel, data), to, self.patience())
+    pub(super) fn fill_one(&self, channel: &[u8], data: &[u8], to: Receiver<'_>) -> bool {
+        let parcel = Parcel::new(channel, data);
+        if to.member.home() == Home::MAILBOX {
+            self.offer_to_mailbox(&parcel, &to, self.patience())
+        } else {
+            self.offer_to_backlog(&parcel, &[to], self.patience())
+        }
     }
 
     /// Returns the subscriptions that must be waited for.
@@ -128,7 +131,7 @@ impl Publisher<'_> {
 
     fn offer_to_backlog(&self, parcel: &Parcel<'_>, group: &[Receiver<'_>], patience: Patience<'_>) -> bool {
         self.backlog_of(&group[0].member).offer(parcel, group, patience, &self.lane.marks, |receiver, offer| {
-            self.settle(&receiver.member, offer);
+            self.settle_loss(&receiver.member, offer);
         })
     }
 

@@ -32,6 +32,39 @@ impl Receivers {
             _ => drop(self.0.pop_front()),
         }
     }
+
+    /// Moves the first `count` to the end of `to`.
+    pub fn move_first(&mut self, mut count: usize, to: &mut Self) {
+        while let Some((subscription, run)) = self.0.front_mut().filter(|_| count > 0) {
+            if *run > count {
+                *run -= count;
+                return to.0.push_back((subscription.clone(), count));
+            }
+            count -= *run;
+            to.0.extend(self.0.pop_front());
+        }
+    }
+
+    /// Empties both queues in order. A message's tag says how many of the receivers are its own.
+    pub fn deliver_all<T: Copy>(
+        &mut self,
+        messages: &mut Spool<T>,
+        receivers_of: impl Fn(T) -> usize,
+        mut deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>),
+    ) {
+        let runs = self.0.iter();
+        let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(Receiver::of(subscription), *count));
+        let mut own = Vec::new();
+        while let Some(front) = messages.front() {
+            own.clear();
+            own.extend(all.by_ref().take(receivers_of(front.tag)));
+            deliver(&front.parcel(), &mut own);
+            messages.pop();
+        }
+        drop(all);
+        self.0.clear();
+        self.0.shrink_to(1024);
+    }
 }
 
 #[derive(Default)]
@@ -69,18 +102,7 @@ impl Pending {
     }
 
     /// Empties the queue in order.
-    pub fn drain(&mut self, mut deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) {
-        let runs = self.receivers.0.iter();
-        let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(Receiver::of(subscription), *count));
-        let mut own = Vec::new();
-        while let Some(front) = self.messages.front() {
-            own.clear();
-            own.extend(all.by_ref().take(front.tag));
-            deliver(&front.parcel(), &mut own);
-            self.messages.pop();
-        }
-        drop(all);
-        self.receivers.0.clear();
-        self.receivers.0.shrink_to(1024);
+    pub fn drain(&mut self, deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) {
+        self.receivers.deliver_all(&mut self.messages, |receivers| receivers, deliver);
     }
 }

@@ -73,7 +73,7 @@ pub(crate) fn publish(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data:
     })
 }
 
-/// The usual case, where there are no patterns and the channel has only callbacks or one mailbox,
+/// The usual case, where there are no patterns and the channel has only callbacks to run or one subscriber,
 /// is kept in straight-line code that needs no list of its own.
 #[inline(always)]
 fn publish_to_channel(
@@ -99,9 +99,8 @@ fn publish_to_channel(
             *keep_alive = publisher.finish();
             return Some(count);
         }
-        if audience.home == Home::MAILBOX
-            && let Some(lone) = audience.lone()
-            && (Publisher { ..publisher }).fill_one_mailbox(channel, data, &lone)
+        if let Some(lone) = audience.lone()
+            && (Publisher { ..publisher }).fill_one(channel, data, lone)
         {
             lane.count(1, 1);
             return Some(1);

@@ -58,6 +58,10 @@ impl<T> Record<T> {
         self.pattern_len.map_or(0, usize::from)
     }
 
+    fn charge(&self) -> usize {
+        OVERHEAD + self.body_len as usize + self.pattern_len()
+    }
+
     fn len_in_chunk(&self) -> usize {
         self.pattern_len() + if self.shared.is_some() { 0 } else { self.body_len as usize }
     }
@@ -186,7 +190,7 @@ impl<T: Copy> Spool<T> {
         let Some(record) = chunk.records.pop_front() else { return false };
         chunk.start += record.len_in_chunk();
         self.queued.messages -= 1;
-        self.queued.bytes -= OVERHEAD + record.body_len as usize + record.pattern_len();
+        self.queued.bytes -= record.charge();
         if chunk.records.is_empty() {
             if is_last_chunk {
                 chunk.bytes.clear();
@@ -196,6 +200,28 @@ impl<T: Copy> Spool<T> {
             }
         }
         true
+    }
+
+    /// Moves the oldest chunks, uncopied, to a spool that is empty, for as long as they fit in `limit`.
+    pub fn move_chunks(&mut self, to: &mut Self, limit: Queued) {
+        let fits = |queued: Queued| queued.messages <= limit.messages && queued.bytes <= limit.bytes;
+        if fits(self.queued) {
+            return std::mem::swap(self, to);
+        }
+        while let Some(chunk) = self.chunks.front() {
+            let (messages, bytes) = (chunk.records.len(), chunk.records.iter().map(Record::charge).sum());
+            let moved = to.queued.plus(Queued { messages, bytes });
+            if !fits(moved) {
+                return;
+            }
+            if to.is_empty() {
+                to.chunks.clear();
+            }
+            to.chunks.extend(self.chunks.pop_front());
+            to.queued = moved;
+            self.queued.messages -= messages;
+            self.queued.bytes -= bytes;
+        }
     }
 
     /// Gives back what an empty spool kept from a burst.

@@ -249,3 +249,30 @@ fn attaching_refuses_what_is_not_a_broker_or_is_too_old() {
         }
     }
 }
+
+#[test]
+fn a_stream_comes_out_whole_however_it_is_cut_into_batches() {
+    on_both_copies(|f| {
+        let mut random = fastrand::Rng::with_seed(1);
+        let client = f.client("", ANY);
+        client.subscribe(Kind::Channel, b"d").unwrap();
+        // The pattern doubles the deliveries of the last channel.
+        client.subscribe(Kind::Channel, b"e").unwrap();
+        client.subscribe(Kind::Pattern, b"e*").unwrap();
+        let mut expected = Vec::new();
+        for round in 0..40 {
+            let (channels, longest) = (1 + round % 3, [8, 200, 3000][random.usize(..3)]);
+            for _ in 0..random.usize(..1500) {
+                let channel = b"cde"[random.usize(..channels)];
+                let data = format!("{}{}", expected.len(), "x".repeat(random.usize(..longest)));
+                let count = f.broker.publish(&[channel], data.as_bytes()).unwrap();
+                expected.extend(std::iter::repeat_n(data, count));
+            }
+            for _ in 0..random.usize(..8) {
+                f.backlog.drain(random.usize(1..1200));
+            }
+        }
+        assert!(f.drain() == expected);
+        assert_eq!(client.queued(), Ok(crate::Queued::default()));
+    });
+}
