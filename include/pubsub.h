@@ -465,16 +465,6 @@ typedef struct pubsub_server_totals {
   uint64_t overflowed;
 } pubsub_server_totals;
 
-
-
-
-
-
-
-
-
-
-
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus

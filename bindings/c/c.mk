@@ -15,12 +15,14 @@ cbindgen:
 		cargo install --locked --debug --root "$(TOOLS)" cbindgen@$(CBINDGEN_VERSION)
 
 header: cbindgen
-	$(CBINDGEN) --output include/pubsub.h
+	@mkdir -p $(BUILD)
+	$(CBINDGEN) --output $(BUILD)/current.h
+	cat -s $(BUILD)/current.h > include/pubsub.h
 
 lint-header: cbindgen
 	@mkdir -p $(BUILD)
 	$(CBINDGEN) --output $(BUILD)/current.h
-	@diff -u include/pubsub.h $(BUILD)/current.h || { echo "include/pubsub.h is stale: run make header"; exit 1; }
+	@cat -s $(BUILD)/current.h | diff -u include/pubsub.h - || { echo "include/pubsub.h is stale: run make header"; exit 1; }
 
 # Installation. The templates find the headers by a relative path, so the installed tree can be moved.
 

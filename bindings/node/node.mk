@@ -37,7 +37,6 @@ test-node-install: $(NODE_TOOLS) | test-node
 lint-node: $(NODE_TOOLS)
 	node_modules/.bin/eslint --max-warnings 0 .
 	node_modules/.bin/tsc --project bindings/node
-	cargo clippy --locked --features napi,redis,server --target-dir target/node -- -D warnings
 
 $(NODE_BUILD)/feeder.node: private NODE_ADDON_FLAGS := -I"$(TOOLS)/include" -L"$(TOOLS)/lib" -Wl,-rpath,"$(TOOLS)/lib" -lzmq
 $(NODE_BUILD)/feeder.node: | bench-peers

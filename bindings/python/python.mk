@@ -61,7 +61,6 @@ lint-python: python-debug
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/mypy"
 	"$(VENV)/bin/stubtest" libpubsub --allowlist bindings/python/stubtest-allowlist.txt
-	$(PYTHON_TARGET) PYO3_PYTHON="$(VENV)/bin/python" cargo clippy --locked --lib --features pyo3,redis,server -- -D warnings
 
 $(PYTHON_DIR)/feeder.so: benches/python/feeder.c include/pubsub.h | lib
 	@mkdir -p "$(@D)"

@@ -1,0 +1,18 @@
+# The promise that the interface only grows, and that every feature builds.
+
+.PHONY: test-frozen freeze lint-features
+TESTS += test-frozen
+LINTS += lint-features
+
+CHECK_FROZEN := CC="$(CC)" python3 tests/abi/check.py $(LIB_DIR)/libpubsub.so
+
+test-frozen: lib
+	@$(CHECK_FROZEN)
+
+freeze: lib
+	@$(CHECK_FROZEN) --freeze
+
+lint-features:
+	for features in "" redis server pyo3 napi redis,server,pyo3,napi; do \
+		cargo clippy --locked --features "$$features" -- -D warnings || exit 1; \
+	done
