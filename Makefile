@@ -3,6 +3,7 @@
 # make test       every test
 # make lint       formatters, linters, and a check that the header is current
 # make bench      every benchmark
+# make soak, fuzz, sanitize, model-breaks   the longer checks of docs/testing.md
 # make header     regenerate include/pubsub.h
 # make install    honours PREFIX, LIBDIR and DESTDIR
 

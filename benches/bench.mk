@@ -1,13 +1,14 @@
 # make bench                      every figure, then one table
 # make bench ONLY="path memory"   the figures whose id starts with one of these
 # make bench BENCH_SCALE=10       figures that depend on a size, at ten times the size
+# make chart                      draw docs/ratios.svg from the last whole run
 #
 # A benchmark adds its target to BENCHES, takes $(ONLY) as its arguments, and writes $(BENCH_DIR)/NAME.tsv.
 
 BENCH_DIR := $(BUILD)/bench
 NATIVE_BENCH_OBJECTS := $(patsubst benches/native/%.cpp,$(BENCH_DIR)/%.o,$(wildcard benches/native/*.cpp))
 
-.PHONY: bench-native bench-peers
+.PHONY: chart bench-native bench-peers
 BENCHES += bench-native
 
 # Even under -j, nothing else may run while a figure is being timed.
@@ -17,6 +18,10 @@ endif
 
 bench:
 	@python3 benches/report.py $(BENCH_DIR)/*.tsv
+
+chart:
+	python3 benches/chart.py $(BENCH_DIR)/*.tsv > $(BENCH_DIR)/ratios.svg
+	cp $(BENCH_DIR)/ratios.svg docs
 
 bench-native: $(BENCH_DIR)/native redis-server
 	$< $(ONLY) > $(BENCH_DIR)/native.tsv

@@ -55,6 +55,10 @@ mod sync;
 mod table;
 mod uplink;
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 pub use broker::{Broker, Totals};
 pub use client::Client;
 pub use connect::ConnectOptions;

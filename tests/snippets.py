@@ -1,0 +1,47 @@
+"""Runs every whole program that the README and the C and C++ pages show.
+
+A snippet says what it prints in comments that start with "prints:". Python's and Node's are
+files under examples/, which the install tests run. Rust's is a doctest.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+COMPILERS = {"c": f"{os.environ['CC']} -std=c99", "cpp": f"{os.environ['CXX']} -std=c++17"}
+EXAMPLES = {"python": "examples/python/hello.py", "js": "examples/node/hello.js"}
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", Path(page).read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def output_of(source, language, link):
+    with tempfile.TemporaryDirectory() as scratch:
+        path, program = Path(scratch, f"main.{language}"), Path(scratch, "main")
+        path.write_text(source, "utf-8")
+        subprocess.run([*shlex.split(COMPILERS[language]), "-Wall", "-Werror", path, "-o", program, *link], check=True)
+        return subprocess.run([program], check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+
+
+def main(*link):
+    for page, language in ("README.md", "c"), ("docs/c.md", "c"), ("docs/cpp.md", "cpp"):
+        programs = [source for source in snippets(page, language) if "int main" in source]
+        assert programs, f"{page} shows no program"
+        for source in programs:
+            promised = re.findall(r"prints: (.*?)(?: \*/)?$", source, re.MULTILINE)
+            printed = output_of(source, language, link)
+            assert printed == promised, f"{page}: {printed} is not {promised}"
+    for language, example in EXAMPLES.items():
+        assert snippets("README.md", language) == [Path(example).read_text("utf-8")], (
+            f"README.md differs from {example}"
+        )
+    print("the snippets hold")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
