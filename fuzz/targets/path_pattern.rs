@@ -32,7 +32,8 @@ fn globset_agrees(pattern: &str, channel: &str) -> bool {
     // Its classes can match `/`, have no escapes, and chain ranges, as in `[a-b-c]`.
     let odd_class =
         pattern.contains('[') && (channel.contains('/') || pattern.contains('\\') || pattern.matches('-').count() > 1);
-    // It decides what `**` is before it expands braces or escapes, and takes `**/` for `**`.
-    let odd_globstar = pattern.contains("**") && (pattern.contains(['{', '\\']) || pattern.ends_with("**/"));
+    // It decides what `**` is before it expands braces or escapes, and loses an empty level after one.
+    let odd_globstar = pattern.contains("**")
+        && (pattern.contains(['{', '\\']) || pattern.ends_with("**/") || pattern.contains("**//"));
     pattern.len() <= 40 && is_ascii && !odd_class && !odd_globstar
 }

@@ -36,6 +36,8 @@ fn a_globstar_spans_zero_or_more_levels() {
     check("**/*.js", &["a/b.c/d.js", "d.js"], &["d.js/a"]);
     check("**/a/b/**/**/a", &["a/a/b/a"], &["a/b", "a/x/b/a"]);
     check("**", &["", "/", "a/b"], &[]);
+    // globset would match `a`, which has no empty level.
+    check("**/**//**", &["a//b", "/a"], &["a"]);
 }
 
 #[test]
