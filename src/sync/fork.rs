@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use super::Apart;
+use super::primitives::thread_local;
 
 const SHARDS: usize = 32;
 
