@@ -15,6 +15,7 @@ mod message;
 mod object;
 mod publisher;
 mod reader;
+#[cfg(feature = "server")]
 mod server;
 mod thread;
 
@@ -30,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<link::Answer>()?;
     module.add_class::<member::Member>()?;
     module.add_class::<reader::Reader>()?;
+    #[cfg(feature = "server")]
     module.add_class::<server::Server>()?;
     module.add_class::<publisher::Publisher>()?;
     module.add_function(wrap_pyfunction!(link::connect, module)?)?;
