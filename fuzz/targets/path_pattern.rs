@@ -33,7 +33,8 @@ fn globset_agrees(pattern: &str, channel: &str) -> bool {
     let odd_class =
         pattern.contains('[') && (channel.contains('/') || pattern.contains('\\') || pattern.matches('-').count() > 1);
     // It decides what `**` is before it expands braces or escapes, and loses an empty level after one.
-    let odd_globstar = pattern.contains("**")
-        && (pattern.contains(['{', '\\']) || pattern.ends_with("**/") || pattern.contains("**//"));
-    pattern.len() <= 40 && is_ascii && !odd_class && !odd_globstar
+    let odd_globstar =
+        pattern.contains("**") && (pattern.contains('\\') || pattern.ends_with("**/") || pattern.contains("**//"));
+    let may_join_stars = pattern.contains('{') && pattern.matches('*').count() > 1;
+    pattern.len() <= 40 && is_ascii && !odd_class && !odd_globstar && !may_join_stars
 }

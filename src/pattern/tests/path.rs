@@ -44,6 +44,8 @@ fn a_globstar_spans_zero_or_more_levels() {
 fn braces_choose() {
     check("{ab,a}bc", &["abc", "abbc"], &["bc"]);
     check("a{,b}", &["a", "ab"], &["abb"]);
+    // They are expanded first, so they can make a globstar, as globset's cannot.
+    check("a/*{x,*}", &["a", "a/x", "a/b/c"], &["b"]);
     check("{a,b{c,d/e}},", &["a,", "bc,", "bd/e,"], &["b,", "a"]);
     check("{[,}],\\,x}", &[",", "}", ",x"], &["x"]);
     check("{**,a}/b", &["b", "x/y/b"], &["a"]);
