@@ -198,7 +198,7 @@ impl Writer<'_> {
         member.set_ended(reason);
         let mut holdings = member.holdings.lock();
         for kind in [Kind::Channel, Kind::Pattern] {
-            holdings.take(kind).for_each(|old| self.unlink(old, reason == Error::Overflow));
+            self.unlink_all(holdings.take(kind), reason == Error::Overflow);
         }
         if reason == Error::Closed && !was_closed {
             let (members, seat) = (&mut self.roster.members, member.seat.load(Relaxed));
@@ -259,8 +259,25 @@ impl Writer<'_> {
     pub fn unsubscribe_all(&mut self, member: &Member, kind: Kind) -> Result<usize> {
         member.check_open()?;
         let mut holdings = member.holdings.lock();
-        holdings.take(kind).for_each(|old| self.unlink(old, false));
+        self.unlink_all(holdings.take(kind), false);
         Ok(holdings.len())
+    }
+
+    /// Each few are looked up first, so that their misses in a large table overlap. Unlinking has
+    /// atomic steps, which would take those misses one at a time.
+    fn unlink_all(&mut self, mut all: impl Iterator<Item = Arc<Subscription>>, by_overflow: bool) {
+        loop {
+            let few: [_; 16] = std::array::from_fn(|_| all.next());
+            if few[0].is_none() {
+                return;
+            }
+            for topic in few.iter().flatten().map(|old| &old.topic) {
+                let (table, hash) = (self.routes.table(topic.kind()), self.routes.hash(topic.name()));
+                // SAFETY: this is the writer.
+                std::hint::black_box(unsafe { table.find_as_writer(hash, |other| other == pointer_to(topic)) });
+            }
+            few.into_iter().flatten().for_each(|old| self.unlink(old, by_overflow));
+        }
     }
 
     fn unlink(&mut self, old: Arc<Subscription>, by_overflow: bool) {
