@@ -221,7 +221,9 @@ impl State {
             losses.extend(share.take_loss());
             if count == 0 && rival.is_none() && !share.has_repeats {
                 // A stream is not copied, because its publisher would wait for the lock meanwhile.
-                share.messages.move_chunks(stream, Queued { messages: most, bytes: BATCH_BYTES });
+                // Chunks are whole, so this gives about `most` only if it may pass that.
+                let limit = Queued { messages: most.saturating_mul(2).saturating_sub(1), bytes: BATCH_BYTES };
+                share.messages.move_chunks(stream, limit);
                 share.receivers.move_first(stream.queued().messages, stream_receivers);
             }
             let mut is_full = !stream.is_empty();
