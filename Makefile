@@ -22,6 +22,8 @@ LINK_PUBSUB := -Iinclude -L$(LIB_DIR) -lpubsub -Wl,-rpath,"$(abspath $(LIB_DIR))
 # Tools that the machine lacks are unpacked here; see scripts/need.
 TOOLS := $(abspath $(BUILD)/tools)
 NEED := scripts/need "$(TOOLS)"
+# The old kind of run path also finds what an unpacked library itself needs.
+LINK_TOOLS := -L"$(TOOLS)/lib" -Wl,--disable-new-dtags,-rpath,"$(TOOLS)/lib"
 export PATH := $(TOOLS)/bin:$(PATH)
 
 .DEFAULT_GOAL := lib

@@ -27,7 +27,7 @@ bench-native: $(BENCH_DIR)/native redis-server
 	$< $(ONLY) > $(BENCH_DIR)/native.tsv
 
 $(BENCH_DIR)/native: $(NATIVE_BENCH_OBJECTS) | lib
-	$(CXX) $(CXXFLAGS) $^ -o $@ $(LINK_PUBSUB) -L"$(TOOLS)/lib" -Wl,-rpath,"$(TOOLS)/lib" -lzmq
+	$(CXX) $(CXXFLAGS) $^ -o $@ $(LINK_PUBSUB) $(LINK_TOOLS) -lzmq
 
 # NDEBUG, as in a release build, so that Boost runs without its assertions.
 $(BENCH_DIR)/%.o: benches/native/%.cpp $(wildcard benches/native/*.hpp) include/pubsub.h | bench-peers

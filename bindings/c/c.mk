@@ -78,7 +78,7 @@ $(BUILD)/tests/c/copy-%.so: lib
 
 $(BUILD)/tests/c/copies: private C_TEST_FLAGS := -ldl -DLOADABLE='"$(BUILD)/tests/c/"'
 $(BUILD)/tests/c/copies: | $(addprefix $(BUILD)/tests/c/,copy-global.so copy-local.so copy-closed.so plugin.so)
-$(BUILD)/tests/c/descriptor: private C_TEST_FLAGS := -I"$(TOOLS)/include" -L"$(TOOLS)/lib" -Wl,-rpath,"$(TOOLS)/lib" -luv
+$(BUILD)/tests/c/descriptor: private C_TEST_FLAGS := -I"$(TOOLS)/include" $(LINK_TOOLS) -luv
 $(BUILD)/tests/c/descriptor: | libuv
 
 libuv:

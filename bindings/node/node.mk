@@ -38,7 +38,7 @@ lint-node: $(NODE_TOOLS)
 	node_modules/.bin/eslint --max-warnings 0 .
 	node_modules/.bin/tsc --project bindings/node
 
-$(NODE_BUILD)/feeder.node: private NODE_ADDON_FLAGS := -I"$(TOOLS)/include" -L"$(TOOLS)/lib" -Wl,-rpath,"$(TOOLS)/lib" -lzmq
+$(NODE_BUILD)/feeder.node: private NODE_ADDON_FLAGS := -I"$(TOOLS)/include" $(LINK_TOOLS) -lzmq
 $(NODE_BUILD)/feeder.node: | bench-peers
 
 bench-node: node redis-server $(NODE_TOOLS) $(NODE_PEERS) $(NODE_BUILD)/feeder.node
