@@ -81,14 +81,16 @@ impl Path {
     /// `None` for a pattern that must be refused.
     pub fn new(pattern: &[u8]) -> Option<Path> {
         let chars: Vec<_> = str::from_utf8(pattern).ok().filter(|text| text.len() <= 4096)?.chars().collect();
-        let (mut plain, mut braced) = (Vec::new(), vec![path_parts(&chars)?]);
+        let whole = path_parts(&chars)?;
+        // References, because each of up to 2,000 braces copies every alternative.
+        let (mut plain, mut braced) = (Vec::new(), vec![Vec::from_iter(&whole)]);
         while let Some(parts) = braced.pop() {
-            let Some(open) = parts.iter().position(|part| *part == Part::Open) else {
-                plain.push(parts);
+            let Some(open) = parts.iter().position(|&part| *part == Part::Open) else {
+                plain.push(parts.into_iter().cloned().collect());
                 continue;
             };
             let (mut cuts, mut depth) = (vec![open], 0);
-            for (at, part) in parts.iter().enumerate().skip(open) {
+            for (at, &part) in parts.iter().enumerate().skip(open) {
                 depth += i32::from(*part == Part::Open) - i32::from(*part == Part::Close);
                 if depth == 0 || (depth == 1 && *part == Part::Comma) {
                     cuts.push(at);
