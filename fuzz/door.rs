@@ -17,7 +17,7 @@ impl Broker {
         mut pieces: impl Iterator<Item = &'a [u8]>,
         gulp: usize,
     ) -> Option<Vec<u8>> {
-        let service = Arc::new(Service::new(self.hub.clone(), options, None));
+        let service = Arc::new(Service::new(self.state.clone(), options, None));
         let mut session = Session::new(service.admit().unwrap(), Waker::noop().clone());
         let mut read = Vec::new();
         while !session.is_over() {

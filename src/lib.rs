@@ -18,56 +18,47 @@
 //! # Ok::<(), pubsub::Error>(())
 //! ```
 
-mod broker;
-mod callback;
-mod client;
-mod connect;
+// The layers, from the bottom. Each imports only those before it.
+#[cfg_attr(pubsub_model, expect(dead_code, reason = "the models stand in for its fence and its thread key"))]
+mod sys;
+
+mod ground;
+
+mod pattern;
+
+mod routes;
+
 mod delivery;
-mod error;
+
+mod api;
+
+mod net;
+
 mod ffi;
-mod hook;
-mod hub;
-mod limits;
-#[cfg(feature = "redis")]
-mod link;
-mod mailbox;
-mod membership;
-mod message;
-#[cfg(pubsub_model)]
-mod model;
+
 #[cfg(feature = "napi")]
 #[path = "../bindings/node/src/mod.rs"]
 mod node;
-mod options;
-#[cfg_attr(pubsub_model, expect(dead_code, reason = "the models stand in for its fence and its thread key"))]
-mod os;
-mod pattern;
 #[cfg(feature = "pyo3")]
 #[path = "../bindings/python/src/mod.rs"]
 mod python;
-mod reclaim;
-mod routes;
-#[cfg(any(feature = "redis", feature = "server"))]
-mod runtime;
-#[cfg(feature = "server")]
-mod server;
-mod sync;
-mod table;
-mod uplink;
+
+#[cfg(pubsub_model)]
+mod model;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-pub use broker::{Broker, Totals};
-pub use client::Client;
-pub use connect::ConnectOptions;
+pub use api::broker::{Broker, Totals};
+pub use api::client::Client;
+pub use api::mailbox::Mailbox;
+pub use delivery::message::{Message, OwnedMessage};
+pub use delivery::options::{MailboxOptions, Overflow, Queued};
 pub use delivery::teardown::Freed;
-pub use error::{Error, Failure, Result};
-pub use limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
-pub use mailbox::Mailbox;
-pub use message::{Message, OwnedMessage};
-pub use options::{MailboxOptions, Overflow, Queued};
+pub use delivery::transport::Status;
+pub use ground::error::{Error, Failure, Result};
+pub use ground::limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
+pub use net::options::ConnectOptions;
 #[cfg(feature = "server")]
-pub use server::{ListenOptions, Server, ServerTotals};
-pub use uplink::Status;
+pub use net::server::{ListenOptions, Server, ServerTotals};

@@ -15,13 +15,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use hashbrown::HashMap;
 
 use super::pending::{Pending, Receivers};
-use super::spool::{Parcel, Spool};
-use super::{Member, Offer, Patience};
-use crate::hook::quoted;
-use crate::routes::Receiver;
-use crate::sync::fork::Epoch;
-use crate::sync::primitives::atomic::AtomicU64;
-use crate::sync::{Lock, Locked, Parker, Sleepers, ThreadId};
+use super::spool::{Outgoing, Spool};
+use super::{ClientState, Offer, Patience};
+use crate::delivery::hook::quoted;
+use crate::ground::fork::ForkGeneration;
+use crate::ground::primitives::atomic::AtomicU64;
+use crate::ground::{Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::routes::SubscriptionRef;
 use crate::{Error, Failure, Overflow, Queued};
 
 /// A batch has left its clients' bounds and has not run yet, so it is kept small.
@@ -56,12 +56,12 @@ struct State {
     next: u64,
     /// `None` until the backlog opens, and once it has closed.
     host: Option<Arc<dyn Host>>,
-    opened: Option<Epoch>,
-    armed: Option<Epoch>,
-    draining: Option<Epoch>,
+    opened: Option<ForkGeneration>,
+    armed: Option<ForkGeneration>,
+    draining: Option<ForkGeneration>,
     last_drainer: Option<ThreadId>,
     /// A forked child has no host to wait for until one of its own threads drains.
-    drained_in: Epoch,
+    drained_in: ForkGeneration,
     publishers: Sleepers,
     spare: Batch,
     /// An emptied share's buffer, for the next share.
@@ -122,8 +122,8 @@ impl Share {
     }
 }
 
-fn key(member: &Member) -> usize {
-    std::ptr::from_ref(member).addr()
+fn key(client: &ClientState) -> usize {
+    std::ptr::from_ref(client).addr()
 }
 
 /// How far each backlog must have drained for one thread to have nothing left in it.
@@ -157,12 +157,12 @@ impl Marks {
 
 impl State {
     /// Whether a client that blocks lacks room for its deliveries of this message.
-    fn must_wait(&self, parcel: &Parcel<'_>, receivers: &[Receiver<'_>]) -> bool {
+    fn must_wait(&self, outgoing: &Outgoing<'_>, receivers: &[SubscriptionRef<'_>]) -> bool {
         let mut claimed: Option<HashMap<usize, Queued>> = None;
         let mut blocking =
-            receivers.iter().filter(|receiver| receiver.member.options.overflow == Some(Overflow::Block));
+            receivers.iter().filter(|receiver| receiver.client.options.overflow == Some(Overflow::Block));
         let lacks_room = blocking.any(|receiver| {
-            let (key, bytes) = (key(&receiver.member), parcel.charge(None));
+            let (key, bytes) = (key(&receiver.client), outgoing.charge(None));
             let Some(share) = self.shares.get(&key).filter(|_| receiver.may_call()) else { return false };
             let mut queued = share.messages.queued();
             if receivers.len() > 1 {
@@ -170,19 +170,19 @@ impl State {
                 queued = queued.plus(*claimed);
                 *claimed = claimed.plus(Queued { messages: 1, bytes });
             }
-            !receiver.member.options.admits(queued, bytes)
+            !receiver.client.options.admits(queued, bytes)
         });
         lacks_room && self.last_drainer != Some(ThreadId::current()) && self.drained_in.is_current()
     }
 
-    fn add(&mut self, parcel: &Parcel<'_>, receiver: Receiver<'_>, publish: u64) -> Offer {
-        let (key, options) = (key(&receiver.member), &receiver.member.options);
-        if let Err(reason) = receiver.member.check_open() {
+    fn add(&mut self, outgoing: &Outgoing<'_>, receiver: SubscriptionRef<'_>, publish: u64) -> Offer {
+        let (key, options) = (key(&receiver.client), &receiver.client.options);
+        if let Err(reason) = receiver.client.check_open() {
             return Offer::Settled { dropped: u64::from(reason == Error::Overflow) };
         }
         let new_share = || Share { messages: std::mem::take(&mut self.spare_spool), ..Share::default() };
         let share = self.shares.entry(key).or_insert_with(new_share);
-        let has_room = |share: &Share| options.admits(share.messages.queued(), parcel.charge(None));
+        let has_room = |share: &Share| options.admits(share.messages.queued(), outgoing.charge(None));
         if share.overflowed {
             return Offer::Settled { dropped: 1 };
         }
@@ -200,7 +200,7 @@ impl State {
             }
             dropped += 1;
         }
-        share.messages.push(Place { delivery: self.next, publish }, parcel, None);
+        share.messages.push(Place { delivery: self.next, publish }, outgoing, None);
         share.receivers.push(receiver);
         share.has_repeats |= share.newest.replace(publish) == Some(publish);
         self.next += 1;
@@ -234,7 +234,7 @@ impl State {
                 count += 1;
                 let goes_on = |other: Option<Place>| other.is_some_and(|other| other.publish == place.publish);
                 if !goes_on(rival) && !goes_on(share.messages.second_tag()) {
-                    merged.add_message(&share.messages.front().expect("it has a head").parcel());
+                    merged.add_message(&share.messages.front().expect("it has a head").outgoing());
                     is_full = count >= most || merged.bytes() >= BATCH_BYTES;
                 }
                 share.pop();
@@ -262,10 +262,10 @@ impl Backlog {
     /// Returns false, and keeps the host that it has, if this process has opened it already.
     pub fn open(&self, host: Arc<dyn Host>) -> bool {
         let mut state = self.state.lock();
-        if state.opened.is_some_and(Epoch::is_current) {
+        if state.opened.is_some_and(ForkGeneration::is_current) {
             return false;
         }
-        (state.opened, state.armed) = (Some(Epoch::current()), Some(Epoch::current()));
+        (state.opened, state.armed) = (Some(ForkGeneration::current()), Some(ForkGeneration::current()));
         let old = state.host.replace(host);
         drop(state);
         drop(old);
@@ -287,9 +287,9 @@ impl Backlog {
     }
 
     /// Forgets what waited for a client that has closed.
-    pub fn remove(&self, member: &Member) {
+    pub fn remove(&self, client: &ClientState) {
         let mut state = self.state.lock();
-        if let Some(head) = state.shares.remove(&key(member)).and_then(|share| share.head()) {
+        if let Some(head) = state.shares.remove(&key(client)).and_then(|share| share.head()) {
             state.heads.remove(&head.delivery);
             self.made_room(state);
         }
@@ -304,26 +304,26 @@ impl Backlog {
         publishers.wake();
     }
 
-    pub fn queued(&self, member: &Member) -> Queued {
-        self.state.lock().shares.get(&key(member)).map_or_else(Queued::default, |share| share.messages.queued())
+    pub fn queued(&self, client: &ClientState) -> Queued {
+        self.state.lock().shares.get(&key(client)).map_or_else(Queued::default, |share| share.messages.queued())
     }
 
     /// Queues one publish for all of `receivers`, and tells `lost` of each that lost something.
     /// Returns false, having queued nothing, if the publisher should wait for room.
     pub(super) fn offer<'r>(
         &self,
-        parcel: &Parcel<'_>,
-        receivers: &[Receiver<'r>],
+        outgoing: &Outgoing<'_>,
+        receivers: &[SubscriptionRef<'r>],
         patience: Patience<'_>,
         marks: &RefCell<Marks>,
-        mut lost: impl FnMut(Receiver<'r>, Offer),
+        mut lost: impl FnMut(SubscriptionRef<'r>, Offer),
     ) -> bool {
-        parcel.shared();
+        outgoing.shared();
         let mut state = self.state.lock();
         if state.host.is_none() {
             return true;
         }
-        if !matches!(patience, Patience::None) && state.must_wait(parcel, receivers) {
+        if !matches!(patience, Patience::None) && state.must_wait(outgoing, receivers) {
             if let Patience::Wait(parker) = patience {
                 state.publishers.add(parker);
             }
@@ -332,11 +332,11 @@ impl Backlog {
         let publish = state.next;
         let mut losses = Vec::new();
         for &receiver in receivers {
-            match state.add(parcel, receiver, publish) {
+            match state.add(outgoing, receiver, publish) {
                 Offer::Settled { dropped: 0 } => {}
                 offer => {
                     // Under the lock, so that the drain which reports a loss finds it counted.
-                    receiver.member.dropped.fetch_add(offer.dropped(), Relaxed);
+                    receiver.client.dropped.fetch_add(offer.dropped(), Relaxed);
                     losses.push((receiver, offer));
                 }
             }
@@ -344,7 +344,7 @@ impl Backlog {
         if state.next > publish {
             marks.borrow_mut().set(self, state.next);
         }
-        let host = if state.armed.take().is_some_and(Epoch::is_current) { state.host.clone() } else { None };
+        let host = if state.armed.take().is_some_and(ForkGeneration::is_current) { state.host.clone() } else { None };
         drop(state);
         losses.into_iter().for_each(|(receiver, offer)| lost(receiver, offer));
         host.inspect(|host| host.wake());
@@ -358,13 +358,17 @@ impl Backlog {
 
     /// Gives `deliver` a batch of about `most` deliveries. Returns whether more are waiting; if not,
     /// the host is woken for the next.
-    pub(super) fn drain(&self, most: usize, mut deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) -> bool {
+    pub(super) fn drain(
+        &self,
+        most: usize,
+        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>),
+    ) -> bool {
         let mut state = self.state.lock();
         if state.is_draining() {
             return false;
         }
-        (state.draining, state.last_drainer) = (Some(Epoch::current()), Some(ThreadId::current()));
-        state.drained_in = Epoch::current();
+        (state.draining, state.last_drainer) = (Some(ForkGeneration::current()), Some(ThreadId::current()));
+        state.drained_in = ForkGeneration::current();
         let (mut batch, mut losses) = (std::mem::take(&mut state.spare), Vec::new());
         state.fill(&mut batch, most, &mut losses);
         let host = if losses.is_empty() { None } else { state.host.clone() };
@@ -378,7 +382,7 @@ impl Backlog {
 
         let mut state = self.state.lock();
         let more = !state.heads.is_empty();
-        (state.draining, state.spare, state.armed) = (None, batch, (!more).then(Epoch::current));
+        (state.draining, state.spare, state.armed) = (None, batch, (!more).then(ForkGeneration::current));
         self.made_room(state);
         more
     }

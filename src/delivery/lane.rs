@@ -11,11 +11,11 @@ use std::sync::{Arc, OnceLock};
 use super::backlog::Marks;
 use super::pending::Pending;
 use super::publish::{KeepAlive, Scratch};
-use super::{Member, teardown};
-use crate::hub::Hub;
-use crate::sync::primitives::atomic::{AtomicPtr, AtomicU8, AtomicU64, compiler_fence, fence};
-use crate::sync::primitives::{can_fence_all_threads, fence_all_threads};
-use crate::sync::{Lock, Thread, rare};
+use super::{ClientState, teardown};
+use crate::delivery::broker::BrokerState;
+use crate::ground::primitives::atomic::{AtomicPtr, AtomicU8, AtomicU64, compiler_fence, fence};
+use crate::ground::primitives::{can_fence_all_threads, fence_all_threads};
+use crate::ground::{Lock, Thread, rare};
 
 /// This system cannot fence other threads, so each mark pays for a fence of its own.
 const SELF_FENCE: u8 = 1;
@@ -25,7 +25,7 @@ const AWAITED: u8 = 2;
 #[repr(C, align(128))]
 pub(crate) struct Lane {
     /// The client whose callback this thread is in, or is about to check and enter.
-    running: AtomicPtr<Member>,
+    running: AtomicPtr<ClientState>,
     alerts: AtomicU8,
     published: AtomicU64,
     matched: AtomicU64,
@@ -59,8 +59,8 @@ impl Lane {
         self.thread
     }
 
-    pub(super) fn is_running(&self, member: &Member) -> bool {
-        ptr::eq(self.running.load(Acquire), member)
+    pub(super) fn is_running(&self, client: &ClientState) -> bool {
+        ptr::eq(self.running.load(Acquire), client)
     }
 
     /// Asks the lane to call [`teardown::check_in`] before its next callback, or after its last.
@@ -92,16 +92,16 @@ impl OwnLane<'_> {
     /// Says which client this thread will call next, or null for none. The store is ordered before
     /// the caller's later loads, as [`Lanes::fence`] sees them.
     #[inline(always)]
-    pub fn mark(self, member: *const Member) {
-        self.0.running.store(member.cast_mut(), Release);
+    pub fn mark(self, client: *const ClientState) {
+        self.0.running.store(client.cast_mut(), Release);
         compiler_fence(SeqCst);
         if self.0.alerts.load(Relaxed) != 0 {
-            self.heed_alerts(member);
+            self.heed_alerts(client);
         }
     }
 
     #[cold]
-    fn heed_alerts(self, member: *const Member) {
+    fn heed_alerts(self, client: *const ClientState) {
         loop {
             fence(SeqCst);
             if self.0.alerts.load(Relaxed) & AWAITED == 0 {
@@ -111,7 +111,7 @@ impl OwnLane<'_> {
             self.0.running.store(ptr::null_mut(), Release);
             self.0.alerts.fetch_and(!AWAITED, Acquire);
             teardown::check_in(self.0);
-            self.0.running.store(member.cast_mut(), Release);
+            self.0.running.store(client.cast_mut(), Release);
         }
     }
 }
@@ -185,8 +185,8 @@ impl Lanes {
         }
     }
 
-    pub(super) fn running(&self, member: &Member) -> Vec<Arc<Lane>> {
-        self.all.lock().iter().filter(|lane| lane.is_running(member)).cloned().collect()
+    pub(super) fn running(&self, client: &ClientState) -> Vec<Arc<Lane>> {
+        self.all.lock().iter().filter(|lane| lane.is_running(client)).cloned().collect()
     }
 
     /// How many publishes there have been, and how many subscriptions they matched.
@@ -197,7 +197,7 @@ impl Lanes {
     }
 
     /// If this thread is inside a publish, has that publish hold `broker` until it returns.
-    pub fn outlive_publish(&self, broker: &Arc<Hub>) {
+    pub fn outlive_publish(&self, broker: &Arc<BrokerState>) {
         if let Some(lane) = self.existing(&Thread::current()).filter(|lane| lane.busy.get()) {
             lane.keep_alive.set(Some(broker.clone()));
             lane.unfinished.set(true);

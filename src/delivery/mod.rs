@@ -2,28 +2,34 @@
 //! cannot be called from the publisher's thread.
 
 mod backlog;
+pub(crate) mod broker;
+pub(crate) mod callback;
 mod calls;
-#[cfg(any(feature = "redis", feature = "server"))]
-mod courier;
+mod client;
+pub(crate) mod hook;
 mod lane;
-mod member;
+pub(crate) mod message;
 mod offers;
+pub(crate) mod options;
 mod pending;
 mod publish;
 mod queue;
 pub(crate) mod remote;
 mod spool;
 pub(crate) mod teardown;
+#[cfg(any(feature = "redis", feature = "server"))]
+mod thread;
+pub(crate) mod transport;
 
 pub(crate) use backlog::{Backlog, Host};
-#[cfg(any(feature = "redis", feature = "server"))]
-pub(crate) use courier::start_courier;
+pub(crate) use client::{ClientState, Destination, Inbox};
 pub(crate) use lane::Lanes;
-pub(crate) use member::{Home, Inbox, Member};
-pub(crate) use publish::{Origin, Publisher, publish};
+pub(crate) use publish::{Origin, PublishCall, publish};
 pub(crate) use queue::Queue;
 #[cfg(feature = "server")]
 pub(crate) use spool::Front;
+#[cfg(any(feature = "redis", feature = "server"))]
+pub(crate) use thread::start_delivery_thread;
 
 /// What became of a message that was offered to a bounded queue.
 #[derive(Clone, Copy)]
@@ -55,5 +61,5 @@ enum Patience<'a> {
     /// Answer [`Offer::Full`].
     Ask,
     /// Answer [`Offer::Full`], and wake this thread when there may be room.
-    Wait(&'a crate::sync::Parker),
+    Wait(&'a crate::ground::Parker),
 }

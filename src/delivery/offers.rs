@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 
-use super::spool::Parcel;
-use super::{Backlog, Home, Inbox, Member, Offer, Patience, Publisher};
-use crate::routes::{Receiver, Subscription};
-use crate::sync::fork::Section;
-use crate::sync::{Deadline, Parker};
+use super::spool::Outgoing;
+use super::{Backlog, ClientState, Destination, Inbox, Offer, Patience, PublishCall};
+use crate::ground::fork::ForkGuard;
+use crate::ground::{Deadline, Parker};
+use crate::routes::{Subscription, SubscriptionRef};
 use crate::{Error, Overflow};
 
 /// A host gets its thread back this often while it waits for room, to answer signals.
@@ -40,27 +40,27 @@ impl Wait {
     }
 }
 
-impl Publisher<'_> {
+impl PublishCall<'_> {
     fn patience(&self) -> Patience<'static> {
         if self.origin.network { Patience::None } else { Patience::Ask }
     }
 
     /// Acts on a loss that its client has counted.
-    fn settle_loss(&self, member: &Member, offer: Offer) {
-        self.hub.dropped.fetch_add(offer.dropped(), Relaxed);
+    fn settle_loss(&self, client: &ClientState, offer: Offer) {
+        self.broker.dropped.fetch_add(offer.dropped(), Relaxed);
         if matches!(offer, Offer::Overflowed) {
-            self.hub.dismiss(member, Error::Overflow);
+            self.broker.dismiss(client, Error::Overflow);
         }
     }
 
     /// Returns false if the offer is still open.
     #[inline]
-    pub(super) fn offer_to_mailbox(&self, parcel: &Parcel<'_>, to: &Subscription, patience: Patience<'_>) -> bool {
-        let Inbox::Mailbox(queue) = &to.member.inbox else { unreachable!("its home is a mailbox") };
-        let offer = queue.offer(&to.member.options, parcel, to.topic.as_pattern(), patience);
+    pub(super) fn offer_to_mailbox(&self, outgoing: &Outgoing<'_>, to: &Subscription, patience: Patience<'_>) -> bool {
+        let Inbox::Mailbox(queue) = &to.client.inbox else { unreachable!("its destination is a mailbox") };
+        let offer = queue.offer(&to.client.options, outgoing, to.topic.as_pattern(), patience);
         if offer.dropped() > 0 {
-            to.member.dropped.fetch_add(offer.dropped(), Relaxed);
-            self.settle_loss(&to.member, offer);
+            to.client.dropped.fetch_add(offer.dropped(), Relaxed);
+            self.settle_loss(&to.client, offer);
         }
         !matches!(offer, Offer::Full)
     }
@@ -68,29 +68,33 @@ impl Publisher<'_> {
     /// Leaves the message in a client's mailbox or backlog. Returns false, having done nothing, if
     /// that must be waited for.
     #[inline(never)]
-    pub(super) fn fill_one(&self, channel: &[u8], data: &[u8], to: Receiver<'_>) -> bool {
-        let parcel = Parcel::new(channel, data);
-        if to.member.home() == Home::MAILBOX {
-            self.offer_to_mailbox(&parcel, &to, self.patience())
+    pub(super) fn fill_one(&self, channel: &[u8], data: &[u8], to: SubscriptionRef<'_>) -> bool {
+        let outgoing = Outgoing::new(channel, data);
+        if to.client.destination() == Destination::MAILBOX {
+            self.offer_to_mailbox(&outgoing, &to, self.patience())
         } else {
-            self.offer_to_backlog(&parcel, &[to], self.patience())
+            self.offer_to_backlog(&outgoing, &[to], self.patience())
         }
     }
 
     /// Returns the subscriptions that must be waited for.
     #[inline]
-    pub(super) fn fill_mailboxes(&self, parcel: &Parcel<'_>, mailboxes: &[Receiver<'_>]) -> Vec<Arc<Subscription>> {
+    pub(super) fn fill_mailboxes(
+        &self,
+        outgoing: &Outgoing<'_>,
+        mailboxes: &[SubscriptionRef<'_>],
+    ) -> Vec<Arc<Subscription>> {
         // The mailboxes' locks then share one section, which halves their cost.
-        let _section = (mailboxes.len() > 1).then(Section::enter);
+        let _guard = (mailboxes.len() > 1).then(ForkGuard::enter);
         let mut full = Vec::new();
         // A client's later deliveries stay behind the one that waits.
-        let mut waiting: Option<HashSet<*const Member>> = None;
+        let mut waiting: Option<HashSet<*const ClientState>> = None;
         for receiver in mailboxes {
-            let member = Arc::as_ptr(&receiver.member);
-            if waiting.as_ref().is_some_and(|waiting| waiting.contains(&member))
-                || !self.offer_to_mailbox(parcel, receiver, self.patience())
+            let client = Arc::as_ptr(&receiver.client);
+            if waiting.as_ref().is_some_and(|waiting| waiting.contains(&client))
+                || !self.offer_to_mailbox(outgoing, receiver, self.patience())
             {
-                waiting.get_or_insert_default().insert(member);
+                waiting.get_or_insert_default().insert(client);
                 full.push(receiver.to_arc());
             }
         }
@@ -98,51 +102,55 @@ impl Publisher<'_> {
     }
 
     /// Waits on all of them at once, so that one stuck reader delays no other.
-    pub(super) fn wait_for_mailboxes(&self, parcel: &Parcel<'_>, full: &[Arc<Subscription>]) {
+    pub(super) fn wait_for_mailboxes(&self, outgoing: &Outgoing<'_>, full: &[Arc<Subscription>]) {
         let mut wait = Wait::new();
         let mut open: Vec<&Subscription> = full.iter().map(|subscription| &**subscription).collect();
         loop {
             let mut waiting = HashSet::new();
             open.retain(|to| {
-                let member = Arc::as_ptr(&to.member);
-                let patience = wait.patience(to.member.options.block_timeout);
-                let is_open = waiting.contains(&member) || !self.offer_to_mailbox(parcel, to, patience);
+                let client = Arc::as_ptr(&to.client);
+                let patience = wait.patience(to.client.options.block_timeout);
+                let is_open = waiting.contains(&client) || !self.offer_to_mailbox(outgoing, to, patience);
                 if is_open {
-                    waiting.insert(member);
+                    waiting.insert(client);
                 }
                 is_open
             });
-            match open.iter().map(|to| to.member.options.block_timeout).min() {
+            match open.iter().map(|to| to.client.options.block_timeout).min() {
                 Some(timeout) => self.sleep(&mut wait, timeout),
                 None => break,
             }
         }
         for subscription in full {
-            if let Inbox::Mailbox(queue) = &subscription.member.inbox {
+            if let Inbox::Mailbox(queue) = &subscription.client.inbox {
                 queue.forget_publisher(&wait.parker);
             }
         }
     }
 
     /// The backlog that a callback waits in when this publisher may not run it.
-    fn backlog_of<'m>(&'m self, member: &'m Member) -> &'m Backlog {
-        self.hub.backlog_of(member).expect("its home is not a mailbox")
+    fn backlog_of<'m>(&'m self, client: &'m ClientState) -> &'m Backlog {
+        self.broker.backlog_of(client).expect("its destination is not a mailbox")
     }
 
-    fn offer_to_backlog(&self, parcel: &Parcel<'_>, group: &[Receiver<'_>], patience: Patience<'_>) -> bool {
-        self.backlog_of(&group[0].member).offer(parcel, group, patience, &self.lane.marks, |receiver, offer| {
-            self.settle_loss(&receiver.member, offer);
+    fn offer_to_backlog(&self, outgoing: &Outgoing<'_>, group: &[SubscriptionRef<'_>], patience: Patience<'_>) -> bool {
+        self.backlog_of(&group[0].client).offer(outgoing, group, patience, &self.lane.marks, |receiver, offer| {
+            self.settle_loss(&receiver.client, offer);
         })
     }
 
     /// Returns the subscriptions that must be waited for, grouped by backlog.
-    pub(super) fn fill_backlogs(&self, parcel: &Parcel<'_>, callbacks: &mut [Receiver<'_>]) -> Vec<Arc<Subscription>> {
-        if !callbacks.is_sorted_by_key(|receiver| receiver.member.home()) {
-            callbacks.sort_by_key(|receiver| receiver.member.home());
+    pub(super) fn fill_backlogs(
+        &self,
+        outgoing: &Outgoing<'_>,
+        callbacks: &mut [SubscriptionRef<'_>],
+    ) -> Vec<Arc<Subscription>> {
+        if !callbacks.is_sorted_by_key(|receiver| receiver.client.destination()) {
+            callbacks.sort_by_key(|receiver| receiver.client.destination());
         }
         let mut full = Vec::new();
         for group in by_backlog(callbacks) {
-            if !self.offer_to_backlog(parcel, group, self.patience()) {
+            if !self.offer_to_backlog(outgoing, group, self.patience()) {
                 full.extend(group.iter().map(|receiver| receiver.to_arc()));
             }
         }
@@ -151,20 +159,20 @@ impl Publisher<'_> {
 
     /// A backlog takes a publish whole, so it is waited for as long as its most patient client asks.
     #[inline]
-    pub(super) fn wait_for_backlogs(&self, parcel: &Parcel<'_>, full: &[Arc<Subscription>]) {
+    pub(super) fn wait_for_backlogs(&self, outgoing: &Outgoing<'_>, full: &[Arc<Subscription>]) {
         if full.is_empty() {
             return;
         }
         let mut wait = Wait::new();
-        let full: Vec<_> = full.iter().map(Receiver::of).collect();
+        let full: Vec<_> = full.iter().map(SubscriptionRef::of).collect();
         for group in by_backlog(&full) {
-            let options = group.iter().map(|receiver| &receiver.member.options);
+            let options = group.iter().map(|receiver| &receiver.client.options);
             let blocking = options.filter(|options| options.overflow == Some(Overflow::Block));
             let timeout = blocking.map(|options| options.block_timeout).max().unwrap_or_default();
-            while !self.offer_to_backlog(parcel, group, wait.patience(timeout)) {
+            while !self.offer_to_backlog(outgoing, group, wait.patience(timeout)) {
                 self.sleep(&mut wait, timeout);
             }
-            self.backlog_of(&group[0].member).forget_publisher(&wait.parker);
+            self.backlog_of(&group[0].client).forget_publisher(&wait.parker);
         }
     }
 
@@ -180,6 +188,6 @@ impl Publisher<'_> {
     }
 }
 
-fn by_backlog<'s, 'r>(sorted: &'s [Receiver<'r>]) -> impl Iterator<Item = &'s [Receiver<'r>]> {
-    sorted.chunk_by(|a, b| a.member.home() == b.member.home())
+fn by_backlog<'s, 'r>(sorted: &'s [SubscriptionRef<'r>]) -> impl Iterator<Item = &'s [SubscriptionRef<'r>]> {
+    sorted.chunk_by(|a, b| a.client.destination() == b.client.destination())
 }

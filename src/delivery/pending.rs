@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::spool::{Parcel, Spool};
-use crate::routes::{Receiver, Subscription};
+use super::spool::{Outgoing, Spool};
+use crate::routes::{Subscription, SubscriptionRef};
 
 /// A queue of subscriptions in which a run of the same one holds one reference. The count is
 /// shared between threads, so a stream of messages should not touch it each time.
@@ -13,7 +13,7 @@ pub(super) struct Receivers(VecDeque<(Arc<Subscription>, usize)>);
 
 impl Receivers {
     #[inline]
-    pub fn push(&mut self, receiver: Receiver<'_>) {
+    pub fn push(&mut self, receiver: SubscriptionRef<'_>) {
         match self.0.back_mut() {
             Some((last, count)) if std::ptr::eq(&**last, &*receiver) => *count += 1,
             _ => self.0.push_back((receiver.to_arc(), 1)),
@@ -21,8 +21,8 @@ impl Receivers {
     }
 
     #[inline]
-    pub fn front(&self) -> Option<Receiver<'_>> {
-        self.0.front().map(|(subscription, _)| Receiver::of(subscription))
+    pub fn front(&self) -> Option<SubscriptionRef<'_>> {
+        self.0.front().map(|(subscription, _)| SubscriptionRef::of(subscription))
     }
 
     #[inline]
@@ -50,15 +50,16 @@ impl Receivers {
         &mut self,
         messages: &mut Spool<T>,
         receivers_of: impl Fn(T) -> usize,
-        mut deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>),
+        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>),
     ) {
         let runs = self.0.iter();
-        let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(Receiver::of(subscription), *count));
+        let mut all =
+            runs.flat_map(|(subscription, count)| std::iter::repeat_n(SubscriptionRef::of(subscription), *count));
         let mut own = Vec::new();
         while let Some(front) = messages.front() {
             own.clear();
             own.extend(all.by_ref().take(receivers_of(front.tag)));
-            deliver(&front.parcel(), &mut own);
+            deliver(&front.outgoing(), &mut own);
             messages.pop();
         }
         drop(all);
@@ -77,8 +78,8 @@ pub(super) struct Pending {
 
 impl Pending {
     /// What a message counts towards the limit on nested publishes.
-    pub fn charge(parcel: &Parcel<'_>, receivers: usize) -> usize {
-        parcel.charge(None) + receivers * size_of::<(Arc<Subscription>, usize)>()
+    pub fn charge(outgoing: &Outgoing<'_>, receivers: usize) -> usize {
+        outgoing.charge(None) + receivers * size_of::<(Arc<Subscription>, usize)>()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -90,19 +91,19 @@ impl Pending {
     }
 
     #[inline]
-    pub fn add_receiver(&mut self, receiver: Receiver<'_>) {
+    pub fn add_receiver(&mut self, receiver: SubscriptionRef<'_>) {
         self.receivers.push(receiver);
         self.unclaimed += 1;
     }
 
     /// Adds a message for the receivers added since the last one.
     #[inline]
-    pub fn add_message(&mut self, parcel: &Parcel<'_>) {
-        self.messages.push(std::mem::take(&mut self.unclaimed), parcel, None);
+    pub fn add_message(&mut self, outgoing: &Outgoing<'_>) {
+        self.messages.push(std::mem::take(&mut self.unclaimed), outgoing, None);
     }
 
     /// Empties the queue in order.
-    pub fn drain(&mut self, deliver: impl FnMut(&Parcel<'_>, &mut Vec<Receiver<'_>>)) {
+    pub fn drain(&mut self, deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>)) {
         self.receivers.deliver_all(&mut self.messages, |receivers| receivers, deliver);
     }
 }

@@ -6,13 +6,14 @@
 use std::sync::Arc;
 
 use super::lane::OwnLane;
-use super::spool::Parcel;
-use super::{Backlog, Home};
-use crate::hub::Hub;
-use crate::reclaim::Pin;
-use crate::routes::{Audience, Receiver};
-use crate::sync::{LiveThread, Thread, rare};
-use crate::{Result, limits, pattern};
+use super::spool::Outgoing;
+use super::{Backlog, Destination};
+use crate::delivery::broker::BrokerState;
+use crate::ground::limits;
+use crate::ground::reclaim::Pin;
+use crate::ground::{LiveThread, Thread, rare};
+use crate::routes::{Snapshot, SubscriptionRef};
+use crate::{Result, pattern};
 
 /// Who publishes, which decides whose callbacks they may run.
 #[derive(Clone, Copy, Default)]
@@ -33,15 +34,15 @@ impl Origin<'_> {
 }
 
 /// The subscribers of one topic that matched, with its text if it is a pattern.
-pub(super) type Match<'a> = (Option<&'a [u8]>, Audience<'a>);
+pub(super) type Match<'a> = (Option<&'a [u8]>, Snapshot<'a>);
 
 /// Buffers that a lane reuses, so that a publish allocates nothing.
 #[derive(Default)]
 pub(super) struct Scratch<'a> {
     index: pattern::Scratch,
     matches: Vec<Match<'a>>,
-    mailboxes: Vec<Receiver<'a>>,
-    callbacks: Vec<Receiver<'a>>,
+    mailboxes: Vec<SubscriptionRef<'a>>,
+    callbacks: Vec<SubscriptionRef<'a>>,
 }
 
 impl Scratch<'_> {
@@ -55,20 +56,20 @@ impl Scratch<'_> {
 }
 
 /// The broker itself, if a callback dropped the caller's handle. Drop it after the last borrow.
-pub(crate) type KeepAlive = Option<Arc<Hub>>;
+pub(crate) type KeepAlive = Option<Arc<BrokerState>>;
 
 /// Publishes on the calling thread, and returns how many subscriptions matched.
 #[inline(always)]
-pub(crate) fn publish(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
+pub(crate) fn publish(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
     limits::CHANNEL.check(channel.len())?;
     limits::PAYLOAD.check(data.len())?;
     let mut keep_alive = None;
-    Ok(match publish_to_channel(hub, origin, channel, data, &mut keep_alive) {
+    Ok(match publish_to_channel(broker, origin, channel, data, &mut keep_alive) {
         Some(count) => count,
         // Not `return`, which would send the usual result through memory too.
         None => {
             rare();
-            publish_to_anyone(hub, origin, channel, data)?
+            publish_to_anyone(broker, origin, channel, data)?
         }
     })
 }
@@ -77,30 +78,30 @@ pub(crate) fn publish(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data:
 /// is kept in straight-line code that needs no list of its own.
 #[inline(always)]
 fn publish_to_channel(
-    hub: &Hub,
+    broker: &BrokerState,
     origin: &Origin<'_>,
     channel: &[u8],
     data: &[u8],
     keep_alive: &mut KeepAlive,
 ) -> Option<usize> {
     if let Some(thread) = LiveThread::current()
-        && let Some(lane) = hub.lanes.existing(&thread)
-        && let publisher = (Publisher { hub, lane, origin })
+        && let Some(lane) = broker.lanes.existing(&thread)
+        && let publisher = (PublishCall { broker, lane, origin })
         && !publisher.is_nested()
-        && hub.routes.is_plain()
+        && broker.routes.is_plain()
     {
-        let pin = hub.routes.reclaimer.pin_live(&thread);
-        let audience = hub.routes.channel(channel, &pin);
-        if publisher.may_call(audience.home) {
-            let count = audience.count;
+        let pin = broker.routes.reclaimer.pin_live(&thread);
+        let snapshot = broker.routes.channel(channel, &pin);
+        if publisher.may_call(snapshot.destination) {
+            let count = snapshot.count;
             lane.count(1, count as u64);
-            publisher.call_channel(channel, data, audience);
+            publisher.call_channel(channel, data, snapshot);
             drop(pin);
             *keep_alive = publisher.finish();
             return Some(count);
         }
-        if let Some(lone) = audience.lone()
-            && (Publisher { ..publisher }).fill_one(channel, data, lone)
+        if let Some(lone) = snapshot.lone()
+            && (PublishCall { ..publisher }).fill_one(channel, data, lone)
         {
             lane.count(1, 1);
             return Some(1);
@@ -110,35 +111,35 @@ fn publish_to_channel(
 }
 
 #[inline(never)]
-fn publish_to_anyone(hub: &Arc<Hub>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
-    if let Some(uplink) = hub.routes.uplink() {
-        return super::remote::send(hub, uplink, channel, data);
+fn publish_to_anyone(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
+    if let Some(transport) = broker.routes.transport() {
+        return super::remote::send(broker, transport, channel, data);
     }
     let (thread, mut keep_alive) = (Thread::current(), None);
-    Publisher::new(hub, &thread, origin).publish(&thread, channel, data, &mut keep_alive)
+    PublishCall::new(broker, &thread, origin).publish(&thread, channel, data, &mut keep_alive)
 }
 
 /// One thread's call into one broker.
-pub(crate) struct Publisher<'a> {
-    pub(super) hub: &'a Hub,
+pub(crate) struct PublishCall<'a> {
+    pub(super) broker: &'a BrokerState,
     pub(super) lane: OwnLane<'a>,
     pub(super) origin: &'a Origin<'a>,
 }
 
-impl<'a> Publisher<'a> {
+impl<'a> PublishCall<'a> {
     #[inline]
-    pub fn new(hub: &'a Hub, thread: &'a Thread, origin: &'a Origin<'a>) -> Self {
-        Self { hub, lane: hub.lanes.own(thread), origin }
+    pub fn new(broker: &'a BrokerState, thread: &'a Thread, origin: &'a Origin<'a>) -> Self {
+        Self { broker, lane: broker.lanes.own(thread), origin }
     }
 
     #[inline(always)]
     fn publish(self, thread: &Thread, channel: &[u8], data: &[u8], keep_alive: &mut KeepAlive) -> Result<usize> {
-        let pin = self.hub.routes.reclaimer.pin(thread);
+        let pin = self.broker.routes.reclaimer.pin(thread);
         let mut scratch: Box<Scratch<'_>> = self.lane.scratch.take().unwrap_or_default();
         self.find(channel, &pin, &mut scratch);
         let nested = self.is_nested();
-        if !nested && scratch.matches.iter().all(|(_, audience)| self.may_call(audience.home)) {
-            let count = scratch.matches.iter().map(|(_, audience)| audience.count).sum();
+        if !nested && scratch.matches.iter().all(|(_, snapshot)| self.may_call(snapshot.destination)) {
+            let count = scratch.matches.iter().map(|(_, snapshot)| snapshot.count).sum();
             self.lane.count(1, count as u64);
             self.call_matches(channel, data, &scratch.matches);
             self.lane.scratch.set(Some(scratch.recycle()));
@@ -148,20 +149,21 @@ impl<'a> Publisher<'a> {
         }
 
         let Scratch { matches, mailboxes, callbacks, .. } = &mut *scratch;
-        for (_, audience) in matches {
-            for receiver in audience.iter() {
-                if receiver.member.home() == Home::MAILBOX { &mut *mailboxes } else { &mut *callbacks }.push(receiver);
+        for (_, snapshot) in matches {
+            for receiver in snapshot.iter() {
+                if receiver.client.destination() == Destination::MAILBOX { &mut *mailboxes } else { &mut *callbacks }
+                    .push(receiver);
             }
         }
-        let (parcel, count) = (Parcel::new(channel, data), mailboxes.len() + callbacks.len());
+        let (outgoing, count) = (Outgoing::new(channel, data), mailboxes.len() + callbacks.len());
         if nested {
-            self.check_nested_limits(&parcel, callbacks.len())?;
+            self.check_nested_limits(&outgoing, callbacks.len())?;
         }
         self.lane.count(1, count as u64);
 
-        let full_mailboxes = self.fill_mailboxes(&parcel, mailboxes);
+        let full_mailboxes = self.fill_mailboxes(&outgoing, mailboxes);
         let full_backlogs = if full_mailboxes.is_empty() {
-            let full_backlogs = self.run_or_queue(&parcel, callbacks);
+            let full_backlogs = self.run_or_queue(&outgoing, callbacks);
             self.lane.scratch.set(Some(scratch.recycle()));
             drop(pin);
             full_backlogs
@@ -169,10 +171,10 @@ impl<'a> Publisher<'a> {
             let callbacks: Vec<_> = callbacks.iter().map(|receiver| receiver.to_arc()).collect();
             self.lane.scratch.set(Some(scratch.recycle()));
             drop(pin);
-            self.wait_for_mailboxes(&parcel, &full_mailboxes);
-            self.run_or_queue(&parcel, &mut callbacks.iter().map(Receiver::of).collect())
+            self.wait_for_mailboxes(&outgoing, &full_mailboxes);
+            self.run_or_queue(&outgoing, &mut callbacks.iter().map(SubscriptionRef::of).collect())
         };
-        self.wait_for_backlogs(&parcel, &full_backlogs);
+        self.wait_for_backlogs(&outgoing, &full_backlogs);
         if !nested {
             *keep_alive = self.finish();
         }
@@ -186,29 +188,29 @@ impl<'a> Publisher<'a> {
         'a: 'p,
     {
         let Scratch { index, matches, .. } = scratch;
-        let routes = &self.hub.routes;
-        let audience = routes.channel(channel, pin);
-        if audience.count > 0 {
-            matches.push((None, audience));
+        let routes = &self.broker.routes;
+        let snapshot = routes.channel(channel, pin);
+        if snapshot.count > 0 {
+            matches.push((None, snapshot));
         }
-        routes.patterns(channel, pin, index, |topic, audience| matches.push((Some(topic.name()), audience)));
+        routes.patterns(channel, pin, index, |topic, snapshot| matches.push((Some(topic.name()), snapshot)));
     }
 
     /// Shows `visit` each subscription that a publish to `channel` would match, in order.
-    pub fn resolve(&self, thread: &Thread, channel: &[u8], visit: impl FnMut(Receiver<'_>)) {
-        let pin = self.hub.routes.reclaimer.pin(thread);
+    pub fn resolve(&self, thread: &Thread, channel: &[u8], visit: impl FnMut(SubscriptionRef<'_>)) {
+        let pin = self.broker.routes.reclaimer.pin(thread);
         let mut scratch: Box<Scratch<'_>> = self.lane.scratch.take().unwrap_or_default();
         self.find(channel, &pin, &mut scratch);
-        scratch.matches.iter().flat_map(|(_, audience)| audience.iter()).for_each(visit);
+        scratch.matches.iter().flat_map(|(_, snapshot)| snapshot.iter()).for_each(visit);
         self.lane.scratch.set(Some(scratch.recycle()));
     }
 
     /// How many subscriptions a publish to `channel` would match.
     pub(super) fn count_matches(&self, thread: &Thread, channel: &[u8]) -> usize {
-        let pin = self.hub.routes.reclaimer.pin(thread);
+        let pin = self.broker.routes.reclaimer.pin(thread);
         let mut scratch: Box<Scratch<'_>> = self.lane.scratch.take().unwrap_or_default();
         self.find(channel, &pin, &mut scratch);
-        let count = scratch.matches.iter().map(|(_, audience)| audience.count).sum();
+        let count = scratch.matches.iter().map(|(_, snapshot)| snapshot.count).sum();
         self.lane.scratch.set(Some(scratch.recycle()));
         count
     }
@@ -223,14 +225,16 @@ impl<'a> Publisher<'a> {
         self.lane.busy.get() || self.origin.nested
     }
 
-    /// Whether this publisher may run callbacks of that home now. A host must not overtake what its
+    /// Whether this publisher may run callbacks of that destination now. A host must not overtake what its
     /// own thread has already put in its backlog.
     #[inline(always)]
-    pub(super) fn may_call(&self, home: Home) -> bool {
-        if home == Home::ANY_THREAD {
+    pub(super) fn may_call(&self, destination: Destination) -> bool {
+        if destination == Destination::ANY_THREAD {
             return !self.origin.network;
         }
-        self.origin.backlog.is_some_and(|own| Home::of(own) == home && !self.lane.marks.borrow().is_waiting_in(own))
+        self.origin
+            .backlog
+            .is_some_and(|own| Destination::of(own) == destination && !self.lane.marks.borrow().is_waiting_in(own))
     }
 
     /// Ends an outermost publish.

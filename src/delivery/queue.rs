@@ -14,11 +14,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::spool::{Front, Parcel, Spool};
+use super::spool::{Front, Outgoing, Spool};
 use super::{Offer, Patience};
-use crate::os::PollFlag;
-use crate::sync::fork::{Epoch, Section};
-use crate::sync::{Apart, Deadline, Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::ground::fork::{ForkGeneration, ForkGuard};
+use crate::ground::{CachePadded, Deadline, Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::sys::PollFlag;
 use crate::{Error, MailboxOptions, Overflow, OwnedMessage, Queued, Result};
 
 /// A reader looks for this long before it sleeps, which is about what sleeping and waking cost.
@@ -31,8 +31,8 @@ const GATHER: Duration = Duration::from_micros(10);
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    intake: Apart<Lock<Intake>>,
-    outlet: Apart<Lock<Outlet>>,
+    intake: CachePadded<Lock<Intake>>,
+    outlet: CachePadded<Lock<Outlet>>,
     /// A hint, for readers that spin, that the intake has something for them.
     stirred: AtomicBool,
 }
@@ -46,8 +46,8 @@ struct Intake {
     readers: Sleepers,
     /// Whether the waker is due when the mailbox next becomes readable.
     armed: bool,
-    waker: Option<(std::sync::Arc<Waker>, Epoch)>,
-    flag: Option<(PollFlag, Epoch)>,
+    waker: Option<(std::sync::Arc<Waker>, ForkGeneration)>,
+    flag: Option<(PollFlag, ForkGeneration)>,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ struct Outlet {
     spool: Spool<()>,
     last_reader: Option<ThreadId>,
     /// A forked child has no reader to wait for until one of its own threads receives.
-    read_in: Epoch,
+    read_in: ForkGeneration,
     publishers: Sleepers,
     has_flag: bool,
     /// When the last swap was, if it brought several messages.
@@ -84,14 +84,14 @@ impl Queue {
         readers.wake();
         if let Some(waker) = waker {
             // Its panic has been printed, and must not stop another client's delivery.
-            Section::step_out(|| drop(catch_unwind(AssertUnwindSafe(move || waker.wake_by_ref()))));
+            ForkGuard::step_out(|| drop(catch_unwind(AssertUnwindSafe(move || waker.wake_by_ref()))));
         }
     }
 
     #[inline]
-    fn append(&self, mut intake: Locked<'_, Intake>, parcel: &Parcel<'_>, pattern: Option<&[u8]>) {
+    fn append(&self, mut intake: Locked<'_, Intake>, outgoing: &Outgoing<'_>, pattern: Option<&[u8]>) {
         let was_empty = intake.spool.is_empty();
-        intake.spool.push((), parcel, pattern);
+        intake.spool.push((), outgoing, pattern);
         if was_empty {
             self.announce(intake);
         }
@@ -101,26 +101,26 @@ impl Queue {
     pub(super) fn offer(
         &self,
         options: &MailboxOptions,
-        parcel: &Parcel<'_>,
+        outgoing: &Outgoing<'_>,
         pattern: Option<&[u8]>,
         patience: Patience<'_>,
     ) -> Offer {
-        parcel.shared();
+        outgoing.shared();
         let intake = self.intake.lock();
         if intake.ended.is_none()
-            && options.admits(intake.spool.queued().plus(intake.in_outlet), parcel.charge(pattern))
+            && options.admits(intake.spool.queued().plus(intake.in_outlet), outgoing.charge(pattern))
         {
-            self.append(intake, parcel, pattern);
+            self.append(intake, outgoing, pattern);
             return Offer::Settled { dropped: 0 };
         }
         drop(intake);
-        self.offer_when_it_looks_full(options, parcel, pattern, patience)
+        self.offer_when_it_looks_full(options, outgoing, pattern, patience)
     }
 
     fn offer_when_it_looks_full(
         &self,
         options: &MailboxOptions,
-        parcel: &Parcel<'_>,
+        outgoing: &Outgoing<'_>,
         pattern: Option<&[u8]>,
         patience: Patience<'_>,
     ) -> Offer {
@@ -129,7 +129,7 @@ impl Queue {
             return Offer::Settled { dropped: u64::from(reason == Error::Overflow) };
         }
         let mut dropped = 0;
-        while !options.admits(intake.spool.queued().plus(outlet.spool.queued()), parcel.charge(pattern)) {
+        while !options.admits(intake.spool.queued().plus(outlet.spool.queued()), outgoing.charge(pattern)) {
             let may_wait = outlet.last_reader != Some(ThreadId::current()) && outlet.read_in.is_current();
             match (options.overflow.unwrap_or(Overflow::Disconnect), patience) {
                 (Overflow::DropOldest, _) => dropped += u64::from(outlet.spool.pop() || intake.spool.pop()),
@@ -147,7 +147,7 @@ impl Queue {
         }
         intake.in_outlet = outlet.spool.queued();
         drop(outlet);
-        self.append(intake, parcel, pattern);
+        self.append(intake, outgoing, pattern);
         Offer::Settled { dropped }
     }
 
@@ -230,7 +230,7 @@ impl Queue {
     where
         F: FnMut(&Front<'_, ()>) + ?Sized,
     {
-        (outlet.last_reader, outlet.read_in) = (Some(ThreadId::current()), Epoch::current());
+        (outlet.last_reader, outlet.read_in) = (Some(ThreadId::current()), ForkGeneration::current());
         let mut count = 0;
         while count < most {
             if outlet.spool.is_empty() {
@@ -318,7 +318,7 @@ impl Queue {
     pub fn set_waker(&self, waker: Option<Waker>) {
         let (outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         intake.armed = waker.is_some();
-        let old = std::mem::replace(&mut intake.waker, waker.map(|waker| (waker.into(), Epoch::current())));
+        let old = std::mem::replace(&mut intake.waker, waker.map(|waker| (waker.into(), ForkGeneration::current())));
         self.announce_if_readable(outlet, intake);
         drop(old);
     }
@@ -326,7 +326,7 @@ impl Queue {
     pub fn fd(&self) -> Result<RawFd> {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         if intake.flag.is_none() {
-            intake.flag = Some((PollFlag::new().map_err(|_| Error::System)?, Epoch::current()));
+            intake.flag = Some((PollFlag::new().map_err(|_| Error::System)?, ForkGeneration::current()));
             outlet.has_flag = true;
         }
         let fd = intake.flag().ok_or(Error::Forked)?.fd();

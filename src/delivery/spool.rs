@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::message::SharedBytes;
+use crate::delivery::message::SharedBytes;
 use crate::{OwnedMessage, Queued};
 
 /// What each message is charged beside its bytes. It covers the record and the chunks' slack.
@@ -19,13 +19,13 @@ const CHUNK_RECORDS: usize = 512;
 const IDLE_BYTES: usize = 4 << 10;
 
 /// One publish's bytes, on their way into any number of spools.
-pub(super) struct Parcel<'a> {
+pub(super) struct Outgoing<'a> {
     pub channel: &'a [u8],
     pub data: &'a [u8],
     shared: OnceCell<SharedBytes>,
 }
 
-impl<'a> Parcel<'a> {
+impl<'a> Outgoing<'a> {
     #[inline]
     pub fn new(channel: &'a [u8], data: &'a [u8]) -> Self {
         Self { channel, data, shared: OnceCell::new() }
@@ -96,9 +96,9 @@ impl<'a, T> Front<'a, T> {
     }
 
     #[inline]
-    pub(super) fn parcel(&self) -> Parcel<'a> {
+    pub(super) fn outgoing(&self) -> Outgoing<'a> {
         let (channel, data) = self.channel_and_data();
-        Parcel { channel, data, shared: self.shared.cloned().map_or_else(OnceCell::new, OnceCell::from) }
+        Outgoing { channel, data, shared: self.shared.cloned().map_or_else(OnceCell::new, OnceCell::from) }
     }
 }
 
@@ -126,13 +126,13 @@ impl<T: Copy> Spool<T> {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, tag: T, parcel: &Parcel<'_>, pattern: Option<&[u8]>) {
+    pub fn push(&mut self, tag: T, outgoing: &Outgoing<'_>, pattern: Option<&[u8]>) {
         let record = Record {
             tag,
-            channel_len: parcel.channel.len() as u32,
-            body_len: (parcel.channel.len() + parcel.data.len()) as u32,
+            channel_len: outgoing.channel.len() as u32,
+            body_len: (outgoing.channel.len() + outgoing.data.len()) as u32,
             pattern_len: pattern.map(|pattern| pattern.len() as u16),
-            shared: parcel.shared().cloned(),
+            shared: outgoing.shared().cloned(),
         };
         let has_room = |Chunk { records, bytes, .. }: &Chunk<T>| {
             records.len() < CHUNK_RECORDS && bytes.len() + record.len_in_chunk() <= bytes.capacity().max(CHUNK_BYTES)
@@ -145,11 +145,11 @@ impl<T: Copy> Spool<T> {
             chunk.bytes.extend_from_slice(pattern);
         }
         if record.shared.is_none() {
-            chunk.bytes.extend_from_slice(parcel.channel);
-            chunk.bytes.extend_from_slice(parcel.data);
+            chunk.bytes.extend_from_slice(outgoing.channel);
+            chunk.bytes.extend_from_slice(outgoing.data);
         }
         chunk.records.push_back(record);
-        self.queued = self.queued.plus(Queued { messages: 1, bytes: parcel.charge(pattern) });
+        self.queued = self.queued.plus(Queued { messages: 1, bytes: outgoing.charge(pattern) });
     }
 
     /// The first chunk grows from nothing, so that a quiet mailbox stays small.

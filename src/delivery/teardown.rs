@@ -10,9 +10,9 @@
 
 use std::sync::Arc;
 
-use super::Member;
+use super::ClientState;
 use super::lane::{Lane, Lanes};
-use crate::sync::{Deadline, Lock, Parker, Thread};
+use crate::ground::{Deadline, Lock, Parker, Thread};
 
 /// Whether freeing a client has finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,11 +36,11 @@ struct Departure {
 /// One list for all brokers, because a cycle of frees can pass through several.
 static DEPARTURES: Lock<Vec<Departure>> = Lock::new(Vec::new());
 
-/// Drops `remains` once the callback of `member`, which is closed, is over on every thread.
-pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, member: &Member, remains: T, wait: bool) -> Freed {
+/// Drops `remains` once the callback of `client`, which is closed, is over on every thread.
+pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, client: &ClientState, remains: T, wait: bool) -> Freed {
     let thread = Thread::current();
     lanes.fence(&thread);
-    let inside = lanes.running(member);
+    let inside = lanes.running(client);
     if inside.is_empty() {
         return Freed::Done;
     }
@@ -56,7 +56,7 @@ pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, member: &Member, remains: T
     loop {
         let mut departures = DEPARTURES.lock();
         let own = departures.iter().position(|other| other.parker.is(&parker)).expect("it was pushed");
-        departures[own].lanes.retain(|lane| lane.is_running(member));
+        departures[own].lanes.retain(|lane| lane.is_running(client));
         if departures[own].lanes.is_empty() {
             departures.swap_remove(own);
             return Freed::Done;

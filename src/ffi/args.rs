@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::table::{self, Handle};
 use super::types::*;
-use crate::callback::{CallFn, Callback, UserData, abort_on_unwind};
-use crate::limits::Limit;
+use crate::delivery::callback::{CallFn, Callback, UserData, abort_on_unwind};
+use crate::ground::limits::Limit;
+use crate::ground::rare;
 use crate::routes::Kind;
-use crate::sync::rare;
 use crate::{Error, Failure, MailboxOptions, Overflow, Result};
 
 /// What a handle holds. The table that led here says that it is this copy's, and not null.

@@ -23,7 +23,7 @@ pub(crate) const DROPPED: c_int = 0;
 pub(crate) const QUEUED_MESSAGES: c_int = 1;
 pub(crate) const QUEUED_BYTES: c_int = 2;
 
-/// The values of `kind` in `ask`: those of [`Request`](crate::uplink::Request).
+/// The values of `kind` in `ask`: those of [`Request`](crate::delivery::transport::Request).
 pub(crate) const FLUSH: c_int = 0;
 pub(crate) const IDLE: c_int = 1;
 pub(crate) const PUBLISH: c_int = 2;

@@ -256,6 +256,6 @@ mod tests {
         assert_eq!(super::PUBSUB_MAX_CHANNEL_LEN, crate::MAX_CHANNEL_LEN);
         assert_eq!(super::PUBSUB_MAX_PATTERN_LEN, crate::MAX_PATTERN_LEN);
         assert_eq!(super::PUBSUB_MAX_PAYLOAD_LEN, crate::MAX_PAYLOAD_LEN);
-        assert_eq!(size_of::<super::pubsub_message>(), size_of::<crate::message::View>());
+        assert_eq!(size_of::<super::pubsub_message>(), size_of::<crate::delivery::message::View>());
     }
 }

@@ -5,10 +5,9 @@ use std::sync::{Arc, Mutex};
 use super::check::{check, check_both_fences, spawn};
 use super::fixtures::{Alarm, BLOCKING, warm_broker};
 use super::probe::Probe;
-use crate::callback::Callback;
-use crate::delivery::{Backlog, Host, Origin, Publisher};
-use crate::membership::Membership;
-use crate::sync::Thread;
+use crate::api::backlog::Backlog;
+use crate::delivery::Host;
+use crate::delivery::callback::Callback;
 use crate::{Broker, Client, Error, Failure, MailboxOptions, Overflow};
 
 impl Host for Alarm {
@@ -28,7 +27,7 @@ impl Host for Alarm {
 /// A backlog with one client, of channel `a`.
 struct Hosting {
     broker: Broker,
-    backlog: Arc<Backlog>,
+    backlog: Backlog,
     alarm: Arc<Alarm>,
     probe: Arc<Probe>,
     /// The payloads that the callback got. The lock is hidden from loom.
@@ -37,22 +36,20 @@ struct Hosting {
 
 impl Hosting {
     fn new(options: MailboxOptions) -> (Arc<Self>, Client) {
-        let (broker, backlog, alarm) = (warm_broker(), Arc::<Backlog>::default(), Arc::<Alarm>::default());
-        backlog.open(alarm.clone());
+        let (broker, alarm) = (warm_broker(), Arc::<Alarm>::default());
+        let backlog = Backlog::new(&broker, alarm.clone());
         let received = Arc::<Mutex<Vec<u8>>>::default();
         let log = received.clone();
         let (callback, probe) = Probe::around(move |message| log.lock().unwrap().extend(message.data()));
         let callback = Callback::from_closure(callback);
-        let client = Client::new(Membership::with_callback(&broker.hub, callback, Some(backlog.clone()), options));
+        let client = backlog.client(options, callback);
         client.subscribe("a").unwrap();
         (Arc::new(Self { broker, backlog, alarm, probe, received }), client)
     }
 
     /// Empties the backlog, one message at a time.
     fn drain(&self) {
-        let (thread, origin) = (Thread::current(), Origin { backlog: Some(&self.backlog), ..Origin::PLAIN });
-        let publisher = Publisher::new(&self.broker.hub, &thread, &origin);
-        while publisher.drain(1) {}
+        while self.backlog.drain(1) {}
     }
 }
 

@@ -16,10 +16,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use foldhash::quality::RandomState;
 
 use super::Pattern;
-use super::node::{Child, Node, Slot};
+use super::node::{Child, Edge, Node};
 use super::piece::{Key, glob_keys, path_keys};
 use super::search::{Search, Trail};
-use crate::reclaim::{Pin, Reclaimer};
+use crate::ground::reclaim::{Pin, Reclaimer};
 
 /// Something that an [`Index`] can hold. Its pattern never changes.
 pub(crate) trait Indexed: Send + Sync + 'static {
@@ -40,8 +40,8 @@ unsafe impl Send for Scratch {}
 /// A set of borrowed items, searched by channel.
 pub(crate) struct Index<T> {
     len: AtomicUsize,
-    globs: Slot,
-    paths: Slot,
+    globs: Edge,
+    paths: Edge,
     hasher: RandomState,
     items: PhantomData<fn() -> T>,
 }
@@ -51,8 +51,8 @@ impl<T: Indexed> Index<T> {
         const { assert!(align_of::<T>() > 1, "the lowest bit of a pointer marks a node") };
         Index {
             len: AtomicUsize::new(0),
-            globs: Slot::default(),
-            paths: Slot::default(),
+            globs: Edge::default(),
+            paths: Edge::default(),
             hasher: RandomState::default(),
             items: PhantomData,
         }
@@ -124,7 +124,7 @@ impl<T: Indexed> Index<T> {
     ///
     /// # Safety
     /// `item` points to a live `T`.
-    unsafe fn routes(&self, item: NonNull<()>) -> (&Slot, Vec<Route<'_>>) {
+    unsafe fn routes(&self, item: NonNull<()>) -> (&Edge, Vec<Route<'_>>) {
         let hasher = &self.hasher;
         let route = |keys| Route { item, keys, hasher };
         // SAFETY: by the caller.
@@ -138,7 +138,7 @@ impl<T: Indexed> Index<T> {
 
     /// # Safety
     /// The caller is the only writer.
-    unsafe fn link(&self, root: &Slot, route: &Route<'_>, reclaimer: &Reclaimer) {
+    unsafe fn link(&self, root: &Edge, route: &Route<'_>, reclaimer: &Reclaimer) {
         let leaf = Child::Leaf(route.item);
         let mut slot = root;
         for depth in 0.. {
@@ -208,7 +208,7 @@ fn fork<'n>(route: &Route<'_>, mut others: Vec<Route<'_>>, depth: usize) -> Chil
 ///
 /// # Safety
 /// The caller is the only writer.
-unsafe fn unlink(root: &Slot, route: &Route<'_>, reclaimer: &Reclaimer) {
+unsafe fn unlink(root: &Edge, route: &Route<'_>, reclaimer: &Reclaimer) {
     // The nodes above the leaf, each with the slot that holds it.
     let mut above = Vec::new();
     let mut slot = root;

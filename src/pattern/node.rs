@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 use super::piece::{Key, Place, Shapes, ones};
-use crate::reclaim::Reclaimer;
+use crate::ground::reclaim::Reclaimer;
 
 /// Slots in a group. Its control word has a tag byte for each, zero when free, and then a byte
 /// that records which kinds of key found the group full and went on to the next.
@@ -37,13 +37,13 @@ impl<'a> Child<'a> {
 
 /// A link to a child. Only a root is ever empty.
 #[derive(Default)]
-pub(super) struct Slot {
+pub(super) struct Edge {
     /// An item, or a node with the lowest bit set.
     child: AtomicPtr<()>,
     key: AtomicU64,
 }
 
-impl Slot {
+impl Edge {
     #[inline]
     fn key(&self) -> Key {
         Key(self.key.load(Relaxed))
@@ -148,13 +148,13 @@ impl<'a> Node<'a> {
     }
 
     #[inline]
-    fn table(self) -> (&'a [AtomicU64], &'a [Slot]) {
+    fn table(self) -> (&'a [AtomicU64], &'a [Edge]) {
         let capacity = self.header().capacity;
         let groups = capacity.div_ceil(GROUP as u32) as usize;
         // SAFETY: this is the layout that `new` allocated and zeroed, and it is alive for `'a`.
         unsafe {
             let controls = self.header.add(1).cast::<AtomicU64>();
-            let slots = controls.add(groups).cast::<Slot>();
+            let slots = controls.add(groups).cast::<Edge>();
             (
                 std::slice::from_raw_parts(controls.as_ptr(), groups),
                 std::slice::from_raw_parts(slots.as_ptr(), capacity as usize),
@@ -212,14 +212,14 @@ impl<'a> Node<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn get(self, key: Key) -> Option<&'a Slot> {
+    pub(super) fn get(self, key: Key) -> Option<&'a Edge> {
         self.position(key).map(|at| &self.table().1[at])
     }
 
     #[inline(always)]
     fn position(self, key: Key) -> Option<usize> {
         let (controls, slots) = self.table();
-        let mut group = key.home(controls.len());
+        let mut group = key.destination(controls.len());
         for _ in 0..controls.len() {
             let control = controls[group].load(SeqCst);
             for place in places_of(control, key.tag()) {
@@ -258,7 +258,7 @@ impl<'a> Node<'a> {
             header.firsts.store(firsts.0 | ByteFilter::bit(first), Relaxed);
         }
         let (controls, slots) = self.table();
-        let mut group = key.home(controls.len());
+        let mut group = key.destination(controls.len());
         loop {
             let control = controls[group].load(Relaxed);
             if let Some(place) = places_of(control, 0).next() {
@@ -325,7 +325,7 @@ impl Drop for Unlinked {
 }
 
 fn layout(capacity: usize) -> Layout {
-    let size = size_of::<Header>() + capacity.div_ceil(GROUP) * size_of::<AtomicU64>() + capacity * size_of::<Slot>();
+    let size = size_of::<Header>() + capacity.div_ceil(GROUP) * size_of::<AtomicU64>() + capacity * size_of::<Edge>();
     Layout::from_size_align(size, align_of::<Header>()).expect("a node is smaller than the items it leads to")
 }
 

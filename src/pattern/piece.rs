@@ -111,7 +111,7 @@ impl Key {
 
     /// The top of the hash, scaled to `0..count`.
     #[inline]
-    pub(super) fn home(self, count: usize) -> usize {
+    pub(super) fn destination(self, count: usize) -> usize {
         (((self.0 >> 32) * count as u64) >> 32) as usize
     }
 }

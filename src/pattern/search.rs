@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use foldhash::quality::RandomState;
 
-use super::node::{Child, Node, Slot};
+use super::node::{Child, Edge, Node};
 use super::piece::{Key, PIECE_LEN, Place, ones};
 
 /// A node to enter, and the stretch of channel that is left for its pieces.
@@ -87,7 +87,7 @@ impl Search<'_> {
     ///
     /// # Safety
     /// The caller is pinned, and has cleared the trail under that pin.
-    pub(super) unsafe fn run(&self, root: &Slot, trail: &mut Trail) {
+    pub(super) unsafe fn run(&self, root: &Edge, trail: &mut Trail) {
         trail.reach(root.child(), 0, self.channel.len());
         while let Some(Visit { node, start, end, repeated }) = trail.visits.pop() {
             // SAFETY: the node was reached under the caller's pin.
@@ -98,7 +98,7 @@ impl Search<'_> {
                 continue;
             }
             if shapes.has_end() {
-                trail.reach(node.get(Key::END).and_then(Slot::child), start, end);
+                trail.reach(node.get(Key::END).and_then(Edge::child), start, end);
             }
             let (_, fars) = node.filters();
             if repeated && shapes.has(Place::Front) {

@@ -17,17 +17,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use holdings::Holdings;
-pub(crate) use subscribers::{Audience, Slot};
-pub(crate) use subscription::{Receiver, Subscription};
+pub(crate) use subscribers::{Entry, Snapshot};
+pub(crate) use subscription::{Subscription, SubscriptionRef};
 pub(crate) use topic::{Kind, Topic};
 
-use crate::delivery::Member;
+use crate::delivery::ClientState;
+use crate::delivery::transport::Transport;
+use crate::ground::primitives::RandomState;
+use crate::ground::reclaim::{Pin, Reclaimer};
+use crate::ground::table::Table;
+use crate::ground::{CachePadded, Lock, Locked};
 use crate::pattern::{self, Index};
-use crate::reclaim::{Pin, Reclaimer};
-use crate::sync::primitives::RandomState;
-use crate::sync::{Apart, Lock, Locked};
-use crate::table::Table;
-use crate::uplink::Uplink;
 use crate::{Error, Result};
 
 /// Roughly what a subscription and its topic take, beside the name.
@@ -40,19 +40,19 @@ pub(crate) struct Routes {
     patterns: Table<Topic>,
     /// Patterns by what they match, for publishers.
     index: Index<Topic>,
-    /// There is no pattern and no uplink, which a publisher learns from one load.
+    /// There is no pattern and no transport, which a publisher learns from one load.
     is_plain: AtomicBool,
-    uplink: OnceLock<Box<dyn Uplink>>,
+    transport: OnceLock<Box<dyn Transport>>,
     pub reclaimer: Reclaimer,
     /// Changes after every change of the routes, for those who cache them.
-    pub generation: Apart<AtomicU32>,
-    roster: Apart<Lock<Roster>>,
+    pub generation: CachePadded<AtomicU32>,
+    roster: CachePadded<Lock<Roster>>,
 }
 
 /// The open clients. Each knows its seat.
 #[derive(Default)]
 struct Roster {
-    members: Vec<Arc<Member>>,
+    clients: Vec<Arc<ClientState>>,
     closed: bool,
 }
 
@@ -70,10 +70,10 @@ impl Routes {
             patterns: Table::new(),
             index: Index::new(),
             is_plain: AtomicBool::new(true),
-            uplink: OnceLock::new(),
+            transport: OnceLock::new(),
             reclaimer: Reclaimer::new(),
-            generation: Apart::default(),
-            roster: Apart::default(),
+            generation: CachePadded::default(),
+            roster: CachePadded::default(),
         }
     }
 
@@ -94,7 +94,7 @@ impl Routes {
 
     /// Those subscribed to the channel itself.
     #[inline(always)]
-    pub fn channel<'a>(&self, channel: &[u8], pin: &'a Pin<'_>) -> Audience<'a> {
+    pub fn channel<'a>(&self, channel: &[u8], pin: &'a Pin<'_>) -> Snapshot<'a> {
         // SAFETY: a topic that is found under a pin lives as long as the pin.
         let topic = |pointer: NonNull<Topic>| unsafe { pointer.as_ref() };
         match self.channels.find(
@@ -103,8 +103,8 @@ impl Routes {
             #[inline(always)]
             |pointer| topic(pointer).is_named(channel),
         ) {
-            Some(pointer) => topic(pointer).subscribers.audience(pin),
-            None => Audience::NOBODY,
+            Some(pointer) => topic(pointer).subscribers.snapshot(pin),
+            None => Snapshot::NOBODY,
         }
     }
 
@@ -116,8 +116,8 @@ impl Routes {
 
     /// The server that every publish goes through, if there is one.
     #[inline]
-    pub fn uplink(&self) -> Option<&dyn Uplink> {
-        self.uplink.get().map(|uplink| &**uplink)
+    pub fn transport(&self) -> Option<&dyn Transport> {
+        self.transport.get().map(|transport| &**transport)
     }
 
     #[inline]
@@ -132,10 +132,10 @@ impl Routes {
         channel: &[u8],
         pin: &'a Pin<'_>,
         scratch: &mut pattern::Scratch,
-        mut found: impl FnMut(&'a Topic, Audience<'a>),
+        mut found: impl FnMut(&'a Topic, Snapshot<'a>),
     ) {
         if self.has_patterns() {
-            self.index.find(channel, pin, scratch, |topic| found(topic, topic.subscribers.audience(pin)));
+            self.index.find(channel, pin, scratch, |topic| found(topic, topic.subscribers.snapshot(pin)));
         }
     }
 }
@@ -167,13 +167,13 @@ impl Writer<'_> {
 
     /// Call it once, before the broker has a client.
     #[cfg(feature = "redis")]
-    pub fn set_uplink(&mut self, uplink: Box<dyn Uplink>) {
-        self.routes.uplink.get_or_init(|| uplink);
+    pub fn set_transport(&mut self, transport: Box<dyn Transport>) {
+        self.routes.transport.get_or_init(|| transport);
         self.changed();
     }
 
     fn changed(&mut self) {
-        let is_plain = !self.routes.has_patterns() && self.routes.uplink().is_none();
+        let is_plain = !self.routes.has_patterns() && self.routes.transport().is_none();
         if is_plain != self.routes.is_plain() {
             self.routes.is_plain.store(is_plain, Relaxed);
         }
@@ -182,57 +182,57 @@ impl Writer<'_> {
     }
 
     /// Seats a new client. A closed broker closes it instead.
-    pub fn admit(&mut self, member: &Arc<Member>) {
+    pub fn admit(&mut self, client: &Arc<ClientState>) {
         if self.roster.closed {
-            member.set_ended(Error::Closed);
+            client.set_ended(Error::Closed);
         } else {
-            member.seat.store(self.roster.members.len(), Relaxed);
-            self.roster.members.push(member.clone());
+            client.seat.store(self.roster.clients.len(), Relaxed);
+            self.roster.clients.push(client.clone());
         }
     }
 
     /// Ends a client's subscriptions for good, because it is [`Error::Closed`] or had an
     /// [`Error::Overflow`].
-    pub fn dismiss(&mut self, member: &Member, reason: Error) {
-        let was_closed = member.is_closed();
-        member.set_ended(reason);
-        let mut holdings = member.holdings.lock();
+    pub fn dismiss(&mut self, client: &ClientState, reason: Error) {
+        let was_closed = client.is_closed();
+        client.set_ended(reason);
+        let mut holdings = client.holdings.lock();
         for kind in [Kind::Channel, Kind::Pattern] {
             self.unlink_all(holdings.take(kind), reason == Error::Overflow);
         }
         if reason == Error::Closed && !was_closed {
-            let (members, seat) = (&mut self.roster.members, member.seat.load(Relaxed));
-            members.swap_remove(seat);
-            if let Some(moved) = members.get(seat) {
+            let (clients, seat) = (&mut self.roster.clients, client.seat.load(Relaxed));
+            clients.swap_remove(seat);
+            if let Some(moved) = clients.get(seat) {
                 moved.seat.store(seat, Relaxed);
             }
-            if members.len() < members.capacity() / 4 {
-                members.shrink_to(members.len() * 2);
+            if clients.len() < clients.capacity() / 4 {
+                clients.shrink_to(clients.len() * 2);
             }
         }
     }
 
     /// Admits nobody from now on, and returns those who are still seated.
-    pub fn close(&mut self) -> Vec<Arc<Member>> {
+    pub fn close(&mut self) -> Vec<Arc<ClientState>> {
         self.roster.closed = true;
-        self.members()
+        self.clients()
     }
 
-    pub fn subscribe(&mut self, member: &Arc<Member>, kind: Kind, name: &[u8]) -> Result<usize> {
-        member.check_open()?;
-        self.routes.uplink().map_or(Ok(()), Uplink::check)?;
-        let mut holdings = member.holdings.lock();
+    pub fn subscribe(&mut self, client: &Arc<ClientState>, kind: Kind, name: &[u8]) -> Result<usize> {
+        client.check_open()?;
+        self.routes.transport().map_or(Ok(()), Transport::check)?;
+        let mut holdings = client.holdings.lock();
         let (topic, is_new) = match self.find(kind, name) {
             Some(topic) if holdings.holds(&topic) => return Ok(holdings.len()),
             Some(topic) => (topic, false),
             None => (Arc::new(Topic::new(kind, name)?), true),
         };
-        let new = Arc::new(Subscription::new(member.clone(), topic));
+        let new = Arc::new(Subscription::new(client.clone(), topic));
         let Routes { index, reclaimer, .. } = self.routes;
         // SAFETY: this is the writer. The holdings keep the subscription, and so its topic, until
         // `unlink` has taken them out again.
         unsafe {
-            new.topic.subscribers.add(Receiver::of(&new), reclaimer);
+            new.topic.subscribers.add(SubscriptionRef::of(&new), reclaimer);
             if is_new {
                 self.routes.table(kind).insert(self.routes.hash(name), pointer_to(&new.topic), reclaimer);
                 if kind != Kind::Channel {
@@ -240,15 +240,15 @@ impl Writer<'_> {
                 }
             }
         }
-        self.routes.uplink().inspect(|uplink| uplink.join(&new));
+        self.routes.transport().inspect(|transport| transport.join(&new));
         holdings.insert(new);
         self.changed();
         Ok(holdings.len())
     }
 
-    pub fn unsubscribe(&mut self, member: &Member, kind: Kind, name: &[u8]) -> Result<usize> {
-        member.check_open()?;
-        let mut holdings = member.holdings.lock();
+    pub fn unsubscribe(&mut self, client: &ClientState, kind: Kind, name: &[u8]) -> Result<usize> {
+        client.check_open()?;
+        let mut holdings = client.holdings.lock();
         if let Some(old) = self.find(kind, name).and_then(|topic| holdings.remove(&topic)) {
             self.unlink(old, false);
         }
@@ -256,9 +256,9 @@ impl Writer<'_> {
     }
 
     /// Ends all the client's channels, or else all its patterns of both kinds.
-    pub fn unsubscribe_all(&mut self, member: &Member, kind: Kind) -> Result<usize> {
-        member.check_open()?;
-        let mut holdings = member.holdings.lock();
+    pub fn unsubscribe_all(&mut self, client: &ClientState, kind: Kind) -> Result<usize> {
+        client.check_open()?;
+        let mut holdings = client.holdings.lock();
         self.unlink_all(holdings.take(kind), false);
         Ok(holdings.len())
     }
@@ -282,7 +282,7 @@ impl Writer<'_> {
 
     fn unlink(&mut self, old: Arc<Subscription>, by_overflow: bool) {
         old.end(by_overflow);
-        self.routes.uplink().inspect(|uplink| uplink.leave(&old));
+        self.routes.transport().inspect(|transport| transport.leave(&old));
         let Routes { index, reclaimer, .. } = self.routes;
         let (kind, name) = (old.topic.kind(), old.topic.name());
         // SAFETY: this is the writer, and `subscribe` linked all of these.
@@ -301,7 +301,7 @@ impl Writer<'_> {
 
     pub fn numsub(&self, channel: &[u8]) -> usize {
         // SAFETY: this is the writer.
-        self.find(Kind::Channel, channel).map_or(0, |topic| unsafe { topic.subscribers.audience_as_writer() }.count)
+        self.find(Kind::Channel, channel).map_or(0, |topic| unsafe { topic.subscribers.snapshot_as_writer() }.count)
     }
 
     /// How many channels, or else patterns of both kinds, have a subscriber.
@@ -310,12 +310,12 @@ impl Writer<'_> {
         unsafe { self.routes.table(kind).len() }
     }
 
-    pub fn members(&self) -> Vec<Arc<Member>> {
-        self.roster.members.clone()
+    pub fn clients(&self) -> Vec<Arc<ClientState>> {
+        self.roster.clients.clone()
     }
 
-    pub fn clients(&self) -> usize {
-        self.roster.members.len()
+    pub fn client_count(&self) -> usize {
+        self.roster.clients.len()
     }
 
     /// The channels, or else the patterns of both kinds, that have a subscriber.

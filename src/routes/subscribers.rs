@@ -8,10 +8,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Receiver, Subscription};
-use crate::delivery::{Home, Member};
-use crate::reclaim::{Pin, Reclaimer};
-use crate::sync::primitives::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use super::{Subscription, SubscriptionRef};
+use crate::delivery::{ClientState, Destination};
+use crate::ground::primitives::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use crate::ground::reclaim::{Pin, Reclaimer};
 
 /// Null, a lone subscription (the usual case, which needs no list), or a list marked by its low bit.
 #[derive(Default)]
@@ -20,31 +20,31 @@ pub(super) struct Subscribers(AtomicPtr<Subscription>);
 struct List {
     /// The slots used, and above them those that are not empty: one load gives a pair that agrees.
     counts: AtomicU64,
-    /// The home that every subscriber has, or [`Home::MIXED`].
-    home: AtomicUsize,
-    slots: Box<[Slot]>,
+    /// The destination that every subscriber has, or [`Destination::MIXED`].
+    destination: AtomicUsize,
+    slots: Box<[Entry]>,
 }
 
 #[derive(Default)]
-pub(crate) struct Slot {
+pub(crate) struct Entry {
     subscription: AtomicPtr<Subscription>,
     /// Spares a fan-out one cache miss for each subscription. It is cleared when the subscription
     /// ends, and when its list is replaced and would not hear of that.
-    member: AtomicPtr<Member>,
+    client: AtomicPtr<ClientState>,
 }
 
-impl Slot {
+impl Entry {
     /// The client, if it is known to be still subscribed. Otherwise ask [`receiver`](Self::receiver).
     #[inline(always)]
-    pub fn live_member(&self) -> Option<&Member> {
-        // SAFETY: a slot is lent only for as long as its subscription, which owns the member, lives.
-        unsafe { self.member.load(Acquire).as_ref() }
+    pub fn live_client(&self) -> Option<&ClientState> {
+        // SAFETY: a slot is lent only for as long as its subscription, which owns the client, lives.
+        unsafe { self.client.load(Acquire).as_ref() }
     }
 
     #[inline(always)]
-    pub fn receiver(&self) -> Option<Receiver<'_>> {
+    pub fn receiver(&self) -> Option<SubscriptionRef<'_>> {
         // SAFETY: as above.
-        unsafe { Receiver::from_ptr(self.subscription.load(Acquire)) }
+        unsafe { SubscriptionRef::from_ptr(self.subscription.load(Acquire)) }
     }
 }
 
@@ -53,34 +53,34 @@ const ONE_LIVE: u64 = 1 << 32;
 impl List {
     /// The slots used, and how many of them are not empty.
     #[inline(always)]
-    fn used(&self) -> (&[Slot], usize) {
+    fn used(&self) -> (&[Entry], usize) {
         let counts = self.counts.load(Acquire);
         (&self.slots[..counts as u32 as usize], (counts >> 32) as usize)
     }
 
-    fn push(&self, new: Receiver<'_>) {
-        let (position, home) = (self.used().0.len(), new.member.home());
-        if position == 0 || self.home.load(Relaxed) != home.0 {
-            self.home.store(if position == 0 { home.0 } else { Home::MIXED.0 }, Relaxed);
+    fn push(&self, new: SubscriptionRef<'_>) {
+        let (position, destination) = (self.used().0.len(), new.client.destination());
+        if position == 0 || self.destination.load(Relaxed) != destination.0 {
+            self.destination.store(if position == 0 { destination.0 } else { Destination::MIXED.0 }, Relaxed);
         }
         new.position.store(position as u32, Relaxed);
         self.slots[position].subscription.store(new.as_ptr(), Release);
-        self.slots[position].member.store(Arc::as_ptr(&new.member).cast_mut(), Release);
+        self.slots[position].client.store(Arc::as_ptr(&new.client).cast_mut(), Release);
         self.counts.store(self.counts.load(Relaxed) + 1 + ONE_LIVE, Release);
     }
 }
 
 /// The subscribers that a topic had at one moment.
 #[derive(Clone, Copy)]
-pub(crate) struct Audience<'a> {
-    lone: Option<Receiver<'a>>,
-    slots: &'a [Slot],
+pub(crate) struct Snapshot<'a> {
+    lone: Option<SubscriptionRef<'a>>,
+    slots: &'a [Entry],
     pub count: usize,
-    pub home: Home,
+    pub destination: Destination,
 }
 
-impl<'a> Audience<'a> {
-    pub const NOBODY: Self = Self { lone: None, slots: &[], count: 0, home: Home::ANY_THREAD };
+impl<'a> Snapshot<'a> {
+    pub const NOBODY: Self = Self { lone: None, slots: &[], count: 0, destination: Destination::ANY_THREAD };
 
     /// # Safety
     /// `pointer` was in a `Subscribers`, and what it leads to stays alive for `'a`.
@@ -89,30 +89,30 @@ impl<'a> Audience<'a> {
         // SAFETY: by the caller.
         if let Some(list) = unsafe { as_list(pointer).as_ref() } {
             let (slots, count) = list.used();
-            return Self { lone: None, slots, count, home: Home(list.home.load(Relaxed)) };
+            return Self { lone: None, slots, count, destination: Destination(list.destination.load(Relaxed)) };
         }
         // SAFETY: by the caller.
-        match unsafe { Receiver::from_ptr(pointer) } {
-            Some(lone) => Self { lone: Some(lone), slots: &[], count: 1, home: lone.member.home() },
+        match unsafe { SubscriptionRef::from_ptr(pointer) } {
+            Some(lone) => Self { lone: Some(lone), slots: &[], count: 1, destination: lone.client.destination() },
             None => Self::NOBODY,
         }
     }
 
     /// The subscriber of a topic that has only one, and so no list.
     #[inline(always)]
-    pub fn lone(self) -> Option<Receiver<'a>> {
+    pub fn lone(self) -> Option<SubscriptionRef<'a>> {
         self.lone
     }
 
     /// Everyone but a [`lone`](Self::lone) subscriber.
     #[inline(always)]
-    pub fn listed(self) -> &'a [Slot] {
+    pub fn listed(self) -> &'a [Entry] {
         self.slots
     }
 
     #[inline]
-    pub fn iter(self) -> impl Iterator<Item = Receiver<'a>> {
-        self.lone.into_iter().chain(self.slots.iter().filter_map(Slot::receiver))
+    pub fn iter(self) -> impl Iterator<Item = SubscriptionRef<'a>> {
+        self.lone.into_iter().chain(self.slots.iter().filter_map(Entry::receiver))
     }
 }
 
@@ -123,21 +123,21 @@ fn as_list(pointer: *mut Subscription) -> *mut List {
 
 impl Subscribers {
     #[inline(always)]
-    pub fn audience<'a>(&self, pin: &'a Pin<'_>) -> Audience<'a> {
+    pub fn snapshot<'a>(&self, pin: &'a Pin<'_>) -> Snapshot<'a> {
         // SAFETY: lists and subscriptions are retired, not freed.
-        unsafe { Audience::at(pin.load(&self.0)) }
+        unsafe { Snapshot::at(pin.load(&self.0)) }
     }
 
     /// # Safety
     /// The caller is the only writer, and changes nothing while it uses the result.
-    pub unsafe fn audience_as_writer(&self) -> Audience<'_> {
+    pub unsafe fn snapshot_as_writer(&self) -> Snapshot<'_> {
         // SAFETY: only the writer retires anything.
-        unsafe { Audience::at(self.0.load(Relaxed)) }
+        unsafe { Snapshot::at(self.0.load(Relaxed)) }
     }
 
     /// # Safety
     /// The caller is the only writer, and keeps `new` alive until it is removed and retired.
-    pub unsafe fn add(&self, new: Receiver<'_>, reclaimer: &Reclaimer) {
+    pub unsafe fn add(&self, new: SubscriptionRef<'_>, reclaimer: &Reclaimer) {
         // SAFETY: by the caller.
         unsafe {
             match as_list(self.0.load(Relaxed)).as_ref() {
@@ -158,7 +158,7 @@ impl Subscribers {
             return false;
         };
         let slot = &list.slots[old.position.load(Relaxed) as usize];
-        slot.member.store(std::ptr::null_mut(), Release);
+        slot.client.store(std::ptr::null_mut(), Release);
         slot.subscription.store(std::ptr::null_mut(), Release);
         list.counts.store(list.counts.load(Relaxed) - ONE_LIVE, Release);
         let (used, live) = list.used();
@@ -170,19 +170,19 @@ impl Subscribers {
     }
 
     /// Moves the subscribers, and one more, to a list with room to double.
-    unsafe fn replace(&self, new: Option<Receiver<'_>>, reclaimer: &Reclaimer) {
+    unsafe fn replace(&self, new: Option<SubscriptionRef<'_>>, reclaimer: &Reclaimer) {
         // SAFETY: the caller is the writer, and nothing is retired until the end.
-        let old = unsafe { self.audience_as_writer() };
+        let old = unsafe { self.snapshot_as_writer() };
         let count = old.count + usize::from(new.is_some());
         let replacement = if count == 1 {
             old.iter().chain(new).next().expect("one was counted").as_ptr()
         } else {
-            let slots = (0..count * 2).map(|_| Slot::default()).collect();
-            let list = Box::new(List { counts: 0.into(), home: 0.into(), slots });
+            let slots = (0..count * 2).map(|_| Entry::default()).collect();
+            let list = Box::new(List { counts: 0.into(), destination: 0.into(), slots });
             old.iter().chain(new).for_each(|receiver| list.push(receiver));
             Box::into_raw(list).map_addr(|address| address + 1).cast()
         };
-        old.slots.iter().for_each(|slot| slot.member.store(std::ptr::null_mut(), Release));
+        old.slots.iter().for_each(|slot| slot.client.store(std::ptr::null_mut(), Release));
         let old = as_list(self.0.swap(replacement, Release));
         if !old.is_null() {
             // SAFETY: it was boxed here, and is no longer reachable.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Topic;
-use crate::delivery::Member;
-use crate::sync::primitives::atomic::{AtomicU8, AtomicU32};
+use crate::delivery::ClientState;
+use crate::ground::primitives::atomic::{AtomicU8, AtomicU32};
 
 const LIVE: u8 = 0;
 /// Ended by an overflow: what was queued before that is still owed.
@@ -16,7 +16,7 @@ const ENDED: u8 = 2;
 
 /// Subscribing again after unsubscribing makes a new one, so an ended subscription stays ended.
 pub(crate) struct Subscription {
-    pub member: Arc<Member>,
+    pub client: Arc<ClientState>,
     pub topic: Arc<Topic>,
     /// Its slot in the topic's list. Only the writer uses it.
     pub(super) position: AtomicU32,
@@ -24,8 +24,8 @@ pub(crate) struct Subscription {
 }
 
 impl Subscription {
-    pub(super) fn new(member: Arc<Member>, topic: Arc<Topic>) -> Self {
-        Self { member, topic, position: AtomicU32::new(0), state: AtomicU8::new(LIVE) }
+    pub(super) fn new(client: Arc<ClientState>, topic: Arc<Topic>) -> Self {
+        Self { client, topic, position: AtomicU32::new(0), state: AtomicU8::new(LIVE) }
     }
 
     pub(super) fn end(&self, by_overflow: bool) {
@@ -41,15 +41,15 @@ impl Subscription {
     #[inline]
     pub fn may_call(&self) -> bool {
         let state = self.state.load(Relaxed);
-        state == LIVE || (state == CUT_OFF && !self.member.is_closed())
+        state == LIVE || (state == CUT_OFF && !self.client.is_closed())
     }
 }
 
 /// A borrowed subscription that can be turned into an owned one.
 #[derive(Clone, Copy)]
-pub(crate) struct Receiver<'a>(NonNull<Subscription>, PhantomData<&'a Subscription>);
+pub(crate) struct SubscriptionRef<'a>(NonNull<Subscription>, PhantomData<&'a Subscription>);
 
-impl<'a> Receiver<'a> {
+impl<'a> SubscriptionRef<'a> {
     /// # Safety
     /// `pointer` came from `Arc::as_ptr`, and some reference keeps it alive for `'a`.
     #[inline]
@@ -82,7 +82,7 @@ impl<'a> Receiver<'a> {
     }
 }
 
-impl std::ops::Deref for Receiver<'_> {
+impl std::ops::Deref for SubscriptionRef<'_> {
     type Target = Subscription;
 
     #[inline]

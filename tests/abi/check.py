@@ -66,7 +66,7 @@ def fields(header):
 
 def shared_between_copies():
     """The function table in its order, and the structs and values that pass through it."""
-    sources = (Path(name).read_text("utf-8") for name in ("src/ffi/table.rs", "src/message.rs"))
+    sources = (Path(name).read_text("utf-8") for name in ("src/ffi/table.rs", "src/delivery/message.rs"))
     table, message = (squeezed(re.sub(r"//.*", "", source)) for source in sources)
 
     def types(text):

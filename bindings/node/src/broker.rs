@@ -8,7 +8,7 @@ use napi::sys;
 use super::js::{Js, Result, Value, check, output};
 use super::text::ROOM;
 use crate::ffi::bridge::Broker;
-use crate::sync::Lock;
+use crate::ground::Lock;
 use crate::{Error, Totals};
 
 /// `PUBSUB_NODE_TYPE_TAG` in pubsub_node.h.

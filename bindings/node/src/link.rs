@@ -1,14 +1,14 @@
 //! A broker on a server: connecting, its hooks, and asking for acknowledgements.
 
 use std::sync::Arc;
-use std::thread;
 
 use super::broker::Handle;
 use super::js::{Js, Result, Value};
 use super::port::Address;
 use super::text::ROOM;
 use crate::ffi::bridge::{Broker, LinkState};
-use crate::{ConnectOptions, Error, Failure, Status, limits};
+use crate::ground::limits;
+use crate::{ConnectOptions, Error, Failure, Status};
 
 /// Where a link's hooks send their news. It sends `undefined` once there can be no more.
 struct Hooks(Address);
@@ -62,7 +62,7 @@ pub fn connect<'a>(js: Js<'a>, [url, options, port, token, hooks]: [Value<'a>; 5
     if is_embedded {
         connect();
     } else {
-        let spawned = thread::Builder::new().name("pubsub-connect".into()).spawn(connect);
+        let spawned = crate::sys::spawn("pubsub-connect", connect);
         spawned.map_err(|error| Failure::new(Error::System, format!("cannot start a thread: {error}")))?;
     }
     js.undefined()

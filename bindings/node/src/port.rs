@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::AcqRel;
 use napi::sys::{self, napi_env, napi_threadsafe_function, napi_value};
 
 use super::js::{Js, Result, Value, output};
-use crate::sync::{Lock, ThreadId};
+use crate::ground::{Lock, ThreadId};
 
 pub struct Port {
     thread: ThreadId,

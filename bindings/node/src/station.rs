@@ -19,7 +19,8 @@ use super::port::Address;
 use super::text::ROOM;
 use crate::delivery::Host;
 use crate::ffi::bridge::{Backlog, Client, ClientId};
-use crate::{Failure, Message, limits};
+use crate::ground::limits;
+use crate::{Failure, Message};
 
 /// The parts of a message that JavaScript has already, as bits of its note. `station.js` has them too.
 const HAS_CHANNEL: usize = 1;

@@ -11,7 +11,7 @@ use std::slice;
 use napi::sys;
 
 use super::js::{Js, Result, Value, check, output};
-use crate::limits::{self, Limit};
+use crate::ground::limits::{self, Limit};
 
 /// A `Buffer` made here costs ten short strings. JavaScript makes small ones from its pool.
 const POOLED: usize = 4 << 10;

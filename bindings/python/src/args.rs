@@ -9,7 +9,8 @@ use pyo3::types::{PyBytes, PyMemoryView, PyString};
 
 use super::errors::OrRaise;
 use super::object::Object;
-use crate::{MailboxOptions, Overflow, limits};
+use crate::ground::limits;
+use crate::{MailboxOptions, Overflow};
 
 /// An argument's bytes, which nobody can change.
 pub struct Bytes<'a> {

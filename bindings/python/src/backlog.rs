@@ -19,8 +19,8 @@ use super::object::{Kept, Object};
 use super::thread::Local;
 use crate::delivery::Host;
 use crate::ffi::bridge;
-use crate::hook::warn;
-use crate::sync::{Deadline, Lock, Parker};
+use crate::ground::{Deadline, Lock, Parker};
+use crate::sys::warn;
 use crate::{Error, Failure, Status};
 
 /// How many callbacks run between two looks at the backlog.

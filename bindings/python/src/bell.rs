@@ -10,9 +10,9 @@ use pyo3::sync::PyOnceLock;
 
 use super::object::Object;
 use super::thread::Local;
-use crate::os::PollFlag;
-use crate::sync::fork::Epoch;
-use crate::sync::{Lock, ThreadId};
+use crate::ground::fork::ForkGeneration;
+use crate::ground::{Lock, ThreadId};
+use crate::sys::PollFlag;
 
 static ANSWER_NOW: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
@@ -21,7 +21,7 @@ pub struct Ringer {
     flag: Lock<Option<PollFlag>>,
     tokens: Lock<Vec<usize>>,
     thread: ThreadId,
-    epoch: Epoch,
+    epoch: ForkGeneration,
 }
 
 impl Ringer {
@@ -71,7 +71,7 @@ impl Bell {
     fn new(py: Python<'_>, answer_now: Py<PyAny>) -> PyResult<Self> {
         ANSWER_NOW.get_or_init(py, || answer_now);
         let (flag, tokens) = (Lock::new(Some(PollFlag::new()?)), Lock::default());
-        Ok(Self(Arc::new(Ringer { flag, tokens, thread: ThreadId::current(), epoch: Epoch::current() })))
+        Ok(Self(Arc::new(Ringer { flag, tokens, thread: ThreadId::current(), epoch: ForkGeneration::current() })))
     }
 
     fn fileno(&self) -> Option<i32> {

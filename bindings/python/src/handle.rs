@@ -12,7 +12,7 @@ use super::args::{self, Bounds, Bytes, new_strs, wrong_type};
 use super::errors::OrRaise;
 use super::member::Member;
 use crate::ffi::bridge::{Broker, LinkState};
-use crate::sync::Lock;
+use crate::ground::Lock;
 use crate::{Error, Totals};
 
 const CAPSULE: &CStr = c"libpubsub.Broker";

@@ -12,7 +12,7 @@ use super::errors::{OrRaise, error};
 use super::handle::Handle;
 use super::thread;
 use crate::ffi::bridge::Broker;
-use crate::sync::{Deadline, Lock, Parker};
+use crate::ground::{Deadline, Lock, Parker};
 use crate::{ConnectOptions, Error, Failure};
 
 /// A result that another thread provides, for one thread or event loop to wait for.
@@ -71,7 +71,7 @@ pub(super) fn connect(
     let slot = Slot::new();
     let own = slot.clone();
     let connect = move || own.fill(Broker::connect(&url, options));
-    std::thread::Builder::new().name("pubsub-connect".into()).spawn(connect).map_err(|_| error(py, Error::System))?;
+    crate::sys::spawn("pubsub-connect", connect).map_err(|_| error(py, Error::System))?;
     slot.wait(py).map(Handle::from)
 }
 

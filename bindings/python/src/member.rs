@@ -17,8 +17,8 @@ use super::message::Format;
 use super::object::Object;
 use super::thread;
 use crate::ffi::bridge::Client;
+use crate::ground::Lock;
 use crate::routes::Kind;
-use crate::sync::Lock;
 use crate::{Error, Freed, OwnedMessage};
 
 /// An event loop takes this many messages in a row before it lets its other tasks run.

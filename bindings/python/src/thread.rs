@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 use super::bell::Ringer;
 use super::listener::Made;
 use super::object::Object;
-use crate::sync::{Lock, ThreadId};
+use crate::ground::{Lock, ThreadId};
 
 /// The main thread looks for Ctrl-C this often while it waits.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);

@@ -2,8 +2,8 @@ use std::ffi::{c_int, c_void};
 use std::slice;
 
 use super::{Broker, Client, ClientId, c_options, check, create};
-use crate::callback::{CallFn, Callback, UserData};
 use crate::delivery::Host;
+use crate::delivery::callback::{CallFn, Callback, UserData};
 use crate::ffi::table::{HostFunctions, Thunk, forward, pubsub_backlog};
 use crate::ffi::types::pubsub_callback;
 use crate::{Error, Failure, MailboxOptions, Message, Overflow, Result};

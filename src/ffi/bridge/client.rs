@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use super::{check, collect, nanoseconds};
-use crate::callback::UserData;
+use crate::delivery::callback::UserData;
 use crate::ffi::table::{self, forward};
 use crate::ffi::types::*;
 use crate::routes::Kind;

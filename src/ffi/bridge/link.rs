@@ -3,7 +3,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use super::{Broker, check, nanoseconds};
-use crate::callback::UserData;
+use crate::delivery::callback::UserData;
 use crate::ffi::table::{self, forward};
 use crate::ffi::types::*;
 use crate::{ConnectOptions, Error, Failure, Result, Status};

@@ -13,7 +13,7 @@ use std::ffi::{c_int, c_void};
 
 use super::types::pubsub_destroy;
 use crate::Error;
-use crate::callback::UserData;
+use crate::delivery::callback::UserData;
 
 /// Makes a call that takes over `data`. With no handle it reaches no table, so this destroys the data.
 unsafe fn handing_over<H>(

@@ -1,29 +1,14 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use crate::callback::{UserData, abort_on_unwind};
-use crate::delivery::{self, Backlog, Home, Host, Origin, Publisher};
+use crate::api::backlog::Backlog;
+use crate::delivery::Host;
+use crate::delivery::callback::{UserData, abort_on_unwind};
 use crate::ffi::args::{self, own};
 use crate::ffi::table::{Handle, HostFunctions, VisitReceiver, pubsub_backlog};
 use crate::ffi::types::*;
-use crate::hub::Hub;
-use crate::membership::Membership;
-use crate::routes::Receiver;
-use crate::sync::Thread;
-use crate::{Broker, Error, Failure, Result, limits};
-
-/// What a backlog's handle holds. The handle must outlive each call on it, callbacks included.
-struct Hosting {
-    hub: Arc<Hub>,
-    backlog: Arc<Backlog>,
-}
-
-impl Hosting {
-    fn with_publisher<R>(&self, call: impl FnOnce(Publisher<'_>, &Thread) -> R) -> R {
-        let (thread, origin) = (Thread::current(), Origin { backlog: Some(&self.backlog), ..Origin::PLAIN });
-        call(Publisher::new(&self.hub, &thread, &origin), &thread)
-    }
-}
+use crate::ground::limits;
+use crate::{Failure, Result};
 
 struct ForeignHost(HostFunctions, UserData);
 
@@ -59,15 +44,14 @@ pub unsafe fn backlog_new(
     // SAFETY: by the table.
     unsafe {
         args::stated_size(functions)?;
-        let backlog = Arc::new(Backlog::default());
-        backlog.open(Arc::new(ForeignHost(*functions, UserData::new(host, Some((*functions).destroy)))));
-        args::fill(out, || Ok(Handle::create(Hosting { hub: own::<Broker>(broker).hub.clone(), backlog })))
+        let host = Arc::new(ForeignHost(*functions, UserData::new(host, Some((*functions).destroy))));
+        args::fill(out, || Ok(Handle::create(Backlog::new(own(broker), host))))
     }
 }
 
 pub unsafe fn backlog_free(backlog: *mut pubsub_backlog) -> Result<usize> {
     // SAFETY: the handle is not used again.
-    unsafe { Box::from_raw(backlog.cast::<Handle<Hosting>>()) }.value.backlog.close();
+    drop(unsafe { Box::from_raw(backlog.cast::<Handle<Backlog>>()) });
     Ok(0)
 }
 
@@ -82,8 +66,7 @@ pub unsafe fn backlog_client_new(
     // SAFETY: by the table.
     unsafe {
         let (callback, options) = (args::callback(callback, data, destroy)?, args::options(options)?);
-        let Hosting { hub, backlog } = own(backlog);
-        args::fill(out, || Ok(Handle::create(Membership::with_callback(hub, callback, Some(backlog.clone()), options))))
+        args::fill(out, || Ok(Handle::create(own::<Backlog>(backlog).client(options, callback))))
     }
 }
 
@@ -98,33 +81,25 @@ pub unsafe fn backlog_publish(
     nested: bool,
 ) -> Result<usize> {
     // SAFETY: by the table.
-    let (hosting, channel, data) = unsafe {
+    let (backlog, channel, data) = unsafe {
         (
-            own::<Hosting>(backlog),
+            own::<Backlog>(backlog),
             args::bytes(channel, channel_len, limits::CHANNEL)?,
             args::bytes(data, data_len, limits::PAYLOAD)?,
         )
     };
-    if hosting.hub.is_closed() {
-        return Err(Error::Closed);
-    }
-    delivery::publish(
-        &hosting.hub,
-        &Origin { backlog: Some(&hosting.backlog), note, nested, ..Origin::PLAIN },
-        channel,
-        data,
-    )
+    backlog.publish(channel, data, note, nested)
 }
 
 pub unsafe fn backlog_run_nested(backlog: *mut pubsub_backlog) -> Result<usize> {
     // SAFETY: by the table.
-    unsafe { own::<Hosting>(backlog) }.with_publisher(|publisher, _| publisher.finish_for_host());
+    unsafe { own::<Backlog>(backlog) }.run_nested();
     Ok(0)
 }
 
 pub unsafe fn backlog_drain(backlog: *mut pubsub_backlog, most: usize) -> Result<usize> {
     // SAFETY: by the table.
-    Ok(unsafe { own::<Hosting>(backlog) }.with_publisher(|publisher, _| publisher.drain(most)).into())
+    Ok(unsafe { own::<Backlog>(backlog) }.drain(most).into())
 }
 
 pub unsafe fn backlog_resolve(
@@ -135,23 +110,17 @@ pub unsafe fn backlog_resolve(
     visitor: *mut c_void,
 ) -> Result<usize> {
     // SAFETY: by the table.
-    let (hosting, channel) = unsafe { (own::<Hosting>(backlog), args::bytes(channel, len, limits::CHANNEL)?) };
-    let mut all_own = hosting.hub.routes.uplink().is_none();
-    let visit = |receiver: Receiver<'_>| {
-        all_own &= receiver.member.home() == Home::of(&hosting.backlog);
-        if all_own {
-            let pattern = receiver.topic.as_pattern();
-            let (pattern, len) = pattern.map_or((std::ptr::null(), 0), |pattern| (pattern.as_ptr(), pattern.len()));
-            // SAFETY: by the table.
-            abort_on_unwind(|| unsafe { visit(receiver.member.data(), pattern, len, visitor) });
-        }
-    };
-    hosting.with_publisher(|publisher, thread| publisher.resolve(thread, channel, visit));
+    let (backlog, channel) = unsafe { (own::<Backlog>(backlog), args::bytes(channel, len, limits::CHANNEL)?) };
+    let all_own = backlog.resolve(channel, |data, pattern| {
+        let (pattern, len) = pattern.map_or((std::ptr::null(), 0), |pattern| (pattern.as_ptr(), pattern.len()));
+        // SAFETY: by the table.
+        abort_on_unwind(|| unsafe { visit(data, pattern, len, visitor) });
+    });
     Ok(all_own.into())
 }
 
 pub unsafe fn backlog_count(backlog: *mut pubsub_backlog, published: u64, matched: u64) -> Result<usize> {
     // SAFETY: by the table.
-    unsafe { own::<Hosting>(backlog) }.with_publisher(|publisher, _| publisher.count(published, matched));
+    unsafe { own::<Backlog>(backlog) }.count(published, matched);
     Ok(0)
 }

@@ -2,12 +2,13 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use crate::callback::{UserData, abort_on_unwind};
+use crate::delivery::callback::{UserData, abort_on_unwind};
+use crate::delivery::hook::Hook;
 use crate::ffi::args::{self, own};
 use crate::ffi::table::Handle;
 use crate::ffi::types::*;
-use crate::hook::Hook;
-use crate::{Broker, Failure, Message, Result, Totals, limits};
+use crate::ground::limits;
+use crate::{Broker, Failure, Message, Result, Totals};
 
 pub unsafe fn broker_clone(broker: *mut pubsub_broker, out: *mut *mut pubsub_broker) -> Result<usize> {
     // SAFETY: by the header.
@@ -83,8 +84,8 @@ pub unsafe fn on_error(
     destroy: pubsub_destroy,
 ) -> Result<usize> {
     // SAFETY: by the header.
-    let (hub, data) = unsafe { (own::<Broker>(broker).hub.clone(), UserData::new(data, destroy)) };
-    hub.on_error.set(hook.map(|hook| -> Hook {
+    let (broker, data) = unsafe { (own::<Broker>(broker).state.clone(), UserData::new(data, destroy)) };
+    broker.on_error.set(hook.map(|hook| -> Hook {
         Arc::new(move |failure: &Failure, message: Option<&Message>| {
             let text = args::c_text(failure.text());
             let message = message.map_or(std::ptr::null(), Message::as_view).cast();
@@ -97,5 +98,5 @@ pub unsafe fn on_error(
 
 pub unsafe fn generation(broker: *mut pubsub_broker, out: *mut *const u32) -> Result<usize> {
     // SAFETY: by the table.
-    unsafe { args::fill(out, || Ok(own::<Broker>(broker).hub.routes.generation.as_ptr().cast_const())) }
+    unsafe { args::fill(out, || Ok(own::<Broker>(broker).generation().as_ptr().cast_const())) }
 }

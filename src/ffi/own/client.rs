@@ -3,12 +3,11 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use crate::callback::{UserData, abort_on_unwind};
+use crate::delivery::callback::{UserData, abort_on_unwind};
 use crate::ffi::args::{self, own};
 use crate::ffi::table::{self, Handle, Thunk};
 use crate::ffi::types::*;
-use crate::membership::Membership;
-use crate::{Broker, Error, Freed, Result};
+use crate::{Broker, Client, Error, Freed, Result};
 
 pub unsafe fn client_new(
     broker: *mut pubsub_broker,
@@ -21,9 +20,7 @@ pub unsafe fn client_new(
     // SAFETY: by the header.
     unsafe {
         let (callback, options) = (args::callback(callback, data, destroy)?, args::options(options)?);
-        args::fill(out, || {
-            Ok(Handle::create(Membership::with_callback(&own::<Broker>(broker).hub, callback, None, options)))
-        })
+        args::fill(out, || Ok(Handle::create(own::<Broker>(broker).client_with_callback(options, callback))))
     }
 }
 
@@ -34,26 +31,24 @@ pub unsafe fn mailbox_new(
 ) -> Result<usize> {
     // SAFETY: by the header.
     unsafe {
-        args::fill(out, || {
-            Ok(Handle::create(Membership::with_mailbox(&own::<Broker>(broker).hub, args::options(options)?)))
-        })
+        args::fill(out, || Ok(Handle::create(own::<Broker>(broker).mailbox(args::options(options)?).into_client())))
     }
 }
 
 pub unsafe fn client_close(client: *mut pubsub_client) -> Result<usize> {
     // SAFETY: by the header.
-    unsafe { own::<Membership>(client) }.close();
+    unsafe { own::<Client>(client) }.close();
     Ok(0)
 }
 
 /// Owns a handle that running callbacks may still use, which a `Box` would forbid.
 struct Leaving(*mut pubsub_client);
 
-// SAFETY: a membership is `Send`.
+// SAFETY: a client is `Send`.
 unsafe impl Send for Leaving {}
 
-impl AsRef<Membership> for Leaving {
-    fn as_ref(&self) -> &Membership {
+impl AsRef<Client> for Leaving {
+    fn as_ref(&self) -> &Client {
         // SAFETY: the handle lives until `drop`.
         unsafe { own(self.0) }
     }
@@ -62,17 +57,17 @@ impl AsRef<Membership> for Leaving {
 impl Drop for Leaving {
     fn drop(&mut self) {
         // SAFETY: the handle was freed, and its last callback is over.
-        drop(unsafe { Box::from_raw(self.0.cast::<Handle<Membership>>()) });
+        drop(unsafe { Box::from_raw(self.0.cast::<Handle<Client>>()) });
     }
 }
 
 pub unsafe fn client_free(client: *mut pubsub_client, wait: bool) -> Result<usize> {
-    Ok(code(Membership::free(Leaving(client), wait)))
+    Ok(code(Client::free_owner(Leaving(client), wait)))
 }
 
 pub unsafe fn client_retire(client: *mut pubsub_client, wait: bool) -> Result<usize> {
     // SAFETY: by the table.
-    Ok(code(unsafe { own::<Membership>(client) }.retire(wait)))
+    Ok(code(unsafe { own::<Client>(client) }.retire(wait)))
 }
 
 fn code(freed: Freed) -> usize {
@@ -82,18 +77,18 @@ fn code(freed: Freed) -> usize {
 pub unsafe fn subscribe(client: *mut pubsub_client, kind: c_int, name: *const u8, len: usize) -> Result<usize> {
     let kind = args::kind(kind)?;
     // SAFETY: by the header.
-    unsafe { own::<Membership>(client).subscribe(kind, args::bytes(name, len, kind.limit())?) }
+    unsafe { own::<Client>(client).subscribe_to(kind, args::bytes(name, len, kind.limit())?) }
 }
 
 pub unsafe fn unsubscribe(client: *mut pubsub_client, kind: c_int, name: *const u8, len: usize) -> Result<usize> {
     let kind = args::kind(kind)?;
     // SAFETY: by the header.
-    unsafe { own::<Membership>(client).unsubscribe(kind, args::bytes(name, len, kind.limit())?) }
+    unsafe { own::<Client>(client).unsubscribe_from(kind, args::bytes(name, len, kind.limit())?) }
 }
 
 pub unsafe fn unsubscribe_all(client: *mut pubsub_client, kind: c_int) -> Result<usize> {
     // SAFETY: by the header.
-    unsafe { own::<Membership>(client) }.unsubscribe_all(args::kind(kind)?)
+    unsafe { own::<Client>(client) }.unsubscribe_from_all(args::kind(kind)?)
 }
 
 pub unsafe fn client_names(
@@ -103,12 +98,12 @@ pub unsafe fn client_names(
     data: *mut c_void,
 ) -> Result<usize> {
     // SAFETY: by the header.
-    unsafe { args::list(&own::<Membership>(client).names(args::kind(kind)?), visit, data) }
+    unsafe { args::list(&own::<Client>(client).names(args::kind(kind)?), visit, data) }
 }
 
 pub unsafe fn client_count(client: *mut pubsub_client, count: c_int) -> Result<usize> {
     // SAFETY: by the header.
-    let client = unsafe { own::<Membership>(client) };
+    let client = unsafe { own::<Client>(client) };
     match count {
         table::DROPPED => Ok(client.dropped().try_into().unwrap_or(usize::MAX)),
         table::QUEUED_MESSAGES => Ok(client.queued().messages),
@@ -129,7 +124,7 @@ pub unsafe fn receive(
     let timeout = args::timeout(timeout_ns, Duration::from_nanos)?;
     // SAFETY: by the header, `out` has room for `capacity` pointers.
     unsafe {
-        own::<Membership>(client).queue()?.receive(timeout, capacity, |message| {
+        own::<Client>(client).queue()?.receive(timeout, capacity, |message| {
             out.write(message.into_view().cast());
             out = out.add(1);
         })
@@ -138,7 +133,7 @@ pub unsafe fn receive(
 
 pub unsafe fn client_fd(client: *mut pubsub_client) -> Result<usize> {
     // SAFETY: by the header.
-    Ok(unsafe { own::<Membership>(client) }.queue()?.fd()? as usize)
+    Ok(unsafe { own::<Client>(client) }.queue()?.fd()? as usize)
 }
 
 struct ForeignWaker(Thunk, UserData);
@@ -157,7 +152,7 @@ pub unsafe fn client_set_waker(
     destroy: pubsub_destroy,
 ) -> Result<usize> {
     // SAFETY: by the table.
-    let (client, data) = unsafe { (own::<Membership>(client), UserData::new(data, destroy)) };
+    let (client, data) = unsafe { (own::<Client>(client), UserData::new(data, destroy)) };
     client.queue()?.set_waker(wake.map(|wake| Waker::from(Arc::new(ForeignWaker(wake, data)))));
     Ok(0)
 }

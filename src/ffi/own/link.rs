@@ -2,12 +2,13 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::callback::{UserData, abort_on_unwind};
+use crate::delivery::callback::{UserData, abort_on_unwind};
+use crate::delivery::transport::{Completion, Request, StatusHook};
 use crate::ffi::args::{self, own};
 use crate::ffi::table::{self, Answered};
 use crate::ffi::types::*;
-use crate::uplink::{Completion, Request, StatusHook};
-use crate::{Broker, Error, Result, Status, limits};
+use crate::ground::limits;
+use crate::{Broker, Error, Result, Status};
 
 unsafe fn request<'a>(
     kind: c_int,
@@ -68,13 +69,13 @@ pub unsafe fn ask(
 
 pub unsafe fn link_status(broker: *mut pubsub_broker) -> Result<usize> {
     // SAFETY: by the header.
-    let uplink = unsafe { own::<Broker>(broker) }.hub.routes.uplink();
-    Ok(uplink.map_or(PUBSUB_STATUS_EMBEDDED, |uplink| c_status(uplink.status())) as usize)
+    let transport = unsafe { own::<Broker>(broker) }.state.routes.transport();
+    Ok(transport.map_or(PUBSUB_STATUS_EMBEDDED, |transport| c_status(transport.status())) as usize)
 }
 
 pub unsafe fn link_pending(broker: *mut pubsub_broker) -> Result<usize> {
     // SAFETY: by the header.
-    Ok(unsafe { own::<Broker>(broker) }.hub.routes.uplink().map_or(0, |uplink| uplink.pending()))
+    Ok(unsafe { own::<Broker>(broker) }.state.routes.transport().map_or(0, |transport| transport.pending()))
 }
 
 fn c_status(status: Status) -> c_int {
@@ -91,8 +92,8 @@ pub unsafe fn on_status(
     destroy: pubsub_destroy,
 ) -> Result<usize> {
     // SAFETY: by the header.
-    let (hub, data) = unsafe { (own::<Broker>(broker).hub.clone(), UserData::new(data, destroy)) };
-    hub.set_status_hook(hook.map(|hook| -> StatusHook {
+    let (broker, data) = unsafe { (own::<Broker>(broker).state.clone(), UserData::new(data, destroy)) };
+    broker.set_status_hook(hook.map(|hook| -> StatusHook {
         Arc::new(move |status, cause: &str| {
             let cause = args::c_text(cause);
             // SAFETY: by the header.

@@ -4,7 +4,8 @@ use std::time::Duration;
 use crate::ffi::args::{self, ErrorText, own};
 use crate::ffi::table::Handle;
 use crate::ffi::types::*;
-use crate::{Broker, Error, Failure, ListenOptions, Result, Server, ServerTotals, limits};
+use crate::ground::limits;
+use crate::{Broker, Error, Failure, ListenOptions, Result, Server, ServerTotals};
 
 unsafe fn listen_options(options: *const pubsub_listen_options) -> Result<ListenOptions> {
     if options.is_null() {

@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::random_text;
+use crate::ground::Thread;
+use crate::ground::reclaim::Reclaimer;
 use crate::pattern::{Index, Indexed, PathPattern, Pattern, Scratch};
-use crate::reclaim::Reclaimer;
-use crate::sync::Thread;
 
 struct Item {
     id: usize,

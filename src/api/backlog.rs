@@ -1,0 +1,84 @@
+//! A host's place in a broker: an interpreter or an event loop, which alone may run its callbacks.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use crate::delivery::broker::BrokerState;
+use crate::delivery::callback::Callback;
+use crate::delivery::{self, Destination, Host, Origin, PublishCall};
+use crate::ground::Thread;
+use crate::{Broker, Client, Error, MailboxOptions, Result};
+
+/// The callbacks of its clients run only inside [`publish`](Self::publish),
+/// [`run_nested`](Self::run_nested) and [`drain`](Self::drain), on the thread that calls those. What
+/// anyone else publishes to them waits here until it is drained.
+///
+/// It keeps no broker open, and must outlive each call on it, callbacks included.
+pub(crate) struct Backlog {
+    broker: Arc<BrokerState>,
+    backlog: Arc<delivery::Backlog>,
+}
+
+impl Backlog {
+    pub fn new(broker: &Broker, host: Arc<dyn Host>) -> Self {
+        let backlog = Arc::<delivery::Backlog>::default();
+        backlog.open(host);
+        Self { broker: broker.state.clone(), backlog }
+    }
+
+    /// `options` bound the client's share of the backlog.
+    pub fn client(&self, options: MailboxOptions, callback: Callback) -> Client {
+        Client::with_callback(&self.broker, callback, Some(self.backlog.clone()), options)
+    }
+
+    /// Publishes, and runs this backlog's callbacks on this thread. `note` and `nested` are those of [`Origin`].
+    #[inline(always)]
+    pub fn publish(&self, channel: &[u8], data: &[u8], note: usize, nested: bool) -> Result<usize> {
+        if self.broker.is_closed() {
+            return Err(Error::Closed);
+        }
+        let origin = Origin { backlog: Some(&self.backlog), note, nested, ..Origin::PLAIN };
+        delivery::publish(&self.broker, &origin, channel, data)
+    }
+
+    /// Runs the callbacks of the publishes that were made with `nested`.
+    pub fn run_nested(&self) {
+        self.with_call(|call, _| call.finish_for_host());
+    }
+
+    /// Runs about `most` waiting callbacks. Returns whether more are waiting.
+    pub fn drain(&self, most: usize) -> bool {
+        self.with_call(|call, _| call.drain(most))
+    }
+
+    /// Shows `visit` the callback's data and the pattern of each receiver of the channel, for as long
+    /// as they are this backlog's. Returns whether nobody else would get a publish.
+    pub fn resolve(&self, channel: &[u8], mut visit: impl FnMut(*mut c_void, Option<&[u8]>)) -> bool {
+        let mut all_own = self.broker.routes.transport().is_none();
+        self.with_call(|call, thread| {
+            call.resolve(thread, channel, |receiver| {
+                all_own &= receiver.client.destination() == Destination::of(&self.backlog);
+                if all_own {
+                    visit(receiver.client.data(), receiver.topic.as_pattern());
+                }
+            });
+        });
+        all_own
+    }
+
+    /// Adds publishes that the host delivered by itself to the totals.
+    pub fn count(&self, published: u64, matched: u64) {
+        self.with_call(|call, _| call.count(published, matched));
+    }
+
+    fn with_call<R>(&self, work: impl FnOnce(PublishCall<'_>, &Thread) -> R) -> R {
+        let (thread, origin) = (Thread::current(), Origin { backlog: Some(&self.backlog), ..Origin::PLAIN });
+        work(PublishCall::new(&self.broker, &thread, &origin), &thread)
+    }
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        self.backlog.close();
+    }
+}

@@ -1,0 +1,188 @@
+//! The broker: making clients, publishing, and seeing what goes on.
+
+use crate::delivery::hook::Hook;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::delivery::broker::BrokerState;
+use crate::delivery::callback::Callback;
+use crate::delivery::{self, Origin};
+use crate::ground::limits;
+use crate::pattern::glob;
+use crate::routes::Kind;
+use crate::{Client, Failure, Mailbox, MailboxOptions, Message, Result};
+
+/// A handle to a bus of channels and patterns.
+///
+/// Clones are handles to the same broker, which closes when the last of them is dropped. Its
+/// clients outlive it, and then report [`Error::Closed`](crate::Error::Closed).
+pub struct Broker {
+    pub(crate) state: Arc<BrokerState>,
+}
+
+/// A broker's counts. While others publish, they are not taken at one instant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Clients that are not closed.
+    pub clients: u64,
+    /// Channels that have a subscriber.
+    pub channels: u64,
+    /// Distinct patterns, of both kinds.
+    pub patterns: u64,
+    /// Publishes that succeeded.
+    pub published: u64,
+    /// The subscriptions that those matched, less `dropped`.
+    pub delivered: u64,
+    /// Messages lost to full mailboxes and backlogs.
+    pub dropped: u64,
+}
+
+impl Broker {
+    /// Makes an empty broker. It starts no thread and opens no descriptor.
+    pub fn new() -> Self {
+        Self { state: BrokerState::new() }
+    }
+
+    /// Makes a client whose callback runs on the publishing thread, before `publish` returns.
+    ///
+    /// Two threads may be in the callback at once. It may call anything, and a panic in it goes to
+    /// [the error hook](Self::on_error).
+    ///
+    /// ```
+    /// let broker = pubsub::Broker::new();
+    /// let (sender, seen) = std::sync::mpsc::channel();
+    /// let client = broker.client(move |message| sender.send(message.data().to_vec()).unwrap());
+    /// client.subscribe("news")?;
+    /// broker.publish("news", "hello")?;
+    /// assert_eq!(seen.try_recv().unwrap(), b"hello");
+    /// # Ok::<(), pubsub::Error>(())
+    /// ```
+    pub fn client(&self, callback: impl Fn(&Message) + Send + Sync + 'static) -> Client {
+        self.client_with_options(MailboxOptions::new(), callback)
+    }
+
+    /// Like [`client`](Self::client), with bounds on the messages from the network that may wait for
+    /// the callback.
+    pub fn client_with_options(
+        &self,
+        options: MailboxOptions,
+        callback: impl Fn(&Message) + Send + Sync + 'static,
+    ) -> Client {
+        self.client_with_callback(options, Callback::from_closure(callback))
+    }
+
+    pub(crate) fn client_with_callback(&self, options: MailboxOptions, callback: Callback) -> Client {
+        Client::with_callback(&self.state, callback, None, options)
+    }
+
+    /// Makes a client whose messages wait until it receives them.
+    pub fn mailbox(&self, options: MailboxOptions) -> Mailbox {
+        Mailbox::new(&self.state, options)
+    }
+
+    /// Sends `data` to the channel's subscribers, and then to those of each matching pattern.
+    /// Returns how many subscriptions matched.
+    ///
+    /// Called from a callback, it fills mailboxes at once, and its callbacks run after those of
+    /// earlier messages, before the outermost `publish` returns.
+    #[inline]
+    pub fn publish(&self, channel: impl AsRef<[u8]>, data: impl AsRef<[u8]>) -> Result<usize> {
+        self.publish_bytes(channel.as_ref(), data.as_ref())
+    }
+
+    fn publish_bytes(&self, channel: &[u8], data: &[u8]) -> Result<usize> {
+        self.publish_inline(channel, data)
+    }
+
+    #[inline(always)]
+    pub(crate) fn publish_inline(&self, channel: &[u8], data: &[u8]) -> Result<usize> {
+        delivery::publish(&self.state, &Origin::PLAIN, channel, data)
+    }
+
+    /// How many clients are subscribed to the channel. Patterns do not count.
+    pub fn numsub(&self, channel: impl AsRef<[u8]>) -> Result<usize> {
+        limits::CHANNEL.check(channel.as_ref().len())?;
+        Ok(self.state.routes.write().numsub(channel.as_ref()))
+    }
+
+    /// How many distinct patterns have a subscriber.
+    pub fn numpat(&self) -> usize {
+        self.state.routes.write().count(Kind::Pattern)
+    }
+
+    /// The channels that have a subscriber, in no order.
+    pub fn channels(&self) -> Vec<Vec<u8>> {
+        self.channels_where(|_| true)
+    }
+
+    /// The channels that have a subscriber and match a Redis pattern, in no order.
+    pub fn channels_matching(&self, pattern: impl AsRef<[u8]>) -> Result<Vec<Vec<u8>>> {
+        let pattern = pattern.as_ref();
+        limits::PATTERN.check(pattern.len())?;
+        Ok(self.channels_where(|channel| glob::matches(pattern, channel)))
+    }
+
+    fn channels_where(&self, keep: impl Fn(&[u8]) -> bool) -> Vec<Vec<u8>> {
+        let topics = self.state.routes.write().topics(Kind::Channel);
+        topics.iter().map(|topic| topic.name()).filter(|name| keep(name)).map(<[u8]>::to_vec).collect()
+    }
+
+    /// The broker's counts.
+    pub fn totals(&self) -> Totals {
+        let dropped = self.state.dropped.load(Relaxed);
+        let (published, matched) = self.state.lanes.totals();
+        let routes = self.state.routes.write();
+        Totals {
+            clients: routes.client_count() as u64,
+            channels: routes.count(Kind::Channel) as u64,
+            patterns: routes.count(Kind::Pattern) as u64,
+            published,
+            delivered: matched.saturating_sub(dropped),
+            dropped,
+        }
+    }
+
+    /// Sets the hook for failures that no caller can be told of: a callback's panic, which comes with
+    /// its message, or loss from the backlog. With no hook, each is a line on standard error.
+    pub fn on_error(&self, hook: impl Fn(&Failure, Option<&Message>) + Send + Sync + 'static) {
+        self.set_error_hook(Some(Arc::new(hook)));
+    }
+
+    pub(crate) fn set_error_hook(&self, hook: Option<Hook>) {
+        self.state.on_error.set(hook);
+    }
+
+    /// A word that changes after every change of the routes. It lives as long as any handle, client
+    /// or backlog of the broker.
+    pub(crate) fn generation(&self) -> &AtomicU32 {
+        &self.state.routes.generation
+    }
+}
+
+impl Default for Broker {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Clone for Broker {
+    fn clone(&self) -> Self {
+        self.state.add_handle();
+        Self { state: self.state.clone() }
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        self.state.drop_handle();
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Broker").field(&self.totals()).finish()
+    }
+}

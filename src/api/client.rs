@@ -1,0 +1,207 @@
+//! A client: its subscriptions, and its end.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::delivery::broker::BrokerState;
+use crate::delivery::callback::{Callback, UserData};
+use crate::delivery::{Backlog, ClientState, Inbox, Queue, teardown};
+use crate::ground::Lock;
+use crate::routes::Kind;
+use crate::{Error, Freed, MailboxOptions, Queued, Result};
+
+/// A set of subscriptions with one receiver. Dropping it is [`free`](Self::free).
+///
+/// Each change returns how many channels and patterns the client then holds. Subscribing twice, or
+/// removing what is not held, changes nothing.
+///
+/// ```
+/// let broker = pubsub::Broker::new();
+/// let client = broker.client(|message| println!("{message:?}"));
+/// assert_eq!(client.subscribe("foo")?, 1);
+/// assert_eq!(client.psubscribe("f*")?, 2);
+/// assert_eq!(broker.publish("foo", "once for each subscription")?, 2);
+/// assert_eq!(client.punsubscribe_all()?, 1);
+/// # Ok::<(), pubsub::Error>(())
+/// ```
+#[must_use = "dropping a client ends its subscriptions"]
+pub struct Client {
+    /// What the callback captured, until the client is freed.
+    data: Lock<Option<UserData>>,
+    state: Arc<ClientState>,
+    broker: Arc<BrokerState>,
+}
+
+impl Client {
+    /// Subscribes to a channel. Any publish that starts after this returns reaches the client.
+    pub fn subscribe(&self, channel: impl AsRef<[u8]>) -> Result<usize> {
+        self.subscribe_to(Kind::Channel, channel.as_ref())
+    }
+
+    /// Subscribes to a Redis pattern: `*`, `?`, `[abc]`, `[^abc]`, `[a-z]` and `\x`, on bytes.
+    pub fn psubscribe(&self, pattern: impl AsRef<[u8]>) -> Result<usize> {
+        self.subscribe_to(Kind::Pattern, pattern.as_ref())
+    }
+
+    /// Subscribes to a path pattern, such as `sensors/*/temp`, `logs/**/error` or `*.{png,jpg}`.
+    /// A malformed one is refused with its cause.
+    pub fn path_subscribe(&self, pattern: impl AsRef<[u8]>) -> Result<usize> {
+        self.subscribe_to(Kind::Path, pattern.as_ref())
+    }
+
+    /// Leaves a channel. It never waits, so a callback may still be running on another thread.
+    pub fn unsubscribe(&self, channel: impl AsRef<[u8]>) -> Result<usize> {
+        self.unsubscribe_from(Kind::Channel, channel.as_ref())
+    }
+
+    /// Leaves a Redis pattern.
+    pub fn punsubscribe(&self, pattern: impl AsRef<[u8]>) -> Result<usize> {
+        self.unsubscribe_from(Kind::Pattern, pattern.as_ref())
+    }
+
+    /// Leaves a path pattern.
+    pub fn path_unsubscribe(&self, pattern: impl AsRef<[u8]>) -> Result<usize> {
+        self.unsubscribe_from(Kind::Path, pattern.as_ref())
+    }
+
+    /// Leaves every channel.
+    pub fn unsubscribe_all(&self) -> Result<usize> {
+        self.unsubscribe_from_all(Kind::Channel)
+    }
+
+    /// Leaves every pattern, of both kinds.
+    pub fn punsubscribe_all(&self) -> Result<usize> {
+        self.unsubscribe_from_all(Kind::Pattern)
+    }
+
+    /// The client's channels, in no order.
+    pub fn channels(&self) -> Vec<Vec<u8>> {
+        self.names(Kind::Channel)
+    }
+
+    /// The client's Redis patterns, in no order.
+    pub fn patterns(&self) -> Vec<Vec<u8>> {
+        self.names(Kind::Pattern)
+    }
+
+    /// The client's path patterns, in no order.
+    pub fn path_patterns(&self) -> Vec<Vec<u8>> {
+        self.names(Kind::Path)
+    }
+
+    /// What waits in the client's mailbox, or in its share of the backlog.
+    pub fn queued(&self) -> Queued {
+        match self.broker.backlog_of(&self.state) {
+            Some(backlog) => backlog.queued(&self.state),
+            None => self.queue().map(Queue::queued).unwrap_or_default(),
+        }
+    }
+
+    /// How many messages the client has lost to overflow.
+    pub fn dropped(&self) -> u64 {
+        self.state.dropped.load(Relaxed)
+    }
+
+    /// Ends every subscription for good, without waiting. What is in a mailbox stays readable.
+    pub fn close(&self) {
+        self.broker.dismiss(&self.state, Error::Closed);
+    }
+
+    /// Closes the client, waits for its callback to end on other threads, and drops the callback.
+    ///
+    /// It gives [`Freed::Deferred`] if the callback is on this thread's stack, or if waiting would
+    /// complete a cycle of threads that free each other's clients.
+    pub fn free(self) -> Freed {
+        if self.queue().is_ok() { Freed::Done } else { self.retire(true) }
+    }
+
+    /// Like [`free`](Self::free), for a caller that holds a lock which the callback takes.
+    pub fn free_nowait(self) {
+        self.retire(false);
+    }
+}
+
+impl Client {
+    pub(super) fn with_callback(
+        broker: &Arc<BrokerState>,
+        callback: Callback,
+        backlog: Option<Arc<Backlog>>,
+        options: MailboxOptions,
+    ) -> Self {
+        let state = broker.join(ClientState::with_callback(&callback, backlog, options));
+        Self { data: Lock::new(Some(callback.data)), state, broker: broker.clone() }
+    }
+
+    pub(super) fn with_mailbox(broker: &Arc<BrokerState>, options: MailboxOptions) -> Self {
+        Self { data: Lock::default(), state: broker.join(ClientState::with_mailbox(options)), broker: broker.clone() }
+    }
+
+    pub(crate) fn subscribe_to(&self, kind: Kind, name: &[u8]) -> Result<usize> {
+        kind.limit().check(name.len())?;
+        self.broker.routes.write().subscribe(&self.state, kind, name)
+    }
+
+    pub(crate) fn unsubscribe_from(&self, kind: Kind, name: &[u8]) -> Result<usize> {
+        kind.limit().check(name.len())?;
+        self.broker.routes.write().unsubscribe(&self.state, kind, name)
+    }
+
+    /// Leaves every channel, or else every pattern of both kinds.
+    pub(crate) fn unsubscribe_from_all(&self, kind: Kind) -> Result<usize> {
+        self.broker.routes.write().unsubscribe_all(&self.state, kind)
+    }
+
+    pub(crate) fn names(&self, kind: Kind) -> Vec<Vec<u8>> {
+        self.state.holdings.lock().names(kind)
+    }
+
+    /// The messages of a client that is a mailbox.
+    #[inline]
+    pub(crate) fn queue(&self) -> Result<&Queue> {
+        match &self.state.inbox {
+            Inbox::Mailbox(queue) => Ok(queue),
+            Inbox::Callback | Inbox::Hosted(_) => Err(Error::NotMailbox),
+        }
+    }
+
+    /// All that [`free`](Self::free) does, or without `wait` all that `free_nowait` does, except that
+    /// the handle stays usable. It may be called again, and from several threads.
+    pub(crate) fn retire(&self, wait: bool) -> Freed {
+        self.close();
+        let data = self.data.lock().take();
+        teardown::free(&self.broker.lanes, &self.state, data, wait)
+    }
+
+    /// Frees the client that `owner` holds, and drops `owner` once the callback is over. Until then
+    /// the callback may go on using the client.
+    pub(crate) fn free_owner(owner: impl AsRef<Self> + Send + 'static, wait: bool) -> Freed {
+        let this = owner.as_ref();
+        if this.queue().is_ok() {
+            return Freed::Done;
+        }
+        this.close();
+        let (broker, state, data) = (this.broker.clone(), this.state.clone(), this.data.lock().take());
+        teardown::free(&broker.lanes, &state, (data, owner), wait)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if let Ok(queue) = self.queue() {
+            self.close();
+            queue.clear();
+        } else if self.data.lock().is_some() {
+            self.retire(true);
+        }
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("queued", &self.queued())
+            .field("dropped", &self.dropped())
+            .finish_non_exhaustive()
+    }
+}

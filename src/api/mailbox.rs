@@ -1,0 +1,99 @@
+//! A client that receives on a thread of its own choosing.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::delivery::Queue;
+use crate::delivery::broker::BrokerState;
+use crate::{Client, MailboxOptions, OwnedMessage, Result};
+
+/// A [`Client`] whose messages wait in a bounded queue.
+///
+/// Once it is closed or cut off, the receiving calls return what was queued, and then
+/// [`Error::Closed`](crate::Error::Closed) or [`Error::Overflow`](crate::Error::Overflow) each time.
+///
+/// ```
+/// let broker = pubsub::Broker::new();
+/// let mailbox = broker.mailbox(pubsub::MailboxOptions::new());
+/// mailbox.psubscribe("hello_*")?;
+/// let worker = std::thread::spawn(move || mailbox.receive());
+/// broker.publish("hello_1", "hi")?;
+/// assert_eq!(worker.join().unwrap()?.channel(), b"hello_1");
+/// # Ok::<(), pubsub::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "dropping a mailbox ends its subscriptions"]
+pub struct Mailbox(Client);
+
+impl Mailbox {
+    pub(crate) fn new(broker: &Arc<BrokerState>, options: MailboxOptions) -> Self {
+        Self(Client::with_mailbox(broker, options))
+    }
+
+    /// For C, which has one type of handle for both kinds of client.
+    pub(crate) fn into_client(self) -> Client {
+        self.0
+    }
+
+    fn queue(&self) -> &Queue {
+        self.0.queue().expect("it was made with a mailbox")
+    }
+
+    /// Waits for the next message.
+    pub fn receive(&self) -> Result<OwnedMessage> {
+        self.receive_one(None)
+    }
+
+    /// Waits for the next message, or gives [`Error::Timeout`](crate::Error::Timeout).
+    pub fn receive_timeout(&self, timeout: Duration) -> Result<OwnedMessage> {
+        self.receive_one(Some(timeout))
+    }
+
+    /// Takes the next message, or gives [`Error::Timeout`](crate::Error::Timeout) at once.
+    pub fn try_receive(&self) -> Result<OwnedMessage> {
+        self.receive_one(Some(Duration::ZERO))
+    }
+
+    fn receive_one(&self, timeout: Option<Duration>) -> Result<OwnedMessage> {
+        let mut received = None;
+        self.queue().receive(timeout, 1, |message| received = Some(message))?;
+        Ok(received.expect("a receive that succeeds takes a message"))
+    }
+
+    /// Appends up to `most` messages to `batch`, and returns how many. It waits only for the first:
+    /// up to `timeout`, or for ever with `None`.
+    pub fn receive_batch(
+        &self,
+        batch: &mut Vec<OwnedMessage>,
+        most: usize,
+        timeout: Option<Duration>,
+    ) -> Result<usize> {
+        self.queue().receive(timeout, most, |message| batch.push(message))
+    }
+
+    /// Sets or removes the waker. It is woken now if a receive would not wait, and then each time
+    /// that this becomes so after a receive has found the mailbox empty.
+    ///
+    /// It lets an event loop wait on any number of mailboxes with no descriptor or thread for each.
+    /// It is woken on the publishing thread, in mid delivery, so it must not block or publish.
+    pub fn set_waker(&self, waker: Option<Waker>) {
+        self.queue().set_waker(waker);
+    }
+
+    /// A descriptor that polls as readable while a receive would not wait. The first call makes it.
+    /// Only poll it: do not read it.
+    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
+        // SAFETY: the descriptor is closed only when the mailbox is freed.
+        self.queue().fd().map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+}
+
+impl std::ops::Deref for Mailbox {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.0
+    }
+}

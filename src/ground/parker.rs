@@ -1,0 +1,92 @@
+//! Sleeping until woken, or until a deadline.
+
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::fork::ForkGeneration;
+use super::primitives::{Condvar, CondvarMutex};
+
+/// When a wait gives up.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline(Option<Instant>);
+
+impl Deadline {
+    pub const NEVER: Self = Self(None);
+
+    /// `timeout` from now; never, for `None` or a time past the clock's range.
+    pub fn after(timeout: Option<Duration>) -> Self {
+        Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.0.is_some_and(|at| at <= Instant::now())
+    }
+
+    pub fn earlier(self, other: Self) -> Self {
+        Self(self.0.into_iter().chain(other.0).min())
+    }
+}
+
+/// One thread's wake-up call. A wake that comes before the sleep is kept.
+///
+/// It does not use `parking_lot`, whose table of sleepers a forked child would inherit.
+#[derive(Clone, Default)]
+pub(crate) struct Parker(Arc<(CondvarMutex<bool>, Condvar)>, ForkGeneration);
+
+impl Parker {
+    /// Sleeps until [`wake`](Self::wake) or the deadline. Signal handlers do not end the sleep.
+    pub fn sleep(&self, deadline: Deadline) {
+        let (woken, changed) = &*self.0;
+        let mut woken = woken.lock().unwrap_or_else(PoisonError::into_inner);
+        while !*woken && !deadline.has_passed() {
+            woken = match deadline.0 {
+                None => changed.wait(woken).unwrap_or_else(PoisonError::into_inner),
+                Some(at) => {
+                    let left = at.saturating_duration_since(Instant::now());
+                    changed.wait_timeout(woken, left).unwrap_or_else(PoisonError::into_inner).0
+                }
+            };
+        }
+        *woken = false;
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Does nothing to a sleeper that a fork left behind.
+    pub fn wake(&self) {
+        if self.1.is_current() {
+            let (woken, changed) = &*self.0;
+            *woken.lock().unwrap_or_else(PoisonError::into_inner) = true;
+            changed.notify_one();
+        }
+    }
+}
+
+/// The threads that wait for one condition, kept under that condition's lock.
+#[derive(Default)]
+pub(crate) struct Sleepers(Vec<Parker>);
+
+impl Sleepers {
+    pub fn add(&mut self, parker: &Parker) {
+        self.remove(parker);
+        self.0.push(parker.clone());
+    }
+
+    pub fn remove(&mut self, parker: &Parker) {
+        self.0.retain(|other| !other.is(parker));
+    }
+
+    /// Takes everyone, to be woken once the lock is released.
+    #[inline]
+    #[must_use]
+    pub fn take(&mut self) -> Self {
+        if self.0.is_empty() { Self::default() } else { std::mem::take(self) }
+    }
+
+    #[inline]
+    pub fn wake(self) {
+        self.0.iter().for_each(Parker::wake);
+    }
+}

@@ -1,0 +1,15 @@
+//! What the concurrent protocols are built on. The models in `src/model` put stand-ins here, which
+//! show each operation to the checker.
+
+#[cfg(pubsub_model)]
+pub(crate) use crate::model::stand_ins::*;
+
+#[cfg(not(pubsub_model))]
+pub(crate) use {
+    crate::sys::{at_thread_end, can_fence_all_threads, fence_all_threads},
+    foldhash::fast::RandomState,
+    parking_lot::{Mutex, MutexGuard},
+    seize::{Collector, Guard, LocalGuard, OwnedGuard, reclaim::boxed},
+    std::sync::{Condvar, Mutex as CondvarMutex, atomic},
+    std::thread_local,
+};

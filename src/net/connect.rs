@@ -1,0 +1,102 @@
+//! The broker's calls that matter once its messages go through a server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::delivery::transport::{Completion, Request};
+use crate::ground::limits;
+use crate::{Broker, ConnectOptions, Error, Failure, Result, Status};
+
+impl Broker {
+    /// Makes a broker whose messages go through a Redis or Valkey server, or for `memory://` an
+    /// embedded one.
+    ///
+    /// The URL is `redis://[[user]:password@]host[:port]`, the same with `rediss://` for TLS, or
+    /// `unix:///path[?user=...&pass=...]`. These need the `redis` feature. The first connection is
+    /// made before this returns; after an outage the broker connects again by itself.
+    ///
+    /// On such a broker `publish` only queues, and callbacks run later, on one delivery thread.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let broker = pubsub::Broker::connect("memory://")?; // or "redis://host"
+    /// let mailbox = broker.mailbox(Default::default());
+    /// mailbox.subscribe("news")?;
+    /// broker.publish("news", "hello")?;
+    /// broker.flush(Duration::from_secs(5))?;
+    /// assert_eq!(mailbox.receive()?.data(), b"hello");
+    /// # Ok::<(), pubsub::Failure>(())
+    /// ```
+    pub fn connect(url: impl AsRef<str>) -> Result<Self, Failure> {
+        Self::connect_with(url, ConnectOptions::new())
+    }
+
+    /// Like [`connect`](Self::connect), with options. An embedded broker has no use for them.
+    pub fn connect_with(url: impl AsRef<str>, options: ConnectOptions) -> Result<Self, Failure> {
+        options.check()?;
+        match url.as_ref().split_once("://") {
+            Some((scheme, "")) if scheme.eq_ignore_ascii_case("memory") => Ok(Self::new()),
+            Some((scheme, _)) if scheme.eq_ignore_ascii_case("memory") => {
+                Err(Failure::new(Error::Address, "nothing may follow memory://: each such broker is a new one"))
+            }
+            #[cfg(feature = "redis")]
+            _ => crate::net::link::connect(url.as_ref(), options),
+            #[cfg(not(feature = "redis"))]
+            _ => Err(Failure::new(Error::Unsupported, "without the redis feature, the only URL is memory://")),
+        }
+    }
+
+    /// Waits until the server has acknowledged every earlier publish and change of subscription.
+    /// By then this broker's own messages are in its mailboxes, or wait for its callbacks.
+    ///
+    /// It fails if anything was refused, or lost to an outage, that no earlier flush has told of.
+    /// On an embedded broker it returns at once. `Duration::MAX` waits for ever.
+    pub fn flush(&self, timeout: Duration) -> Result<(), Failure> {
+        self.ask(Request::Flush, timeout).map(drop)
+    }
+
+    /// Publishes, waits for the server, and returns its count of the subscriptions that matched.
+    ///
+    /// After [`Error::Timeout`] the message may still be sent. On an embedded broker this is `publish`.
+    pub fn publish_confirmed(
+        &self,
+        channel: impl AsRef<[u8]>,
+        data: impl AsRef<[u8]>,
+        timeout: Duration,
+    ) -> Result<usize, Failure> {
+        self.ask(Request::Publish { channel: channel.as_ref(), data: data.as_ref() }, timeout)
+    }
+
+    /// Sets the hook that hears when the link breaks and when it is back, with the cause.
+    ///
+    /// It runs on a thread of the link's own, and may call anything. With no hook, an outage goes to
+    /// [the error hook](Self::on_error). An embedded broker never calls it.
+    pub fn on_status(&self, hook: impl Fn(Status, &str) + Send + Sync + 'static) {
+        self.state.set_status_hook(Some(Arc::new(hook)));
+    }
+
+    pub(crate) fn ask(&self, request: Request<'_>, timeout: Duration) -> Result<usize, Failure> {
+        match (self.state.routes.transport(), request) {
+            (Some(transport), _) => {
+                check_limits(request)?;
+                transport.ask(request, timeout)
+            }
+            (None, Request::Publish { channel, data }) => Ok(self.publish(channel, data)?),
+            (None, Request::Flush | Request::Idle) => Ok(0),
+        }
+    }
+
+    /// Like [`ask`](Self::ask), without waiting. What needs no server is answered on this thread.
+    pub(crate) fn ask_then(&self, request: Request<'_>, timeout: Duration, done: Completion) {
+        match self.state.routes.transport().filter(|_| check_limits(request).is_ok()) {
+            Some(transport) => transport.ask_then(request, timeout, done),
+            None => done(self.ask(request, timeout)),
+        }
+    }
+}
+
+fn check_limits(request: Request<'_>) -> Result<()> {
+    let Request::Publish { channel, data } = request else { return Ok(()) };
+    limits::CHANNEL.check(channel.len()).and(limits::PAYLOAD.check(data.len()))
+}

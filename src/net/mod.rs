@@ -1,0 +1,10 @@
+//! What carries a broker's messages beyond its process.
+
+mod connect;
+#[cfg(feature = "redis")]
+mod link;
+pub(crate) mod options;
+#[cfg(any(feature = "redis", feature = "server"))]
+mod runtime;
+#[cfg(feature = "server")]
+pub(crate) mod server;

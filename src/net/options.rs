@@ -1,0 +1,81 @@
+//! The options of `connect`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Error, Failure, Result};
+
+/// How a broker connects to its server, and how it bears an outage.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let options = pubsub::ConnectOptions::new().heartbeat(Duration::from_secs(1)).ca_file("ca.pem");
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only the link reads them"))]
+pub struct ConnectOptions {
+    pub(crate) timeout: Duration,
+    pub(crate) ca_file: Option<PathBuf>,
+    pub(crate) heartbeat: Duration,
+    pub(crate) max_buffered_bytes: usize,
+    pub(crate) close_timeout: Duration,
+}
+
+impl ConnectOptions {
+    /// Ten seconds to connect, a heartbeat of five, 64 MiB of publishes, and two seconds to close.
+    pub const fn new() -> Self {
+        Self {
+            timeout: Duration::from_secs(10),
+            ca_file: None,
+            heartbeat: Duration::from_secs(5),
+            max_buffered_bytes: 64 << 20,
+            close_timeout: Duration::from_secs(2),
+        }
+    }
+
+    /// How long one attempt to connect may take, with its handshakes. Not zero.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// A PEM file of the authorities that a `rediss://` server may be certified by, in place of the system's.
+    pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { ca_file: Some(path.into()), ..self }
+    }
+
+    /// How often a quiet link is tested. A silent server is given up within three of these. Not zero.
+    pub fn heartbeat(self, heartbeat: Duration) -> Self {
+        Self { heartbeat, ..self }
+    }
+
+    /// The most bytes of publishes that may wait for the server's acknowledgement. Each counts its
+    /// channel and payload, and 32 bytes more. An empty buffer accepts any one publish. Not zero.
+    pub fn max_buffered_bytes(self, max_buffered_bytes: usize) -> Self {
+        Self { max_buffered_bytes, ..self }
+    }
+
+    /// How long dropping the last handle waits for publishes that are not yet acknowledged.
+    pub fn close_timeout(self, close_timeout: Duration) -> Self {
+        Self { close_timeout, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Failure> {
+        let zeros = [
+            ("timeout", self.timeout.is_zero()),
+            ("heartbeat", self.heartbeat.is_zero()),
+            ("max_buffered_bytes", self.max_buffered_bytes == 0),
+        ];
+        match zeros.into_iter().find(|&(_, is_zero)| is_zero) {
+            Some((name, _)) => Err(Failure::new(Error::Invalid, format!("{name} must be more than zero"))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,168 @@
+//! Listening addresses, and the sockets bound to them.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+
+use crate::delivery::hook::quoted;
+use crate::{Error, Failure};
+
+/// The system lowers this to its own limit.
+const BACKLOG: i32 = 4096;
+/// After this much silence, the system checks that the peer's machine is still there.
+const KEEPALIVE: Duration = Duration::from_secs(300);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// A host name stands for its first IPv4 address, or else its first address.
+    pub fn parse(text: &str) -> Result<Self, Failure> {
+        let bad = |why: &str| Failure::new(Error::Address, format!("the address {} {why}", quoted(text.as_bytes())));
+        if text.contains('\0') {
+            return Err(bad("has a NUL byte"));
+        }
+        if let Some(path) = text.strip_prefix("unix:") {
+            return match SockAddr::unix(path) {
+                Ok(_) if path.is_empty() => Err(bad("has no path")),
+                Ok(_) => Ok(Self::Unix(path.into())),
+                Err(_) => Err(bad("has a path that is too long for a socket")),
+            };
+        }
+        if let Ok(address) = text.parse() {
+            return Ok(Self::Tcp(address));
+        }
+        let (host, port) = text.rsplit_once(':').map_or((None, text), |(host, port)| (Some(host), port));
+        let is_name = |host: &str| !host.is_empty() && !host.contains([':', '/', '[', ']']);
+        if port.is_empty() || !port.bytes().all(|byte| byte.is_ascii_digit()) || !host.is_none_or(is_name) {
+            return Err(bad("is not PORT, HOST:PORT, [IPV6]:PORT or unix:PATH"));
+        }
+        let port: u16 = port.parse().map_err(|_| bad("has a port above 65535"))?;
+        let Some(host) = host else { return Ok(Self::Tcp((Ipv4Addr::LOCALHOST, port).into())) };
+        let found = (host, port).to_socket_addrs().map_err(|cause| bad(&format!("cannot be resolved: {cause}")))?;
+        found.min_by_key(SocketAddr::is_ipv6).map(Self::Tcp).ok_or_else(|| bad("resolves to nothing"))
+    }
+
+    /// Refuses to let other machines in without a password.
+    pub fn check_exposure(&self, has_password: bool) -> Result<(), Failure> {
+        match self {
+            Self::Tcp(address) if !has_password && !address.ip().to_canonical().is_loopback() => {
+                Err(self.refusal("an interface other than loopback needs a password"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn refusal(&self, why: impl std::fmt::Display) -> Failure {
+        let name = match self {
+            Self::Tcp(address) => address.to_string(),
+            Self::Unix(path) => format!("{path:?}"),
+        };
+        Failure::new(Error::Listen, format!("cannot listen on {name}: {why}"))
+    }
+}
+
+/// A listening socket that never blocks. Dropping it frees the address.
+pub(super) struct Listener {
+    /// Dropped first: while the socket is open, no other file can be given its inode.
+    file: Option<SocketFile>,
+    socket: Socket,
+}
+
+impl Listener {
+    pub fn bind(address: &Address) -> Result<Self, Failure> {
+        let bind = || {
+            let listener = match address {
+                Address::Tcp(address) => Self::bind_tcp(*address)?,
+                Address::Unix(path) => Self::bind_unix(path)?,
+            };
+            listener.socket.set_nonblocking(true)?;
+            listener.socket.listen(BACKLOG)?;
+            Ok(listener)
+        };
+        bind().map_err(|cause: io::Error| address.refusal(cause))
+    }
+
+    fn bind_tcp(address: SocketAddr) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        Ok(Self { socket, file: None })
+    }
+
+    fn bind_unix(path: &Path) -> io::Result<Self> {
+        let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM, None)?, SockAddr::unix(path)?);
+        if is_abandoned(path, &address)? {
+            fs::remove_file(path)?;
+        }
+        socket.bind(&address)?;
+        let file = SocketFile { path: std::path::absolute(path)?, identity: identity(path)? };
+        // Nobody can connect before `listen`, so the wider mode was never of use to anyone.
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        Ok(Self { socket, file: Some(file) })
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        Some(self.socket.local_addr().ok()?.as_socket()?.port())
+    }
+
+    pub fn accept(&self) -> io::Result<Socket> {
+        let (socket, _) = self.socket.accept()?;
+        socket.set_nonblocking(true)?;
+        if self.file.is_none() {
+            socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+        }
+        Ok(socket)
+    }
+}
+
+impl AsRawFd for Listener {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}
+
+impl Drop for Listener {
+    /// Closing is not enough while a forked child holds the descriptor too.
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// Whether `path` is a socket that nobody listens on, as a killed server leaves behind.
+fn is_abandoned(path: &Path, address: &SockAddr) -> io::Result<bool> {
+    if !fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
+        return Ok(false);
+    }
+    let probe = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    probe.set_nonblocking(true)?;
+    Ok(probe.connect(address).is_err_and(|cause| cause.kind() == ErrorKind::ConnectionRefused))
+}
+
+/// Removes a socket's file when dropped, unless something else has taken its place.
+struct SocketFile {
+    path: PathBuf,
+    identity: (u64, u64),
+}
+
+fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|file| (file.dev(), file.ino()))
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if identity(&self.path).is_ok_and(|now| now == self.identity) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Serves a broker over Redis's wire protocol.
+//!
+//! A [`session`] turns one connection's bytes into replies and knows nothing of sockets. A
+//! [`connection`] moves those bytes, and [`accept`] owns the connections, on the network thread.
+
+mod accept;
+mod address;
+mod buffer;
+mod commands;
+mod connection;
+#[cfg(fuzzing)]
+#[path = "../../../fuzz/door.rs"]
+mod door;
+mod inline;
+mod options;
+mod output;
+mod request;
+mod service;
+mod session;
+mod subscriptions;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::{Handle, Id};
+
+pub use options::ListenOptions;
+pub use service::ServerTotals;
+
+use self::accept::Acceptor;
+use self::address::{Address, Listener};
+use self::service::Service;
+use crate::delivery::start_delivery_thread;
+use crate::ground::fork::ForkGeneration;
+use crate::net::runtime::Runtime;
+use crate::{Broker, Error, Failure, Mailbox, MailboxOptions};
+
+impl Broker {
+    /// Serves this broker over Redis's protocol, so that any Redis client can join it.
+    ///
+    /// `address` is a port on loopback (`"0"` picks a free one), `"host:port"`, `"[::1]:port"` or
+    /// `"unix:PATH"`. An interface other than loopback needs a [password](ListenOptions::password).
+    ///
+    /// ```
+    /// let broker = pubsub::Broker::new();
+    /// let server = broker.listen("0")?;
+    /// println!("try: redis-cli -p {} psubscribe '*'", server.port().unwrap());
+    /// # Ok::<(), pubsub::Failure>(())
+    /// ```
+    pub fn listen(&self, address: &str) -> Result<Server, Failure> {
+        self.listen_with(address, ListenOptions::new())
+    }
+
+    /// Like [`listen`](Self::listen), with a password or other limits.
+    pub fn listen_with(&self, address: &str, options: ListenOptions) -> Result<Server, Failure> {
+        options.check()?;
+        if self.state.routes.transport().is_some() {
+            return Err(Failure::new(Error::Listen, "a connected broker cannot listen: join its server instead"));
+        }
+        let address = Address::parse(address)?;
+        address.check_exposure(options.password.is_some())?;
+        let listener = Listener::bind(&address)?;
+        let port = listener.port();
+
+        let runtime = Runtime::share()?;
+        let handle = runtime.handle()?.clone();
+        let _context = handle.enter();
+        // SAFETY: the listener owns its one descriptor.
+        let listener = unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }
+            .map_err(|cause| Failure::new(Error::System, format!("cannot watch the listening socket: {cause}")))?;
+        start_delivery_thread(&self.state)?;
+
+        let service = Arc::new(Service::new(self.state.clone(), options, port));
+        let life = Arc::new(Life { sentinel: self.mailbox(MailboxOptions::new()), over: OnceLock::new() });
+        handle.spawn(Acceptor::new(service.clone(), life.clone(), runtime).run(listener));
+        Ok(Server { service, life, runtime: handle.id(), epoch: ForkGeneration::current() })
+    }
+}
+
+/// A broker's listening socket and its connections. Dropping it is [`close`](Self::close).
+///
+/// It does not keep its broker open: it stops when the broker closes.
+#[must_use = "dropping a server closes it"]
+pub struct Server {
+    service: Arc<Service>,
+    life: Arc<Life>,
+    runtime: Id,
+    epoch: ForkGeneration,
+}
+
+/// How a server is told to stop, and how it tells that it has.
+struct Life {
+    /// It subscribes to nothing. Closing it, as a closing broker also does, stops the server.
+    sentinel: Mailbox,
+    over: OnceLock<()>,
+}
+
+impl Server {
+    /// The TCP port, or `None` on a Unix socket.
+    pub fn port(&self) -> Option<u16> {
+        self.service.port
+    }
+
+    /// The server's counts. They stay readable once it has closed.
+    pub fn totals(&self) -> ServerTotals {
+        self.service.totals()
+    }
+
+    /// Stops listening and ends every connection, and returns once the address is free again.
+    ///
+    /// Connections first get what was already published to them; one that does not read is waited
+    /// for one second. In a forked child this leaves the parent's server alone.
+    pub fn close(&self) {
+        self.life.sentinel.close();
+        // A mailbox's waker can run on the network thread, which must not wait for itself.
+        let on_network_thread = || Handle::try_current().is_ok_and(|current| current.id() == self.runtime);
+        if self.epoch.is_current() && !on_network_thread() {
+            self.life.over.wait();
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("port", &self.port()).field("totals", &self.totals()).finish()
+    }
+}

@@ -1,0 +1,87 @@
+//! A flag that an event loop can poll.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+
+/// A descriptor that polls as readable between [`raise`](Self::raise) and [`lower`](Self::lower).
+/// Neither call blocks.
+pub(crate) struct PollFlag {
+    reader: File,
+    /// The write end of a pipe. An eventfd is both ends.
+    writer: Option<File>,
+    raised: bool,
+}
+
+impl PollFlag {
+    #[cfg(target_os = "linux")]
+    pub fn new() -> io::Result<Self> {
+        use std::os::fd::FromRawFd;
+        // SAFETY: eventfd takes no pointer.
+        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(Self { reader: unsafe { File::from_raw_fd(fd) }, writer: None, raised: false })
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn new() -> io::Result<Self> {
+        Self::on_pipe()
+    }
+
+    #[cfg(any(test, not(target_os = "linux")))]
+    fn on_pipe() -> io::Result<Self> {
+        use std::os::fd::OwnedFd;
+        let (reader, writer) = io::pipe()?;
+        // SAFETY: the descriptor is open, and F_SETFL takes no pointer.
+        if unsafe { libc::fcntl(reader.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let (reader, writer) = (OwnedFd::from(reader), OwnedFd::from(writer));
+        Ok(Self { reader: reader.into(), writer: Some(writer.into()), raised: false })
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.reader.as_raw_fd()
+    }
+
+    pub fn raise(&mut self) {
+        if !self.raised {
+            let mut writer = self.writer.as_ref().unwrap_or(&self.reader);
+            self.raised = writer.write(&1u64.to_ne_bytes()).is_ok();
+        }
+    }
+
+    pub fn lower(&mut self) {
+        if self.raised {
+            // The read fails only if the user has read the descriptor, which lowers it too.
+            let _ = self.reader.read(&mut [0; 8]);
+            self.raised = false;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn readable(flag: &PollFlag) -> bool {
+        let mut poll = libc::pollfd { fd: flag.fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: the pointer is to one pollfd.
+        unsafe { libc::poll(&mut poll, 1, 0) == 1 }
+    }
+
+    #[test]
+    fn both_kinds_of_flag_are_readable_only_while_raised() {
+        for mut flag in [PollFlag::new().unwrap(), PollFlag::on_pipe().unwrap()] {
+            assert!(!readable(&flag));
+            flag.raise();
+            flag.raise();
+            assert!(readable(&flag));
+            flag.lower();
+            assert!(!readable(&flag));
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Every system call that the standard library does not wrap. Each of Linux's own is beside its portable alternative.
+
+mod fence;
+mod flag;
+mod stderr;
+mod thread;
+
+pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
+pub(crate) use flag::PollFlag;
+pub(crate) use stderr::warn;
+pub(crate) use thread::at_thread_end;
+#[allow(unused_imports, reason = "an embedded broker starts no thread")]
+pub(crate) use thread::spawn;
