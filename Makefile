@@ -17,7 +17,10 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1)
 SONAME := libpubsub.so.$(firstword $(subst ., ,$(VERSION)))
 BUILD := build
 LIB_DIR := $(BUILD)/lib
-LINK_PUBSUB := -Iinclude -L$(LIB_DIR) -lpubsub -Wl,-rpath,"$(abspath $(LIB_DIR))" -pthread
+DEBUG_DIR := $(BUILD)/debug
+link-with = -Iinclude -L$(1) -lpubsub -Wl,-rpath,"$(abspath $(1))" -pthread
+LINK_PUBSUB := $(call link-with,$(LIB_DIR))
+LINK_DEBUG := $(call link-with,$(DEBUG_DIR))
 
 # Tools that the machine lacks are unpacked here; see scripts/need.
 TOOLS := $(abspath $(BUILD)/tools)
@@ -28,7 +31,7 @@ export PATH := $(TOOLS)/bin:$(PATH)
 
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
-.PHONY: lib test lint bench clean test-rust lint-rust redis-server
+.PHONY: lib lib-debug test lint bench clean test-rust lint-rust redis-server
 
 # Each part of the project appends its own targets to these.
 TESTS := test-rust
@@ -47,6 +50,18 @@ lib:
 	@install -C target/c/release/libpubsub.so $(LIB_DIR)
 	@install -C -m 644 target/c/release/libpubsub.a $(LIB_DIR)
 	@ln -sf libpubsub.so $(LIB_DIR)/$(SONAME)
+
+# The library that tests link. `cargo test` makes the very same build, so one of the two is free.
+lib-debug:
+	cargo build --locked --lib --features "$(FEATURES)" --target-dir target
+	@install -C -D target/debug/libpubsub.so $(DEBUG_DIR)/libpubsub.so
+	@ln -sf libpubsub.so $(DEBUG_DIR)/$(SONAME)
+
+# Every build of the crate is called libpubsub.so, so each set of features needs a target directory of its own.
+# A new one starts as a copy, taken under Cargo's lock, and compiles only the dependencies whose features differ.
+target/%/debug: | lib-debug
+	@mkdir -p $@
+	@cd target/debug && flock .cargo-lock tar -c --format=posix --exclude='*pubsub*' .fingerprint build deps | tar -x -C "$(abspath $@)"
 
 test-rust: redis-server
 	cargo test --locked --features "$(FEATURES)"

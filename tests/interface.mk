@@ -4,12 +4,12 @@
 TESTS += test-frozen
 LINTS += lint-features
 
-CHECK_FROZEN := CC="$(CC)" python3 tests/abi/check.py $(LIB_DIR)/libpubsub.so
+CHECK_FROZEN := CC="$(CC)" python3 tests/abi/check.py $(DEBUG_DIR)/libpubsub.so
 
-test-frozen: lib
+test-frozen: lib-debug
 	@$(CHECK_FROZEN)
 
-freeze: lib
+freeze: lib-debug
 	@$(CHECK_FROZEN) --freeze
 
 lint-features:

@@ -1,5 +1,5 @@
 .PHONY: test-snippets
 TESTS += test-snippets
 
-test-snippets: lib
-	@CC="$(CC)" CXX="$(CXX)" python3 tests/snippets.py $(LINK_PUBSUB)
+test-snippets: lib-debug
+	@CC="$(CC)" CXX="$(CXX)" python3 tests/snippets.py $(LINK_DEBUG)

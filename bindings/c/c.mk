@@ -51,30 +51,30 @@ C_TESTS := $(addprefix $(BUILD)/,$(basename $(wildcard tests/c/*.c tests/cpp/*.c
 CPP_HEADERS := $(wildcard include/*.hpp include/pubsub/*.hpp)
 C_TEST_HEADERS := include/pubsub.h $(wildcard tests/c/*.h)
 
-$(BUILD)/examples/c/%: examples/c/%.c include/pubsub.h | lib
+$(BUILD)/examples/c/%: examples/c/%.c include/pubsub.h | lib-debug
 	@mkdir -p $(@D)
-	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $@ $< $(LINK_PUBSUB)
+	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $@ $< $(LINK_DEBUG)
 
-$(BUILD)/examples/cpp/%: examples/cpp/%.cpp include/pubsub.h $(CPP_HEADERS) | lib
+$(BUILD)/examples/cpp/%: examples/cpp/%.cpp include/pubsub.h $(CPP_HEADERS) | lib-debug
 	@mkdir -p $(@D)
-	$(CXX) -std=c++17 $(C_WARNINGS) $(CXXFLAGS) -o $@ $< $(LINK_PUBSUB)
+	$(CXX) -std=c++17 $(C_WARNINGS) $(CXXFLAGS) -o $@ $< $(LINK_DEBUG)
 
-$(BUILD)/tests/c/%: tests/c/%.c $(C_TEST_HEADERS) | lib
+$(BUILD)/tests/c/%: tests/c/%.c $(C_TEST_HEADERS) | lib-debug
 	@mkdir -p $(@D)
-	$(CC) -std=c11 -D_GNU_SOURCE $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_PUBSUB) $(C_TEST_FLAGS)
+	$(CC) -std=c11 -D_GNU_SOURCE $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_DEBUG) $(C_TEST_FLAGS)
 
-$(BUILD)/tests/cpp/%: tests/cpp/%.cpp $(C_TEST_HEADERS) $(CPP_HEADERS) | lib
+$(BUILD)/tests/cpp/%: tests/cpp/%.cpp $(C_TEST_HEADERS) $(CPP_HEADERS) | lib-debug
 	@mkdir -p $(@D)
-	$(CXX) -std=c++17 $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_PUBSUB)
+	$(CXX) -std=c++17 $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_DEBUG)
 
-$(BUILD)/tests/c/plugin.so: tests/c/plugin/plugin.c include/pubsub.h | lib
+$(BUILD)/tests/c/plugin.so: tests/c/plugin/plugin.c include/pubsub.h | lib-debug
 	@mkdir -p $(@D)
-	$(CC) -std=c11 $(C_WARNINGS) -gdwarf-4 -shared -fPIC -o $@ $< $(LINK_PUBSUB)
+	$(CC) -std=c11 $(C_WARNINGS) -gdwarf-4 -shared -fPIC -o $@ $< $(LINK_DEBUG)
 
 # A file of its own, so the loader maps it apart from the library that the tests link.
-$(BUILD)/tests/c/copy-%.so: lib
+$(BUILD)/tests/c/copy-%.so: lib-debug
 	@mkdir -p $(@D)
-	@install -C $(LIB_DIR)/libpubsub.so $@
+	@install -C $(DEBUG_DIR)/libpubsub.so $@
 
 $(BUILD)/tests/c/copies: private C_TEST_FLAGS := -ldl -DLOADABLE='"$(BUILD)/tests/c/"'
 $(BUILD)/tests/c/copies: | $(addprefix $(BUILD)/tests/c/,copy-global.so copy-local.so copy-closed.so plugin.so)
@@ -87,8 +87,9 @@ libuv:
 valgrind:
 	@$(NEED) valgrind valgrind valgrind
 
-demo: $(BUILD)/examples/c/demo
-	@$<
+demo: lib
+	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $(BUILD)/demo examples/c/demo.c $(LINK_PUBSUB)
+	@$(BUILD)/demo
 
 test-c: $(C_TESTS)
 	@tests/c/run $^
@@ -96,8 +97,8 @@ test-c: $(C_TESTS)
 test-c-valgrind: $(C_TESTS) | valgrind
 	@tests/c/run --valgrind $^
 
-test-c-abi: lib
-	@CC="$(CC)" CXX="$(CXX)" tests/c/abi.sh $(LIB_DIR)/libpubsub.so $(SONAME)
+test-c-abi: lib-debug
+	@CC="$(CC)" CXX="$(CXX)" tests/c/abi.sh $(DEBUG_DIR)/libpubsub.so $(SONAME)
 
 test-c-examples: $(C_EXAMPLES)
 	@tests/c/examples.sh $^

@@ -17,17 +17,21 @@ $(NODE_TOOLS) $(NODE_PEERS):
 node:
 	node bindings/node/build.js
 
-node-debug:
+node-debug: | target/node/debug
 	LIBPUBSUB_PROFILE=dev node bindings/node/build.js
 
 # Addons in C, which use the package's brokers through libpubsub.so.
 vpath %.c examples/node tests/node benches/node
-$(NODE_BUILD)/%.node: %.c include/pubsub.h include/pubsub_node.h | lib $(NODE_TOOLS)
+$(NODE_BUILD)/%.node: %.c include/pubsub.h include/pubsub_node.h | $(NODE_TOOLS)
 	@mkdir -p $(@D)
 	$(CC) -std=c11 -Wall -Wextra -pedantic $(CFLAGS) -shared -fPIC -isystem node_modules/node-api-headers/include \
-		-o $@ $< $(LINK_PUBSUB) $(NODE_ADDON_FLAGS)
+		-o $@ $< $(NODE_ADDON_FLAGS)
 
-test-node: node-debug redis-server openssl $(NODE_TOOLS) $(NODE_BUILD)/host.node $(NODE_BUILD)/sensor.node
+NODE_TEST_ADDONS := $(NODE_BUILD)/host.node $(NODE_BUILD)/sensor.node
+$(NODE_TEST_ADDONS): private NODE_ADDON_FLAGS := $(LINK_DEBUG)
+$(NODE_TEST_ADDONS): | lib-debug
+
+test-node: node-debug redis-server openssl $(NODE_TOOLS) $(NODE_TEST_ADDONS)
 	node --expose-gc --test --test-timeout=240000 --test-reporter=spec tests/node/*.test.js
 
 # It replaces the addon that the other tests load.
@@ -38,8 +42,8 @@ lint-node: $(NODE_TOOLS)
 	node_modules/.bin/eslint --max-warnings 0 .
 	node_modules/.bin/tsc --project bindings/node
 
-$(NODE_BUILD)/feeder.node: private NODE_ADDON_FLAGS := -I"$(TOOLS)/include" $(LINK_TOOLS) -lzmq
-$(NODE_BUILD)/feeder.node: | bench-peers
+$(NODE_BUILD)/feeder.node: private NODE_ADDON_FLAGS := $(LINK_PUBSUB) -I"$(TOOLS)/include" $(LINK_TOOLS) -lzmq
+$(NODE_BUILD)/feeder.node: | lib bench-peers
 
 bench-node: node redis-server $(NODE_TOOLS) $(NODE_PEERS) $(NODE_BUILD)/feeder.node
 	@mkdir -p $(BUILD)/bench

@@ -13,7 +13,7 @@ FREE_VENV := $(PYTHON_DIR)/free-threaded
 BENCH_VENV := $(PYTHON_DIR)/bench
 PIP_INSTALL := -m pip install -q --disable-pip-version-check
 PYTHON_TARGET := CARGO_TARGET_DIR="$(abspath target/python)"
-PYTEST := PUBSUB_LIB_DIR="$(abspath $(LIB_DIR))" CC="$(CC)"
+PYTEST := PUBSUB_LIB_DIR="$(abspath $(DEBUG_DIR))" CC="$(CC)"
 
 # $(call install-wheel,VENV,PROFILE) builds a wheel for that environment's Python, and installs it there.
 define install-wheel
@@ -41,10 +41,10 @@ $(BENCH_VENV)/ready: benches/python/requirements.txt
 wheel: $(VENV)/ready
 	$(PYTHON_TARGET) "$(VENV)/bin/maturin" build --release -i "$(VENV)/bin/python" -o dist
 
-python-debug: $(VENV)/ready
+python-debug: $(VENV)/ready | target/python/debug
 	$(call install-wheel,$(VENV),dev)
 
-test-python: python-debug lib redis-server
+test-python: python-debug lib-debug redis-server
 	$(PYTEST) "$(VENV)/bin/python" -m pytest -q
 
 test-python-install: python-debug
@@ -52,7 +52,7 @@ test-python-install: python-debug
 		tests/python/install "$(VENV)/bin/python" "$(VENV)"/wheel/*.whl
 
 # It comes after the other builds, because they share the files that it makes for another interpreter.
-test-python-free-threaded: $(VENV)/ready $(FREE_VENV)/ready lib redis-server | $(if $(filter test,$(MAKECMDGOALS)),test-python-install)
+test-python-free-threaded: $(VENV)/ready $(FREE_VENV)/ready lib-debug redis-server | $(if $(filter test,$(MAKECMDGOALS)),test-python-install)
 	$(call install-wheel,$(FREE_VENV),dev)
 	$(PYTEST) "$(FREE_VENV)/bin/python" -m pytest -q
 

@@ -24,7 +24,7 @@ from libpubsub import Broker, Message
 from redis_server import RedisServer
 from support import PATIENCE, ROOT, Errors, drain, eventually, ignore, in_thread, run, run_script, settle
 
-LIB_DIR = Path(os.environ.get("PUBSUB_LIB_DIR", ROOT / "build/lib"))
+LIB_DIR = Path(os.environ.get("PUBSUB_LIB_DIR", ROOT / "build/debug"))
 CALLBACK = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
 
 Compile = Callable[..., Path]
