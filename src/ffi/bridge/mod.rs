@@ -26,6 +26,17 @@ pub(crate) use link::LinkState;
 #[allow(unused_imports, reason = "only the bindings name it")]
 pub(crate) use server::Server;
 
+// The bindings import nothing else of the crate but its public items.
+#[allow(unused_imports, reason = "each binding uses a part")]
+pub(crate) use crate::{
+    delivery::Host,
+    ground::fork::ForkGeneration,
+    ground::limits::{self, Limit},
+    ground::{Deadline, Lock, Locked, Parker, ThreadId},
+    routes::Kind,
+    sys::{PollFlag, spawn, warn},
+};
+
 use super::types::*;
 use crate::{Error, MailboxOptions, Overflow, Result};
 
