@@ -2,10 +2,10 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
-use std::task::Waker;
 
-use super::service::{Ending, Service};
+use super::peer::Ending;
 use super::session::Session;
+use super::state::ServerState;
 use crate::{Broker, ListenOptions};
 
 impl Broker {
@@ -17,24 +17,24 @@ impl Broker {
         mut pieces: impl Iterator<Item = &'a [u8]>,
         gulp: usize,
     ) -> Option<Vec<u8>> {
-        let service = Arc::new(Service::new(self.state.clone(), options, None));
-        let mut session = Session::new(service.admit().unwrap(), Waker::noop().clone());
+        let server = Arc::new(ServerState::new(self.state.clone(), options, None));
+        let mut session = Session::admit(&server).unwrap();
         let mut read = Vec::new();
         while !session.is_over() {
             if session.wants_input() {
                 match pieces.next() {
-                    Some(piece) => session.input().with_room(piece.len()).extend_from_slice(piece),
-                    None => session.end(Ending::Done),
+                    Some(piece) => session.input.with_room(piece.len()).unwrap().extend_from_slice(piece),
+                    None => session.peer.end(Ending::Done),
                 }
             }
             session.advance();
             let before = read.len();
-            for slice in session.output().slices(&mut [IoSlice::new(&[]); 4]) {
+            for slice in session.peer.output.slices(&mut [IoSlice::new(&[]); 4]) {
                 read.extend_from_slice(&slice[..slice.len().min(gulp - (read.len() - before))]);
             }
-            session.output().consume(read.len() - before);
-            session.rest();
+            session.peer.output.consume(read.len() - before);
+            session.shrink();
         }
-        matches!(session.ending(), Some(Ending::Done | Ending::Malformed)).then_some(read)
+        matches!(session.peer.ending, Some(Ending::Done | Ending::Malformed)).then_some(read)
     }
 }

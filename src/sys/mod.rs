@@ -2,11 +2,15 @@
 
 mod fence;
 mod flag;
+#[cfg(feature = "server")]
+mod socket;
 mod stderr;
 mod thread;
 
 pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
 pub(crate) use flag::PollFlag;
+#[cfg(feature = "server")]
+pub(crate) use socket::has_unsent_bytes;
 pub(crate) use stderr::warn;
 pub(crate) use thread::at_thread_end;
 #[allow(unused_imports, reason = "an embedded broker starts no thread")]

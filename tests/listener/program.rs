@@ -114,3 +114,19 @@ fn declared_lengths_and_shared_payloads_take_no_memory_for_each_connection() {
     (0..3).for_each(|_| drop(publisher.call(&["PING"])));
     assert!(mebibytes() < before + 100, "{before} MiB grew to {}", mebibytes());
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_command_or_reply_that_there_is_no_memory_for_ends_only_its_connection() {
+    let script = ["-c", "ulimit -d 100000 && exec \"$0\" 0", env!("CARGO_BIN_EXE_pubsub-server")];
+    let mut server = Running::start(Command::new("sh").args(script).env_remove("PUBSUB_PASSWORD"));
+    let port = server.port();
+    let (mut bystander, mut greedy) = (Connection::open(port), Connection::open(port));
+    greedy.send_raw(&encode(&["ECHO", &"x".repeat(120 << 20)]));
+    assert_eq!(greedy.read(), error("ERR Protocol error: the server has no memory for this command"));
+
+    let mut greedy = Connection::open(port);
+    greedy.send_raw(&encode(&["ECHO", &"x".repeat(55 << 20)]));
+    assert!(!greedy.read_until_closed().starts_with(b"$"));
+    assert_eq!(bystander.call(&["PING"]), status("PONG"));
+}

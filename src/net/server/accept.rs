@@ -3,8 +3,8 @@
 //! Invariant: the server is marked as over only once its socket and all its connections are gone.
 
 use std::future::poll_fn;
-use std::io::{self, ErrorKind};
-use std::sync::Arc;
+use std::io::ErrorKind;
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -16,27 +16,31 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::address::Listener;
-use super::service::Service;
-use super::{Life, connection};
-use crate::Error;
+use super::connection;
+use super::session::Session;
+use super::state::ServerState;
 use crate::net::runtime::Runtime;
+use crate::{Error, Mailbox};
 
 /// How long a closing server goes on sending what its connections are owed.
 const GRACE: Duration = Duration::from_secs(1);
 /// With no descriptor to spare, newcomers are left in the system's queue this long.
 const RETRY: Duration = Duration::from_millis(50);
 
+/// How a server is told to stop, and how it tells that it has.
+pub(super) struct Shutdown {
+    /// It subscribes to nothing. Closing it, as a closing broker also does, stops the server.
+    pub signal: Mailbox,
+    pub over: OnceLock<()>,
+}
+
 pub(super) struct Acceptor {
-    service: Arc<Service>,
-    life: Arc<Life>,
-    _runtime: Runtime,
+    pub server: Arc<ServerState>,
+    pub shutdown: Arc<Shutdown>,
+    pub _runtime: Runtime,
 }
 
 impl Acceptor {
-    pub fn new(service: Arc<Service>, life: Arc<Life>, runtime: Runtime) -> Self {
-        Self { service, life, _runtime: runtime }
-    }
-
     pub async fn run(self, listener: AsyncFd<Listener>) {
         let mut connections = JoinSet::new();
         // Of tokio's ways to tell every connection, this one is the smallest to wait on.
@@ -47,9 +51,9 @@ impl Acceptor {
                 biased;
                 () = &mut closed => break,
                 Some(_) = connections.join_next() => {}
-                socket = accept(&listener) => match self.service.admit() {
-                    Some(seat) => drop(connections.spawn(connection::serve(socket, seat, open.clone()))),
-                    None => drop(socket.send_with_flags(b"-ERR max number of clients reached\r\n", libc::MSG_NOSIGNAL)),
+                socket = accept(&listener) => match Session::admit(&self.server) {
+                    Some(session) => drop(connections.spawn(connection::serve(socket, session, open.clone()))),
+                    None => drop(socket.send(b"-ERR max number of clients reached\r\n")),
                 },
             }
         }
@@ -61,9 +65,9 @@ impl Acceptor {
 
     /// Ends when the server or its broker is closed.
     async fn closed(&self) {
-        let sentinel = &self.life.sentinel;
-        sentinel.set_waker(Some(poll_fn(|context| Poll::Ready(context.waker().clone())).await));
-        poll_fn(|_| match sentinel.try_receive() {
+        let signal = &self.shutdown.signal;
+        signal.set_waker(Some(poll_fn(|context| Poll::Ready(context.waker().clone())).await));
+        poll_fn(|_| match signal.try_receive() {
             Err(Error::Timeout) => Poll::Pending,
             _ => Poll::Ready(()),
         })
@@ -73,17 +77,16 @@ impl Acceptor {
 
 impl Drop for Acceptor {
     fn drop(&mut self) {
-        self.life.sentinel.set_waker(None);
-        let _ = self.life.over.set(());
+        self.shutdown.signal.set_waker(None);
+        let _ = self.shutdown.over.set(());
     }
 }
 
 async fn accept(listener: &AsyncFd<Listener>) -> Socket {
-    let peer_gave_up = |cause: &io::Error| cause.kind() == ErrorKind::ConnectionAborted;
     loop {
         match listener.async_io(Interest::READABLE, Listener::accept).await {
             Ok(socket) => return socket,
-            Err(cause) if peer_gave_up(&cause) => {}
+            Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
             Err(_) => sleep(RETRY).await,
         }
     }

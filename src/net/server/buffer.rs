@@ -24,23 +24,23 @@ impl Buffer {
         &self.bytes[self.start..]
     }
 
-    /// The vector to append to, with space for `room` more bytes.
+    /// The vector to append to, with space for `room` more bytes, unless there is no memory for them.
     #[inline]
-    pub fn with_room(&mut self, room: usize) -> &mut Vec<u8> {
+    pub fn with_room(&mut self, room: usize) -> Option<&mut Vec<u8>> {
         if self.bytes.capacity() - self.bytes.len() < room {
-            self.grow(room);
+            self.grow(room)?;
         }
-        &mut self.bytes
+        Some(&mut self.bytes)
     }
 
     #[cold]
-    fn grow(&mut self, room: usize) {
+    fn grow(&mut self, room: usize) -> Option<()> {
         if self.bytes.capacity() < SPARE_BYTES {
-            self.move_to(SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(SPARE_BYTES)));
+            self.move_to(SPARE.with_borrow_mut(Vec::pop).unwrap_or_default(), SPARE_BYTES)?;
         } else if self.start >= self.bytes().len() {
             self.bytes.drain(..std::mem::take(&mut self.start));
         }
-        self.bytes.reserve(room);
+        self.bytes.try_reserve(room).ok()
     }
 
     #[inline]
@@ -53,13 +53,14 @@ impl Buffer {
     }
 
     /// Gives up an allocation that is mostly unused.
-    pub fn rest(&mut self) {
+    pub fn shrink(&mut self) {
         if self.bytes().len() < self.bytes.capacity() / 8 {
-            self.move_to(Vec::new());
+            self.move_to(Vec::new(), self.bytes().len());
         }
     }
 
-    fn move_to(&mut self, mut new: Vec<u8>) {
+    fn move_to(&mut self, mut new: Vec<u8>, capacity: usize) -> Option<()> {
+        new.try_reserve_exact(capacity).ok()?;
         new.extend_from_slice(self.bytes());
         let mut old = std::mem::replace(self, Self { bytes: new, start: 0 }).bytes;
         SPARE.with_borrow_mut(|spare| {
@@ -68,5 +69,6 @@ impl Buffer {
                 spare.push(old);
             }
         });
+        Some(())
     }
 }

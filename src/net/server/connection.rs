@@ -7,7 +7,6 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -20,7 +19,8 @@ use tokio::sync::Semaphore;
 use tokio::task::yield_now;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::service::{Ending, Seat};
+use super::peer::Ending;
+use super::request::Violation;
 use super::session::Session;
 
 /// The most that one turn reads.
@@ -34,46 +34,41 @@ const LINGER: Duration = Duration::from_secs(5);
 const TAKEN_CHECK: Duration = Duration::from_millis(5);
 
 /// Serves a connection to its end. `open` has no permits, and closes with the server.
-pub(super) async fn serve(socket: Socket, seat: Seat, open: Arc<Semaphore>) {
+pub(super) async fn serve(socket: Socket, mut session: Session, open: Arc<Semaphore>) {
     // SAFETY: the socket owns its one descriptor.
     let Ok(socket) = (unsafe { AsyncFd::register(socket) }) else { return };
-    let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-    let session = Session::new(seat, waker);
+    session.peer.subscriptions.waker = Some(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
     let mut connection = Connection { session, socket: Stream(socket), auth: Timer(None), check: Timer(None) };
     tokio::select! {
         biased;
         () = connection.run() => return,
-        _ = open.acquire() => connection.session.end(Ending::Done),
+        _ = open.acquire() => connection.session.peer.end(Ending::Done),
     }
     connection.run().await;
     Box::pin(connection.socket.wait_until_taken()).await;
 }
 
 struct Connection {
-    /// Dropped first, so that a peer that sees the end finds its subscriptions and its seat gone.
+    /// Dropped first, so that a peer that sees the end finds its subscriptions and its place gone.
     session: Session,
     socket: Stream,
     auth: Timer,
     check: Timer,
 }
 
-enum Turn {
-    Again,
-    Over,
-}
-
 impl Connection {
     async fn run(&mut self) {
-        while let Ok(Turn::Again) = poll_fn(|context| self.turn(context)).await {
+        while let Ok(true) = poll_fn(|context| self.turn(context)).await {
             yield_now().await;
         }
-        if self.session.ending() == Some(Ending::Malformed) {
+        if self.session.peer.ending == Some(Ending::Malformed) {
             // Boxed, so that its timer takes no room in every idle connection.
             let _ = Box::pin(timeout(LINGER, self.socket.linger())).await;
         }
     }
 
-    fn turn(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Turn>> {
+    /// Ready with whether the connection goes on.
+    fn turn(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
         let wanted_input = self.session.wants_input();
         let mut again = wanted_input && self.read(context)?;
         let held_back = self.session.advance();
@@ -82,23 +77,25 @@ impl Connection {
         again |= held_back && !is_stuck;
 
         if self.auth.has_passed(self.session.time_to_authenticate(), context) {
-            self.session.end(Ending::Unwelcome);
+            self.session.peer.end(Ending::Refused);
         }
-        again |= self.check.has_passed((is_stuck && self.session.is_subscribed()).then_some(OVERFLOW_CHECK), context);
-        if self.session.is_over() {
-            return Poll::Ready(Ok(Turn::Over));
+        again |= self
+            .check
+            .has_passed((is_stuck && self.session.peer.subscriptions.len() > 0).then_some(OVERFLOW_CHECK), context);
+        if again || self.session.is_over() {
+            return Poll::Ready(Ok(!self.session.is_over()));
         }
-        if again {
-            return Poll::Ready(Ok(Turn::Again));
-        }
-        self.session.rest();
+        self.session.shrink();
         Poll::Pending
     }
 
     /// Reads once. Returns whether there may be more; if not, the socket wakes the task.
     fn read(&mut self, context: &mut Context<'_>) -> io::Result<bool> {
         let Poll::Ready(mut ready) = self.socket.0.poll_read_ready(context)? else { return Ok(false) };
-        let input = self.session.input().with_room(READ_BYTES);
+        let Some(input) = self.session.input.with_room(READ_BYTES) else {
+            self.session.refuse(Violation::OutOfMemory);
+            return Ok(false);
+        };
         let Ok(count) = ready.try_io(|socket| socket.get_ref().recv(&mut input.spare_capacity_mut()[..READ_BYTES]))
         else {
             return Ok(true);
@@ -107,7 +104,7 @@ impl Connection {
         // SAFETY: `recv` has filled that much of the spare capacity.
         unsafe { input.set_len(input.len() + count) };
         if count == 0 {
-            self.session.end(Ending::Done);
+            self.session.peer.end(Ending::Done);
         } else if count < READ_BYTES {
             // A short read has emptied the socket, which saves the call that would say so.
             ready.clear_ready_matching(Ready::READABLE);
@@ -117,15 +114,12 @@ impl Connection {
 
     /// Returns whether everything went; if not, the socket wakes the task.
     fn write(&mut self, context: &mut Context<'_>) -> io::Result<bool> {
-        let output = self.session.output();
+        let output = &mut self.session.peer.output;
         while output.len() > 0 {
             let Poll::Ready(mut ready) = self.socket.0.poll_write_ready(context)? else { return Ok(false) };
             let mut slices = [IoSlice::new(&[]); 32];
             let slices = output.slices(&mut slices);
-            // A host program need not ignore SIGPIPE.
-            if let Ok(sent) =
-                ready.try_io(|socket| socket.get_ref().send_vectored_with_flags(slices, libc::MSG_NOSIGNAL))
-            {
+            if let Ok(sent) = ready.try_io(|socket| socket.get_ref().send_vectored(slices)) {
                 output.consume(sent?);
             }
         }
@@ -150,13 +144,7 @@ impl Stream {
     /// peer resets the connection, and the system discards what it had yet to send.
     async fn wait_until_taken(&self) {
         let socket = self.0.get_ref();
-        let is_owed = || {
-            let mut bytes: libc::c_int = 0;
-            // SAFETY: the request writes one integer.
-            unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-            bytes > 0
-        };
-        while is_owed() && socket.peer_addr().is_ok_and(|peer| !peer.is_unix()) {
+        while crate::sys::has_unsent_bytes(socket) && socket.peer_addr().is_ok_and(|peer| !peer.is_unix()) {
             sleep(TAKEN_CHECK).await;
         }
     }

@@ -14,9 +14,10 @@ mod door;
 mod inline;
 mod options;
 mod output;
+mod peer;
 mod request;
-mod service;
 mod session;
+mod state;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
@@ -29,15 +30,15 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
 pub use options::ListenOptions;
-pub use service::ServerTotals;
+pub use state::ServerTotals;
 
-use self::accept::Acceptor;
+use self::accept::{Acceptor, Shutdown};
 use self::address::{Address, Listener};
-use self::service::Service;
+use self::state::ServerState;
 use crate::delivery::start_delivery_thread;
 use crate::ground::fork::ForkGeneration;
 use crate::net::runtime::Runtime;
-use crate::{Broker, Error, Failure, Mailbox, MailboxOptions};
+use crate::{Broker, Error, Failure, MailboxOptions};
 
 impl Broker {
     /// Serves this broker over Redis's protocol, so that any Redis client can join it.
@@ -74,10 +75,10 @@ impl Broker {
             .map_err(|cause| Failure::new(Error::System, format!("cannot watch the listening socket: {cause}")))?;
         start_delivery_thread(&self.state)?;
 
-        let service = Arc::new(Service::new(self.state.clone(), options, port));
-        let life = Arc::new(Life { sentinel: self.mailbox(MailboxOptions::new()), over: OnceLock::new() });
-        handle.spawn(Acceptor::new(service.clone(), life.clone(), runtime).run(listener));
-        Ok(Server { service, life, runtime: handle.id(), epoch: ForkGeneration::current() })
+        let state = Arc::new(ServerState::new(self.state.clone(), options, port));
+        let shutdown = Arc::new(Shutdown { signal: self.mailbox(MailboxOptions::new()), over: OnceLock::new() });
+        handle.spawn(Acceptor { server: state.clone(), shutdown: shutdown.clone(), _runtime: runtime }.run(listener));
+        Ok(Server { state, shutdown, runtime: handle.id(), generation: ForkGeneration::current() })
     }
 }
 
@@ -86,28 +87,21 @@ impl Broker {
 /// It does not keep its broker open: it stops when the broker closes.
 #[must_use = "dropping a server closes it"]
 pub struct Server {
-    service: Arc<Service>,
-    life: Arc<Life>,
+    state: Arc<ServerState>,
+    shutdown: Arc<Shutdown>,
     runtime: Id,
-    epoch: ForkGeneration,
-}
-
-/// How a server is told to stop, and how it tells that it has.
-struct Life {
-    /// It subscribes to nothing. Closing it, as a closing broker also does, stops the server.
-    sentinel: Mailbox,
-    over: OnceLock<()>,
+    generation: ForkGeneration,
 }
 
 impl Server {
     /// The TCP port, or `None` on a Unix socket.
     pub fn port(&self) -> Option<u16> {
-        self.service.port
+        self.state.port
     }
 
     /// The server's counts. They stay readable once it has closed.
     pub fn totals(&self) -> ServerTotals {
-        self.service.totals()
+        *self.state.totals.lock()
     }
 
     /// Stops listening and ends every connection, and returns once the address is free again.
@@ -115,11 +109,11 @@ impl Server {
     /// Connections first get what was already published to them; one that does not read is waited
     /// for one second. In a forked child this leaves the parent's server alone.
     pub fn close(&self) {
-        self.life.sentinel.close();
+        self.shutdown.signal.close();
         // A mailbox's waker can run on the network thread, which must not wait for itself.
         let on_network_thread = || Handle::try_current().is_ok_and(|current| current.id() == self.runtime);
-        if self.epoch.is_current() && !on_network_thread() {
-            self.life.over.wait();
+        if self.generation.is_current() && !on_network_thread() {
+            self.shutdown.over.wait();
         }
     }
 }

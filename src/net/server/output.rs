@@ -21,6 +21,8 @@ pub(super) struct Output {
     before_large: usize,
     /// The unsent bytes of the large payloads.
     large_bytes: usize,
+    /// Whether something was left out, for want of memory.
+    is_torn: bool,
 }
 
 struct Large {
@@ -87,21 +89,31 @@ impl Output {
         self.buffer.consume(count);
     }
 
-    pub fn rest(&mut self) {
-        self.buffer.rest();
+    pub fn shrink(&mut self) {
+        self.buffer.shrink();
         if self.large.is_empty() {
             self.large.shrink_to_fit();
         }
     }
 
+    /// Empties an output that lacks a part, and says whether it did. Call this before sending.
+    pub fn discard_if_torn(&mut self) -> bool {
+        self.is_torn && std::mem::take(self).is_torn
+    }
+
+    #[inline(always)]
+    fn append(&mut self, room: usize, write: impl FnOnce(&mut Vec<u8>)) {
+        self.buffer.with_room(room).map_or_else(|| self.is_torn = true, write);
+    }
+
     #[inline]
-    fn raw(&mut self, bytes: &[u8]) {
-        self.buffer.with_room(bytes.len()).extend_from_slice(bytes);
+    fn raw(&mut self, part: &[u8]) {
+        self.append(part.len(), |bytes| bytes.extend_from_slice(part));
     }
 
     #[inline]
     fn header(&mut self, kind: u8, number: usize) {
-        put_header(self.buffer.with_room(HEADER_BYTES), kind, number);
+        self.append(HEADER_BYTES, |bytes| put_header(bytes, kind, number));
     }
 
     pub fn status(&mut self, text: &str) {
@@ -129,10 +141,11 @@ impl Output {
     #[inline]
     pub fn bulk(&mut self, data: impl AsRef<[u8]>) {
         let data = data.as_ref();
-        let bytes = self.buffer.with_room(HEADER_BYTES + data.len() + 2);
-        put_header(bytes, b'$', data.len());
-        bytes.extend_from_slice(data);
-        bytes.extend_from_slice(b"\r\n");
+        self.append(HEADER_BYTES + data.len() + 2, |bytes| {
+            put_header(bytes, b'$', data.len());
+            bytes.extend_from_slice(data);
+            bytes.extend_from_slice(b"\r\n");
+        });
     }
 
     pub fn bulk_or_null(&mut self, data: Option<&[u8]>) {

@@ -57,6 +57,7 @@ pub(super) enum Violation {
     WordsBeforeAuth,
     Frame(usize),
     FrameBeforeAuth,
+    OutOfMemory,
 }
 
 impl fmt::Display for Violation {
@@ -73,6 +74,7 @@ impl fmt::Display for Violation {
             Self::WordsBeforeAuth => write!(f, "unauthenticated multibulk length"),
             Self::Frame(limit) => write!(f, "invalid bulk length: the limit is {limit} bytes for a command"),
             Self::FrameBeforeAuth => write!(f, "unauthenticated bulk length"),
+            Self::OutOfMemory => write!(f, "the server has no memory for this command"),
         }
     }
 }
@@ -158,6 +160,7 @@ impl Parser {
             let length = usize::try_from(length).map_err(|_| Violation::Length)?;
             let next = length.checked_add(start + 2).ok_or(Violation::Length)?;
             limits.check_frame(next)?;
+            self.spans.try_reserve(1).map_err(|_| Violation::OutOfMemory)?;
             match input.get(next - 2..next) {
                 None => return Ok(false),
                 Some(b"\r\n") => self.spans.push(start..next - 2),
@@ -185,7 +188,7 @@ impl Parser {
     }
 
     /// Gives up the memory that no unfinished command needs.
-    pub fn rest(&mut self) {
+    pub fn shrink(&mut self) {
         self.unquoted = Vec::new();
         if self.at == 0 {
             self.spans = Vec::new();

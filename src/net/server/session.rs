@@ -1,92 +1,34 @@
 //! One connection's side of the protocol: bytes in, replies and messages out. It does no I/O.
 
-use std::task::Waker;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::buffer::Buffer;
 use super::commands;
-use super::output::Output;
+use super::peer::{Ending, Peer};
 use super::request::{Limits, Parser, Violation};
-use super::service::{Ending, Seat};
-use super::subscriptions::Subscriptions;
-use crate::Error;
+use super::state::ServerState;
 
 /// Messages stay in the mailbox, under its bound, while this much is waiting to be sent.
 const SEND_BYTES: usize = 96 << 10;
 
 pub(super) struct Session {
-    input: Buffer,
+    /// What the peer has sent.
+    pub input: Buffer,
     parser: Parser,
     /// Whether the input may hold whole commands, which wait for the peer to read.
     is_paused: bool,
-    peer: Peer,
-}
-
-/// What commands act on.
-pub(super) struct Peer {
-    pub output: Output,
-    pub subscriptions: Subscriptions,
-    pub authenticated: bool,
-    pub name: Box<[u8]>,
-    /// Dropped last, so that a connection is counted for as long as it holds a subscription.
-    pub seat: Seat,
-}
-
-impl Peer {
-    /// Whether it is in RESP2's subscribed mode, where a reply must not be mistaken for a message.
-    #[inline]
-    pub fn only_listens(&self) -> bool {
-        !self.output.resp3 && self.subscriptions.len() > 0
-    }
-
-    /// Takes no more commands, and ends the subscriptions.
-    pub fn end(&mut self, mut ending: Ending) {
-        if matches!(ending, Ending::Done | Ending::Malformed) && self.subscriptions.clear(&mut self.output).is_err() {
-            ending = Ending::Overflowed;
-        }
-        self.subscriptions.forget();
-        self.seat.end(ending);
-    }
-
-    /// Ends a connection whose mailbox has overflowed, or whose broker has closed.
-    pub fn lose_mailbox(&mut self, reason: Error) {
-        self.end(if reason == Error::Overflow { Ending::Overflowed } else { Ending::Done });
-    }
-
-    /// Many clients send a whole pipeline before they read, so replies get a bound as large as a
-    /// mailbox's. Past it, commands wait.
-    #[inline]
-    fn has_room_for_replies(&self) -> bool {
-        let len = self.output.len();
-        len < SEND_BYTES || (self.authenticated && len < self.seat.service.options.max_bytes)
-    }
+    pub peer: Peer,
 }
 
 impl Session {
-    /// `waker` is woken when a message comes, after [`advance`](Self::advance) has held nothing back.
-    pub fn new(seat: Seat, waker: Waker) -> Self {
-        let peer = Peer {
-            output: Output::default(),
-            subscriptions: Subscriptions::new(waker),
-            authenticated: seat.service.options.password.is_none(),
-            name: Box::default(),
-            seat,
-        };
-        Self { input: Buffer::default(), parser: Parser::default(), is_paused: false, peer }
+    /// A new connection's session, unless the server has no place for it.
+    pub fn admit(server: &Arc<ServerState>) -> Option<Self> {
+        Some(Self { peer: Peer::admit(server)?, input: Buffer::default(), parser: Parser::default(), is_paused: false })
     }
 
     pub fn wants_input(&self) -> bool {
-        !self.is_paused && self.ending().is_none()
-    }
-
-    /// Where to append what the peer sends.
-    pub fn input(&mut self) -> &mut Buffer {
-        &mut self.input
-    }
-
-    /// What to send to the peer.
-    pub fn output(&mut self) -> &mut Output {
-        &mut self.peer.output
+        !self.is_paused && self.peer.ending.is_none()
     }
 
     /// Runs the commands that have arrived, and takes messages from the mailbox. Returns whether it
@@ -95,69 +37,63 @@ impl Session {
         self.is_paused = false;
         self.run_commands();
         let Peer { subscriptions, output, .. } = &mut self.peer;
-        match subscriptions.deliver(output, usize::MAX, SEND_BYTES) {
-            Ok(more) => more || self.is_paused,
-            Err(reason) => {
-                self.peer.lose_mailbox(reason);
-                false
-            }
+        let more = subscriptions.deliver(output, usize::MAX, SEND_BYTES);
+        if output.discard_if_torn() {
+            self.peer.end(Ending::Overflowed);
         }
+        more.map_err(|reason| self.peer.lose_mailbox(reason)).is_ok_and(|more| more || self.is_paused)
     }
 
     fn run_commands(&mut self) {
         let peer = &mut self.peer;
-        while peer.seat.ending().is_none() {
-            if !peer.has_room_for_replies() {
+        while peer.ending.is_none() {
+            // Many clients send a whole pipeline before they read, so replies get a bound as large as a mailbox's.
+            let owed = peer.output.len();
+            if owed >= SEND_BYTES && (!peer.authenticated || owed >= peer.server.options.max_bytes) {
                 self.is_paused = true;
                 return;
             }
-            let max_frame_bytes = peer.seat.service.options.max_frame_bytes;
+            let max_frame_bytes = peer.server.options.max_frame_bytes;
             match self.parser.next(self.input.bytes(), Limits { max_frame_bytes, authenticated: peer.authenticated }) {
                 Ok(None) => return,
                 Ok(Some((words, size))) => {
                     commands::run(peer, words);
                     self.input.consume(size);
                 }
-                Err(Violation::Http) => peer.end(Ending::Unwelcome),
-                Err(violation) => {
-                    peer.end(Ending::Malformed);
-                    peer.output.error(&format!("ERR Protocol error: {violation}"));
-                }
+                Err(violation) => return self.refuse(violation),
             }
         }
         (self.input, self.parser) = Default::default();
     }
 
-    pub fn is_subscribed(&self) -> bool {
-        self.peer.subscriptions.len() > 0
+    /// Ends the connection over its input, and tells it why.
+    pub fn refuse(&mut self, violation: Violation) {
+        (self.input, self.parser) = Default::default();
+        if violation == Violation::Http {
+            return self.peer.end(Ending::Refused);
+        }
+        self.peer.end(Ending::Malformed);
+        self.peer.output.error(&format!("ERR Protocol error: {violation}"));
     }
 
     /// How long the peer may go without giving the password, if it has yet to.
     pub fn time_to_authenticate(&self) -> Option<Duration> {
-        (!self.peer.authenticated).then_some(self.peer.seat.service.options.auth_timeout)
-    }
-
-    pub fn end(&mut self, ending: Ending) {
-        self.peer.end(ending);
-    }
-
-    pub fn ending(&self) -> Option<Ending> {
-        self.peer.seat.ending()
+        (!self.peer.authenticated).then_some(self.peer.server.options.auth_timeout)
     }
 
     /// Whether it has ended, and is owed nothing more.
     pub fn is_over(&self) -> bool {
-        match self.ending() {
+        match self.peer.ending {
             None => false,
             Some(Ending::Done | Ending::Malformed) => self.peer.output.len() == 0,
-            Some(Ending::Unwelcome | Ending::Overflowed) => true,
+            Some(Ending::Refused | Ending::Overflowed) => true,
         }
     }
 
     /// Gives up the memory that an idle connection does not need.
-    pub fn rest(&mut self) {
-        self.input.rest();
-        self.parser.rest();
-        self.peer.output.rest();
+    pub fn shrink(&mut self) {
+        self.input.shrink();
+        self.parser.shrink();
+        self.peer.output.shrink();
     }
 }

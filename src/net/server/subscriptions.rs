@@ -9,66 +9,73 @@ use std::time::Duration;
 use hashbrown::HashSet;
 
 use super::output::Output;
-use super::service::Service;
+use super::state::ServerState;
 use crate::delivery::Front;
 use crate::routes::Kind;
 use crate::{Error, Mailbox, MailboxOptions, Result};
 
 const BATCH: usize = 64;
 
+#[derive(Default)]
 pub(super) struct Subscriptions {
     /// There is one only while something is held.
     mailbox: Option<Mailbox>,
-    waker: Waker,
-    channels: HashSet<Box<[u8]>>,
-    patterns: HashSet<Box<[u8]>>,
+    /// Woken when there is a message, once [`deliver`](Self::deliver) has found none.
+    pub waker: Option<Waker>,
+    /// The channels, and the patterns.
+    names: [HashSet<Box<[u8]>>; 2],
     /// A publish that began before an unsubscribe can reach the mailbox after it.
     may_have_strays: bool,
 }
 
-impl Subscriptions {
-    /// `waker` is woken when there is a message, once [`deliver`](Self::deliver) has found none.
-    pub fn new(waker: Waker) -> Self {
-        Self { mailbox: None, waker, channels: HashSet::new(), patterns: HashSet::new(), may_have_strays: false }
+fn index(kind: Kind) -> usize {
+    match kind {
+        Kind::Channel => 0,
+        Kind::Pattern | Kind::Path => 1,
     }
+}
 
+impl Subscriptions {
     #[inline]
     pub fn len(&self) -> usize {
-        self.channels.len() + self.patterns.len()
+        self.names.iter().map(HashSet::len).sum()
     }
 
     pub fn names(&self, kind: Kind) -> &HashSet<Box<[u8]>> {
-        if kind == Kind::Channel { &self.channels } else { &self.patterns }
+        &self.names[index(kind)]
     }
 
-    fn names_mut(&mut self, kind: Kind) -> &mut HashSet<Box<[u8]>> {
-        if kind == Kind::Channel { &mut self.channels } else { &mut self.patterns }
-    }
-
-    /// It fails only if the mailbox has overflowed or the broker has closed.
-    pub fn add(&mut self, service: &Service, kind: Kind, name: &[u8]) -> Result<()> {
+    /// It fails only if the mailbox has overflowed, the broker has closed or memory has run out.
+    pub fn add(&mut self, server: &ServerState, kind: Kind, name: &[u8]) -> Result<()> {
         let mailbox = self.mailbox.get_or_insert_with(|| {
-            let options = MailboxOptions::new().max_bytes(service.options.max_bytes);
-            let mailbox = Mailbox::new(&service.broker, options);
-            mailbox.set_waker(Some(self.waker.clone()));
+            let options = MailboxOptions::new().max_bytes(server.options.max_bytes);
+            let mailbox = Mailbox::new(&server.broker, options);
+            mailbox.set_waker(self.waker.clone());
             mailbox
         });
+        self.names[index(kind)].try_reserve(1).map_err(|_| Error::Overflow)?;
         mailbox.subscribe_to(kind, name)?;
-        self.names_mut(kind).insert(name.into());
+        self.names[index(kind)].insert(name.into());
         Ok(())
     }
 
-    /// Ends a subscription, and writes the last of its messages. It fails as [`add`](Self::add) does.
-    pub fn remove(&mut self, kind: Kind, name: &[u8], output: &mut Output) -> Result<()> {
-        let Some(mailbox) = self.mailbox.as_ref().filter(|_| self.names(kind).contains(name)) else { return Ok(()) };
-        mailbox.unsubscribe_from(kind, name)?;
+    /// Ends the subscription to `name`, or all of that kind, and writes the last of their messages.
+    /// Returns the names that are no longer held. It fails as [`add`](Self::add) does.
+    pub fn remove(&mut self, kind: Kind, name: Option<&[u8]>, output: &mut Output) -> Result<HashSet<Box<[u8]>>> {
+        let Some(mailbox) = &self.mailbox else { return Ok(HashSet::new()) };
+        match name {
+            Some(name) if !self.names(kind).contains(name) => return Ok(HashSet::new()),
+            Some(name) => drop(mailbox.unsubscribe_from(kind, name)?),
+            None => self.names(kind).iter().try_for_each(|name| mailbox.unsubscribe_from(kind, name).map(drop))?,
+        }
         self.catch_up(output)?;
-        self.names_mut(kind).remove(name);
+        let held = &mut self.names[index(kind)];
+        let ended = if let Some(name) = name { held.take(name).into_iter().collect() } else { std::mem::take(held) };
         self.may_have_strays = true;
         if self.len() == 0 {
             self.forget();
         }
-        Ok(())
+        Ok(ended)
     }
 
     /// Ends every subscription, and writes the last of their messages.
@@ -81,7 +88,7 @@ impl Subscriptions {
 
     /// Ends every subscription, and discards their messages.
     pub fn forget(&mut self) {
-        *self = Self::new(self.waker.clone());
+        *self = Self { waker: self.waker.take(), ..Self::default() };
     }
 
     /// Writes all that has been published so far, so that no reply overtakes it.
@@ -118,8 +125,8 @@ impl Subscriptions {
     fn is_stray(&self, message: &Front<'_, ()>) -> bool {
         self.may_have_strays
             && !match message.pattern {
-                Some(pattern) => self.patterns.contains(pattern),
-                None => self.channels.contains(message.channel_and_data().0),
+                Some(pattern) => self.names(Kind::Pattern).contains(pattern),
+                None => self.names(Kind::Channel).contains(message.channel_and_data().0),
             }
     }
 }

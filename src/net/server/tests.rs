@@ -1,13 +1,13 @@
 //! Addresses, and the request path on bytes alone.
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use fastrand::Rng;
 
 use super::address::Address;
-use super::service::{Ending, Service};
+use super::peer::Ending;
 use super::session::Session;
+use super::state::ServerState;
 use super::*;
 
 #[test]
@@ -50,23 +50,23 @@ fn any_interface_but_loopback_needs_a_password() {
 }
 
 fn open(broker: &Broker, options: ListenOptions) -> Session {
-    let service = Arc::new(Service::new(broker.state.clone(), options, None));
-    Session::new(service.admit().unwrap(), Waker::noop().clone())
+    let server = Arc::new(ServerState::new(broker.state.clone(), options, None));
+    Session::admit(&server).unwrap()
 }
 
 fn feed(session: &mut Session, bytes: &[u8]) {
-    session.input().with_room(bytes.len()).extend_from_slice(bytes);
+    session.input.with_room(bytes.len()).unwrap().extend_from_slice(bytes);
 }
 
 /// Takes all that the session has to say, `step()` bytes at a time.
 fn take(session: &mut Session, mut step: impl FnMut() -> usize) -> Vec<u8> {
     let mut said = Vec::new();
-    while session.advance() | (session.output().len() > 0) {
-        let (output, before) = (session.output(), said.len());
+    while session.advance() | (session.peer.output.len() > 0) {
+        let (output, before) = (&mut session.peer.output, said.len());
         let mut slices = [std::io::IoSlice::new(&[]); 4];
         said.extend(output.slices(&mut slices).iter().flat_map(|slice| slice.iter()).take(step()));
         output.consume(said.len() - before);
-        session.rest();
+        session.shrink();
     }
     said
 }
@@ -119,7 +119,7 @@ fn how_bytes_are_cut_changes_no_reply() {
         let broker = Broker::new();
         let mut whole = open(&broker, options.clone());
         feed(&mut whole, &stream);
-        let expected = (take(&mut whole, || usize::MAX), whole.ending());
+        let expected = (take(&mut whole, || usize::MAX), whole.peer.ending);
         malformed += usize::from(expected.1 == Some(Ending::Malformed));
         drop(whole);
         assert_eq!(broker.totals().clients, 0);
@@ -129,9 +129,9 @@ fn how_bytes_are_cut_changes_no_reply() {
         while let Some(piece) = rest.split_off(..step().min(rest.len())).filter(|piece| !piece.is_empty()) {
             feed(&mut cut, piece);
             said.extend(take(&mut cut, &mut step));
-            cut.rest();
+            cut.shrink();
         }
-        assert!((said, cut.ending()) == expected, "seed {seed}: {}", stream.escape_ascii());
+        assert!((said, cut.peer.ending) == expected, "seed {seed}: {}", stream.escape_ascii());
     }
     assert!((200..800).contains(&malformed), "{malformed} streams were malformed");
 }
@@ -146,7 +146,7 @@ fn commands_wait_while_their_replies_are_not_read() {
         let mut session = open(&broker, options);
         feed(&mut session, &b"PING\n".repeat(50_000));
         assert!(session.advance() && !session.wants_input());
-        assert!(session.output().len() < 100 << 10);
+        assert!(session.peer.output.len() < 100 << 10);
         assert!(take(&mut session, || usize::MAX) == reply.repeat(50_000).as_bytes());
         assert!(session.wants_input());
     }

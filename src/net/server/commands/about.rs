@@ -2,8 +2,8 @@
 
 use std::fmt::{Display, Write};
 
-use super::{COMMANDS, Command, Outcome, Peer, Words, is};
-use crate::net::server::output::Output;
+use super::command::{Command, Outcome, is};
+use crate::net::server::{output::Output, peer::Peer, request::Words};
 use crate::routes::Kind;
 
 /// The Redis whose replies these are. Clients choose what to send by it.
@@ -21,9 +21,9 @@ pub(super) fn info(peer: &mut Peer, wanted: Words<'_>) -> Outcome {
             sections.push(text);
         }
     };
-    let service = &peer.seat.service;
-    let totals = service.totals();
-    let [channels, patterns] = [Kind::Channel, Kind::Pattern].map(|kind| service.broker.routes.write().count(kind));
+    let server = &peer.server;
+    let totals = *server.totals.lock();
+    let [channels, patterns] = [Kind::Channel, Kind::Pattern].map(|kind| server.broker.routes.write().count(kind));
     section(
         "Server",
         &[
@@ -31,11 +31,11 @@ pub(super) fn info(peer: &mut Peer, wanted: Words<'_>) -> Outcome {
             ("libpubsub_version", &env!("CARGO_PKG_VERSION")),
             ("redis_mode", &"standalone"),
             ("process_id", &std::process::id()),
-            ("tcp_port", &service.port.unwrap_or(0)),
-            ("uptime_in_seconds", &service.started.elapsed().as_secs()),
+            ("tcp_port", &server.port.unwrap_or(0)),
+            ("uptime_in_seconds", &server.started.elapsed().as_secs()),
         ],
     );
-    section("Clients", &[("connected_clients", &totals.connections), ("maxclients", &service.options.max_connections)]);
+    section("Clients", &[("connected_clients", &totals.connections), ("maxclients", &server.options.max_connections)]);
     section("Persistence", &[("loading", &0)]);
     section(
         "Stats",
@@ -53,19 +53,19 @@ pub(super) fn info(peer: &mut Peer, wanted: Words<'_>) -> Outcome {
     Ok(())
 }
 
-pub(super) fn command_count(peer: &mut Peer, _: Words<'_>) -> Outcome {
-    peer.output.count(COMMANDS.len());
+pub(super) fn command_count(peer: &mut Peer, commands: &[Command]) -> Outcome {
+    peer.output.count(commands.len());
     Ok(())
 }
 
-pub(super) fn command_info(peer: &mut Peer, names: Words<'_>) -> Outcome {
+pub(super) fn command_info(peer: &mut Peer, commands: &[Command], names: Words<'_>) -> Outcome {
     if names.len() == 0 {
-        describe_all(&mut peer.output, COMMANDS);
+        describe_all(&mut peer.output, commands);
         return Ok(());
     }
     peer.output.array(names.len());
     for name in names.iter() {
-        let mut all = COMMANDS.iter().chain(COMMANDS.iter().flat_map(|command| command.subcommands));
+        let mut all = commands.iter().chain(commands.iter().flat_map(|command| command.subcommands));
         match all.find(|command| is(name, command.name)) {
             Some(command) => describe(&mut peer.output, command),
             None => peer.output.bulk_or_null(None),

@@ -1,9 +1,9 @@
 //! The commands about the connection itself: opening, naming, testing and ending it.
 
 use super::about::REDIS_VERSION;
-use super::{EXCERPT_BYTES, Outcome, Peer, Refusal, Words, excerpt, is, wrong_arity};
-use crate::net::server::request::integer;
-use crate::net::server::service::Ending;
+use super::command::{EXCERPT_BYTES, Outcome, Refusal, excerpt, is, wrong_arity};
+use crate::net::server::peer::{Ending, Peer};
+use crate::net::server::request::{Words, integer};
 
 /// Channels belong to no database, so `SELECT` only checks its number, against Redis's default.
 const DATABASES: i64 = 16;
@@ -17,7 +17,7 @@ fn ok(peer: &mut Peer) -> Outcome {
 pub(super) fn ping(peer: &mut Peer, words: Words<'_>) -> Outcome {
     match words.get(0) {
         _ if words.len() > 1 => return Err(wrong_arity("ping")),
-        text if peer.only_listens() => {
+        text if peer.in_subscribed_mode() => {
             peer.output.array(2);
             peer.output.bulk("pong");
             peer.output.bulk(text.unwrap_or_default());
@@ -35,7 +35,7 @@ pub(super) fn echo(peer: &mut Peer, words: Words<'_>) -> Outcome {
 
 pub(super) fn auth(peer: &mut Peer, words: Words<'_>) -> Outcome {
     match words.len() {
-        1 if peer.seat.service.options.password.is_none() => {
+        1 if peer.server.options.password.is_none() => {
             return Err("ERR AUTH <password> called without any password configured for the default user. \
                         Are you sure your configuration is correct?"
                 .into());
@@ -48,7 +48,7 @@ pub(super) fn auth(peer: &mut Peer, words: Words<'_>) -> Outcome {
 }
 
 fn log_in(peer: &mut Peer, user: &[u8], guess: &[u8]) -> Outcome {
-    let is_right = peer.seat.service.options.password.as_ref().is_none_or(|password| password.is(guess));
+    let is_right = peer.server.options.password.as_ref().is_none_or(|password| password.is(guess));
     if !is_right || user != b"default" {
         return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
     }
@@ -94,7 +94,7 @@ pub(super) fn hello(peer: &mut Peer, words: Words<'_>) -> Outcome {
     ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|word| output.bulk(word));
     output.count(if resp3 { 3 } else { 2 });
     output.bulk("id");
-    output.integer(peer.seat.id as i64);
+    output.integer(peer.id as i64);
     ["mode", "standalone", "role", "master", "modules"].iter().for_each(|word| output.bulk(word));
     output.array(0);
     Ok(())
@@ -113,7 +113,7 @@ pub(super) fn reset(peer: &mut Peer, _: Words<'_>) -> Outcome {
         peer.lose_mailbox(reason);
         return Ok(());
     }
-    peer.authenticated = peer.seat.service.options.password.is_none();
+    peer.authenticated = peer.server.options.password.is_none();
     peer.name = Box::default();
     peer.output.resp3 = false;
     peer.output.status("RESET");
@@ -126,7 +126,7 @@ pub(super) fn quit(peer: &mut Peer, _: Words<'_>) -> Outcome {
 }
 
 pub(super) fn id(peer: &mut Peer, _: Words<'_>) -> Outcome {
-    peer.output.integer(peer.seat.id as i64);
+    peer.output.integer(peer.id as i64);
     Ok(())
 }
 

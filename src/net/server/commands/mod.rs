@@ -1,82 +1,33 @@
 //! The table of commands, and the checks that every one of them passes first.
 
 mod about;
+mod command;
 mod handshake;
 mod pubsub;
 
+use self::command::{Command, EXCERPT_BYTES, Outcome, Refusal, command, excerpt, is, wrong_arity};
+use self::pubsub::{subscribe, unsubscribe};
+use super::peer::Peer;
 use super::request::Words;
-use super::session::Peer;
-use crate::Error;
-use crate::routes::Kind;
-
-/// The text of an error reply. A command that gives one has changed nothing.
-struct Refusal(String);
-
-impl From<&str> for Refusal {
-    fn from(text: &str) -> Self {
-        Self(text.to_owned())
-    }
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self(format!("ERR {error}"))
-    }
-}
-
-type Outcome = Result<(), Refusal>;
-
-struct Command {
-    /// A subcommand's is `parent|own`.
-    name: &'static str,
-    /// The number of words, names included. A negative one is a minimum.
-    arity: i64,
-    /// It gets the words after the names.
-    run: fn(&mut Peer, Words<'_>) -> Outcome,
-    before_auth: bool,
-    while_listening: bool,
-    subcommands: &'static [Command],
-}
-
-const fn command(name: &'static str, arity: i64, run: fn(&mut Peer, Words<'_>) -> Outcome) -> Command {
-    Command { name, arity, run, before_auth: false, while_listening: false, subcommands: &[] }
-}
-
-impl Command {
-    const fn before_auth(self) -> Self {
-        Self { before_auth: true, ..self }
-    }
-
-    const fn while_listening(self) -> Self {
-        Self { while_listening: true, ..self }
-    }
-
-    const fn with(self, subcommands: &'static [Self]) -> Self {
-        Self { subcommands, ..self }
-    }
-
-    fn own_name(&self) -> &'static str {
-        self.name.split_once('|').map_or(self.name, |(_, own)| own)
-    }
-}
+use crate::routes::Kind::{Channel, Pattern};
 
 static COMMANDS: &[Command] = &[
     command("publish", 3, pubsub::publish),
-    command("subscribe", -2, |peer, names| pubsub::subscribe(peer, Kind::Channel, names)).while_listening(),
-    command("psubscribe", -2, |peer, names| pubsub::subscribe(peer, Kind::Pattern, names)).while_listening(),
-    command("unsubscribe", -1, |peer, names| pubsub::unsubscribe(peer, Kind::Channel, names)).while_listening(),
-    command("punsubscribe", -1, |peer, names| pubsub::unsubscribe(peer, Kind::Pattern, names)).while_listening(),
-    command("ping", -1, handshake::ping).while_listening(),
+    command("subscribe", -2, |peer, names| subscribe(peer, "subscribe", Channel, names)).while_subscribed(),
+    command("psubscribe", -2, |peer, names| subscribe(peer, "psubscribe", Pattern, names)).while_subscribed(),
+    command("unsubscribe", -1, |peer, names| unsubscribe(peer, "unsubscribe", Channel, names)).while_subscribed(),
+    command("punsubscribe", -1, |peer, names| unsubscribe(peer, "punsubscribe", Pattern, names)).while_subscribed(),
+    command("ping", -1, handshake::ping).while_subscribed(),
     command("echo", 2, handshake::echo),
     command("hello", -1, handshake::hello).before_auth(),
     command("auth", -2, handshake::auth).before_auth(),
     command("select", 2, handshake::select),
-    command("reset", 1, handshake::reset).before_auth().while_listening(),
-    command("quit", -1, handshake::quit).before_auth().while_listening(),
+    command("reset", 1, handshake::reset).before_auth().while_subscribed(),
+    command("quit", -1, handshake::quit).before_auth().while_subscribed(),
     command("info", -1, about::info),
     command("pubsub", -2, |_, _| Err(wrong_arity("pubsub"))).with(PUBSUB),
     command("client", -2, |_, _| Err(wrong_arity("client"))).with(CLIENT),
-    command("command", -1, about::command_info).with(COMMAND),
+    command("command", -1, |peer, names| about::command_info(peer, COMMANDS, names)).with(COMMAND),
 ];
 
 static PUBSUB: &[Command] = &[
@@ -95,8 +46,8 @@ static CLIENT: &[Command] = &[
 ];
 
 static COMMAND: &[Command] = &[
-    command("command|count", 2, about::command_count),
-    command("command|info", -2, about::command_info),
+    command("command|count", 2, |peer, _| about::command_count(peer, COMMANDS)),
+    command("command|info", -2, |peer, names| about::command_info(peer, COMMANDS, names)),
     command("command|docs", -2, about::command_docs),
     command("command|help", 2, |peer, _| about::help(peer, COMMAND)),
 ];
@@ -125,7 +76,7 @@ fn check_and_run(peer: &mut Peer, words: Words<'_>) -> Outcome {
     if !peer.authenticated && !command.before_auth {
         return Err("NOAUTH Authentication required.".into());
     }
-    if peer.only_listens() && !command.while_listening {
+    if peer.in_subscribed_mode() && !command.while_subscribed {
         return Err(Refusal(format!(
             "ERR Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this \
              context",
@@ -151,18 +102,6 @@ fn find(words: Words<'_>) -> Result<(&'static Command, Words<'_>), Refusal> {
     }
 }
 
-#[inline]
-fn is(word: &[u8], name: &str) -> bool {
-    word.eq_ignore_ascii_case(name.as_bytes())
-}
-
-/// How much of the peer's own words an error repeats.
-const EXCERPT_BYTES: usize = 128;
-
-fn excerpt(word: &[u8], most: usize) -> std::borrow::Cow<'_, str> {
-    String::from_utf8_lossy(&word[..word.len().min(most)])
-}
-
 #[cold]
 fn unknown(words: Words<'_>) -> Refusal {
     let mut shown = String::new();
@@ -174,8 +113,4 @@ fn unknown(words: Words<'_>) -> Refusal {
     }
     let name = excerpt(words.at(0), EXCERPT_BYTES);
     Refusal(format!("ERR unknown command '{name}', with args beginning with: {shown}"))
-}
-
-fn wrong_arity(name: &str) -> Refusal {
-    Refusal(format!("ERR wrong number of arguments for '{name}' command"))
 }

@@ -2,30 +2,36 @@
 
 use hashbrown::HashSet;
 
-use super::{Outcome, Peer, Refusal, Words};
+use super::command::{Outcome, Refusal};
 use crate::delivery::{self, Origin};
 use crate::ground::limits;
+use crate::net::server::{peer::Peer, request::Words};
 use crate::pattern::glob;
 use crate::routes::Kind;
 
 pub(super) fn publish(peer: &mut Peer, words: Words<'_>) -> Outcome {
     let origin = Origin { network: true, ..Origin::PLAIN };
-    let count = delivery::publish(&peer.seat.service.broker, &origin, words.at(0), words.at(1))?;
+    let count = delivery::publish(&peer.server.broker, &origin, words.at(0), words.at(1))?;
     peer.output.count(count);
     Ok(())
 }
 
 /// Takes all the names, or none.
-pub(super) fn subscribe(peer: &mut Peer, kind: Kind, names: Words<'_>) -> Outcome {
+pub(super) fn subscribe(peer: &mut Peer, command: &str, kind: Kind, names: Words<'_>) -> Outcome {
     names.iter().try_for_each(|name| kind.limit().check(name.len()))?;
-    let most = peer.seat.service.options.max_subscriptions;
+    let most = peer.server.options.max_subscriptions;
     let (room, held) = (most - peer.subscriptions.len(), peer.subscriptions.names(kind));
-    if names.len() > room && names.iter().filter(|name| !held.contains(*name)).collect::<HashSet<_>>().len() > room {
-        return Err(Refusal(format!("ERR max number of subscriptions reached: the limit is {most} for a connection")));
+    let mut new = HashSet::new();
+    for name in names.iter().filter(|name| names.len() > room && !held.contains(*name)) {
+        new.try_reserve(1).map_err(|_| "ERR the server has no memory for this command")?;
+        if new.insert(name) && new.len() > room {
+            return Err(Refusal(format!(
+                "ERR max number of subscriptions reached: the limit is {most} for a connection"
+            )));
+        }
     }
-    let command = if kind == Kind::Channel { "subscribe" } else { "psubscribe" };
     for name in names.iter() {
-        if let Err(reason) = peer.subscriptions.add(&peer.seat.service, kind, name) {
+        if let Err(reason) = peer.subscriptions.add(&peer.server, kind, name) {
             peer.lose_mailbox(reason);
             break;
         }
@@ -34,18 +40,16 @@ pub(super) fn subscribe(peer: &mut Peer, kind: Kind, names: Words<'_>) -> Outcom
     Ok(())
 }
 
-pub(super) fn unsubscribe(peer: &mut Peer, kind: Kind, names: Words<'_>) -> Outcome {
-    let command = if kind == Kind::Channel { "unsubscribe" } else { "punsubscribe" };
-    let all = if names.len() == 0 { Vec::from_iter(peer.subscriptions.names(kind).iter().cloned()) } else { vec![] };
-    if names.len() == 0 && all.is_empty() {
-        peer.output.acknowledge(command, None, peer.subscriptions.len());
-    }
-    for name in names.iter().chain(all.iter().map(|name| &**name)) {
-        if let Err(reason) = peer.subscriptions.remove(kind, name, &mut peer.output) {
-            peer.lose_mailbox(reason);
-            break;
+pub(super) fn unsubscribe(peer: &mut Peer, command: &str, kind: Kind, names: Words<'_>) -> Outcome {
+    for name in names.iter().map(Some).chain((names.len() == 0).then_some(None)) {
+        let ended = peer.subscriptions.remove(kind, name, &mut peer.output);
+        let Ok(ended) = ended.map_err(|reason| peer.lose_mailbox(reason)) else { break };
+        if ended.is_empty() {
+            peer.output.acknowledge(command, name, peer.subscriptions.len());
         }
-        peer.output.acknowledge(command, Some(name), peer.subscriptions.len());
+        for (left, name) in (0..ended.len()).rev().zip(&ended) {
+            peer.output.acknowledge(command, Some(name), peer.subscriptions.len() + left);
+        }
     }
     Ok(())
 }
@@ -56,7 +60,7 @@ pub(super) fn channels(peer: &mut Peer, words: Words<'_>) -> Outcome {
     }
     let pattern = words.get(0);
     limits::PATTERN.check(pattern.map_or(0, <[u8]>::len))?;
-    let mut topics = peer.seat.service.broker.routes.write().topics(Kind::Channel);
+    let mut topics = peer.server.broker.routes.write().topics(Kind::Channel);
     topics.retain(|topic| pattern.is_none_or(|pattern| glob::matches(pattern, topic.name())));
     peer.output.array(topics.len());
     topics.iter().for_each(|topic| peer.output.bulk(topic.name()));
@@ -66,7 +70,7 @@ pub(super) fn channels(peer: &mut Peer, words: Words<'_>) -> Outcome {
 pub(super) fn numsub(peer: &mut Peer, channels: Words<'_>) -> Outcome {
     peer.output.array(2 * channels.len());
     for channel in channels.iter() {
-        let count = peer.seat.service.broker.routes.write().numsub(channel);
+        let count = peer.server.broker.routes.write().numsub(channel);
         peer.output.bulk(channel);
         peer.output.count(count);
     }
@@ -74,7 +78,7 @@ pub(super) fn numsub(peer: &mut Peer, channels: Words<'_>) -> Outcome {
 }
 
 pub(super) fn numpat(peer: &mut Peer, _: Words<'_>) -> Outcome {
-    let count = peer.seat.service.broker.routes.write().count(Kind::Pattern);
+    let count = peer.server.broker.routes.write().count(Kind::Pattern);
     peer.output.count(count);
     Ok(())
 }
