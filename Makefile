@@ -1,6 +1,7 @@
 # make            the C library, in build/lib
 # make demo       build and run the C example
-# make test       every test
+# make test       the quick tests of every language
+# make test-all   all the other tests
 # make lint       formatters, linters, and a check that the header is current
 # make bench      every benchmark
 # make soak, fuzz, sanitize, model-breaks   the longer checks of docs/testing.md
@@ -31,17 +32,31 @@ export PATH := $(TOOLS)/bin:$(PATH)
 
 .DEFAULT_GOAL := lib
 .DELETE_ON_ERROR:
-.PHONY: lib lib-debug test lint bench clean test-rust lint-rust redis-server
+.PHONY: lib lib-debug test test-all lint bench clean test-rust test-rust-slow lint-rust redis-server
 
 # Each part of the project appends its own targets to these.
 TESTS := test-rust
+SLOW_TESTS := test-rust-slow
 LINTS := lint-rust
 BENCHES :=
 include $(wildcard bindings/*/*.mk benches/*.mk tests/*.mk)
 
 test: $(TESTS)
+test-all: $(SLOW_TESTS)
 lint: $(LINTS)
 bench: $(BENCHES)
+
+# Tests wait much of the time, so they run side by side, and beside the builds. `make -j1` runs them in turn.
+RUNNING := $(MAKECMDGOALS) $(if $(filter test,$(MAKECMDGOALS)),$(TESTS)) $(if $(filter test-all,$(MAKECMDGOALS)),$(SLOW_TESTS))
+ifneq ($(filter test test-all,$(MAKECMDGOALS)),)
+MAKEFLAGS += -j3 --output-sync=target --no-print-directory
+endif
+# Cargo would look for make's job server, which only a recursive make is given, and warn.
+export CARGO_MAKEFLAGS :=
+
+# An install replaces the addon that other tests load, or the files that Cargo made for another interpreter.
+test-node-install: | $(filter test-node test-node-slow test-releases,$(RUNNING))
+test-python-free-threaded: | $(filter test-python-install,$(RUNNING))
 
 # The crate types are named because Cargo skips link-time optimisation when it also builds the rlib.
 lib:
@@ -63,8 +78,11 @@ target/%/debug: | lib-debug
 	@mkdir -p $@
 	@cd target/debug && flock .cargo-lock tar -c --format=posix --exclude='*pubsub*' .fingerprint build deps | tar -x -C "$(abspath $@)"
 
-test-rust: redis-server
+test-rust: redis-server | lib-debug
 	cargo test --locked --features "$(FEATURES)"
+
+test-rust-slow: redis-server | lib-debug
+	cargo test --locked --features "$(FEATURES)" --tests -- --ignored
 
 lint-rust:
 	cargo fmt --check

@@ -1,8 +1,8 @@
 # What the link's tests need beside a server.
 
 .PHONY: openssl
-test-rust: openssl
-test-c test-c-valgrind: | redis-server
+test-rust test-rust-slow: openssl
+test-c test-c-slow test-c-valgrind: | redis-server
 
 openssl:
 	@$(NEED) openssl openssl openssl

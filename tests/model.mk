@@ -2,7 +2,7 @@
 # make model-breaks   break each protocol on purpose, and require that a model fails
 
 .PHONY: test-model lint-model lint-breaks model-breaks
-TESTS += test-model
+SLOW_TESTS += test-model
 LINTS += lint-model lint-breaks
 
 MODEL_CARGO := RUSTFLAGS="--cfg pubsub_model" cargo

@@ -1,9 +1,10 @@
 # The C and C++ library: its header, installation, examples and tests.
 
-TESTS += test-c test-c-abi test-c-examples test-c-install test-c-valgrind
+TESTS += test-c test-c-abi test-c-examples
+SLOW_TESTS += test-c-slow test-c-install test-c-valgrind
 LINTS += lint-header
 .PHONY: demo header install lint-header cbindgen libuv valgrind
-.PHONY: test-c test-c-abi test-c-examples test-c-install test-c-valgrind
+.PHONY: test-c test-c-slow test-c-abi test-c-examples test-c-install test-c-valgrind
 
 # The header
 
@@ -48,6 +49,7 @@ install: $(if $(shell command -v cargo),lib)
 C_WARNINGS := -Wall -Wextra -pedantic
 C_EXAMPLES := $(addprefix $(BUILD)/,$(basename $(wildcard examples/c/*.c examples/cpp/*.cpp)))
 C_TESTS := $(addprefix $(BUILD)/,$(basename $(wildcard tests/c/*.c tests/cpp/*.cpp)))
+C_SLOW_TESTS := $(addprefix $(BUILD)/,$(basename $(wildcard tests/c/slow/*.c tests/cpp/slow/*.cpp)))
 CPP_HEADERS := $(wildcard include/*.hpp include/pubsub/*.hpp)
 C_TEST_HEADERS := include/pubsub.h $(wildcard tests/c/*.h)
 
@@ -93,6 +95,9 @@ demo: lib
 
 test-c: $(C_TESTS)
 	@tests/c/run $^
+
+test-c-slow: $(C_SLOW_TESTS)
+	$(if $^,@tests/c/run $^)
 
 test-c-valgrind: $(C_TESTS) | valgrind
 	@tests/c/run --valgrind $^

@@ -1,12 +1,15 @@
 # The Node.js package: its addon, tests, lints and benchmarks.
 
-TESTS += test-node test-node-install
+TESTS += test-node
+SLOW_TESTS += test-node-slow test-node-install
 LINTS += lint-node
 BENCHES += bench-node
-.PHONY: node node-debug test-node test-node-install lint-node bench-node
+.PHONY: node node-debug test-node test-node-slow test-node-install lint-node bench-node
 
 NODE_BUILD := $(BUILD)/node
 NODE_TOOLS := node_modules/.package-lock.json
+NODE_TEST := node --expose-gc --test --test-timeout=240000 --test-reporter=spec
+NODE_SLOW_TESTS := $(wildcard tests/node/slow/*.test.js)
 NODE_PEERS := benches/node/node_modules/.package-lock.json
 
 $(NODE_TOOLS): package-lock.json
@@ -31,11 +34,15 @@ NODE_TEST_ADDONS := $(NODE_BUILD)/host.node $(NODE_BUILD)/sensor.node
 $(NODE_TEST_ADDONS): private NODE_ADDON_FLAGS := $(LINK_DEBUG)
 $(NODE_TEST_ADDONS): | lib-debug
 
-test-node: node-debug redis-server openssl $(NODE_TOOLS) $(NODE_TEST_ADDONS)
-	node --expose-gc --test --test-timeout=240000 --test-reporter=spec tests/node/*.test.js
+test-node test-node-slow: node-debug redis-server openssl $(NODE_TOOLS) $(NODE_TEST_ADDONS)
 
-# It replaces the addon that the other tests load.
-test-node-install: $(NODE_TOOLS) | test-node
+test-node:
+	$(NODE_TEST) tests/node/*.test.js
+
+test-node-slow:
+	$(if $(NODE_SLOW_TESTS),$(NODE_TEST) $(NODE_SLOW_TESTS))
+
+test-node-install: node-debug $(NODE_TOOLS)
 	tests/node/install
 
 lint-node: $(NODE_TOOLS)

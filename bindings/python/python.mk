@@ -2,10 +2,11 @@
 
 PYTHON ?= python3
 
-TESTS += test-python test-python-install test-python-free-threaded
+TESTS += test-python
+SLOW_TESTS += test-python-slow test-python-install test-python-free-threaded
 LINTS += lint-python
 BENCHES += bench-python
-.PHONY: wheel python-debug test-python test-python-install test-python-free-threaded lint-python bench-python
+.PHONY: wheel python-debug test-python test-python-slow test-python-install test-python-free-threaded lint-python bench-python
 
 PYTHON_DIR := $(abspath $(BUILD)/python)
 VENV := $(PYTHON_DIR)/venv
@@ -45,14 +46,17 @@ python-debug: $(VENV)/ready | target/python/debug
 	$(call install-wheel,$(VENV),dev)
 
 test-python: python-debug lib-debug redis-server
-	$(PYTEST) "$(VENV)/bin/python" -m pytest -q
+	$(PYTEST) "$(VENV)/bin/python" -m pytest -q -m "not slow"
+
+# Status 5 says that no test is marked.
+test-python-slow: python-debug lib-debug redis-server
+	$(PYTEST) "$(VENV)/bin/python" -m pytest -q -m slow || [ $$? -eq 5 ]
 
 test-python-install: python-debug
 	$(PYTHON_TARGET) MATURIN_PEP517_ARGS="--profile dev" PIP_DISABLE_PIP_VERSION_CHECK=1 \
 		tests/python/install "$(VENV)/bin/python" "$(VENV)"/wheel/*.whl
 
-# It comes after the other builds, because they share the files that it makes for another interpreter.
-test-python-free-threaded: $(VENV)/ready $(FREE_VENV)/ready lib-debug redis-server | $(if $(filter test,$(MAKECMDGOALS)),test-python-install)
+test-python-free-threaded: python-debug $(FREE_VENV)/ready lib-debug redis-server
 	$(call install-wheel,$(FREE_VENV),dev)
 	$(PYTEST) "$(FREE_VENV)/bin/python" -m pytest -q
 

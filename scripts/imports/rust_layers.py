@@ -28,7 +28,7 @@ def is_from_below(module: Module, use: Use) -> bool:
 
 
 class Resolver:
-    """Resolves the paths of one file. It looks through that file's own `use` lines, and through a parent's re-exports."""
+    """Resolves the paths of one file. It looks through that file's `use` lines and any parent's re-exports."""
 
     def __init__(self, root: Module, file: Path) -> None:
         self.root, self.file = root, file
