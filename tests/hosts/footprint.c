@@ -1,0 +1,43 @@
+/* A host may keep a broker for each of thousands of documents or connections. */
+#include <malloc.h>
+
+#include "host.h"
+
+enum { BROKERS = 500, MOST_BYTES = 4096 };
+
+static size_t heap_bytes(void) {
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
+
+/* The brokers end with the test's process. */
+static void check_footprint(void (*use)(void)) {
+    size_t before = heap_bytes();
+    for (int i = 0; i < BROKERS; i++) {
+        begin();
+        use();
+    }
+    size_t each = (heap_bytes() - before) / BROKERS;
+    if (each == 0 || each > MOST_BYTES) FAIL(__FILE__, __LINE__, "a broker takes %zu bytes", each);
+}
+
+static void publish_and_resubscribe(pubsub_client *client) {
+    CHECK_EQ(publish("news", "x"), 1);
+    CHECK_EQ(unsubscribe(client, "news"), 0);
+    CHECK_EQ(subscribe(client, "news"), 1);
+    CHECK_EQ(publish("news", "x"), 1);
+}
+
+static void use_a_callback(void) {
+    static atomic_int calls;
+    publish_and_resubscribe(client_on("news", count, &calls, NULL));
+}
+
+static void use_a_mailbox(void) {
+    pubsub_client *mailbox = mailbox_on("news", NULL);
+    publish_and_resubscribe(mailbox);
+    CHECK_EQ(drain(mailbox), PUBSUB_ERR_TIMEOUT);
+}
+
+HOST_TEST(a_used_broker_with_a_callback_takes_at_most_4_kib) { check_footprint(use_a_callback); }
+HOST_TEST(a_used_broker_with_a_mailbox_takes_at_most_4_kib) { check_footprint(use_a_mailbox); }
