@@ -133,6 +133,37 @@ def test_a_destructor_that_runs_as_the_delivery_thread_starts_may_use_a_broker(s
     assert run_script(script) == "['MainThread', 'pubsub-delivery']\n"
 
 
+def test_no_thread_of_ours_takes_a_signal_that_the_program_waits_for() -> None:
+    script = """
+        import libpubsub, os, signal, time
+        broker = libpubsub.Broker()
+        broker.subscribe("a", print)
+        remote = libpubsub.Broker.connect(f"redis://127.0.0.1:{broker.listen(0).port}")
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]))
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(0.05)
+        print(signal.sigwait([signal.SIGUSR1]).name)
+        remote.close()
+    """
+    assert run_script(script) == "set()\nSIGUSR1\n"
+
+
+def test_a_callbacks_copy_that_does_not_fit_in_memory_is_a_memory_error() -> None:
+    script = """
+        import libpubsub, pathlib, resource
+        broker, data = libpubsub.Broker(lambda error, _: print(isinstance(error, MemoryError))), bytes(200 << 20)
+        broker.subscribe("a", lambda message: print(len(message.data)), decode=True)
+        used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20),) * 2)
+        broker.publish("a", data)
+        try:
+            broker.publish("a", memoryview(data))
+        except MemoryError:
+            broker.publish("a", b"x")
+    """
+    assert run_script(script) == "True\n1\n"
+
+
 def test_importing_leaves_the_gil_as_it_was() -> None:
     script = "import libpubsub, sys; print(getattr(sys, '_is_gil_enabled', lambda: True)())"
     assert run_script(script) == f"{not sysconfig.get_config_var('Py_GIL_DISABLED')}\n"

@@ -8,8 +8,7 @@ Message(channel='hello_1', data=b'hi', pattern='hello_*')
 """
 
 from . import _native
-from ._broker import Broker, Totals
-from ._client import Client
+from ._broker import Broker, Client, Mailbox, Totals
 from ._errors import (
     AddressError,
     AuthError,
@@ -23,14 +22,14 @@ from ._errors import (
     LimitError,
     ListenError,
     NoEventLoopError,
+    OutOfMemoryError,
     OverflowError,
     PatternError,
     RefusedError,
     TimeoutError,
     UnsupportedError,
 )
-from ._mailbox import Mailbox
-from ._native import Message
+from ._message import Message
 from ._server import Server, ServerTotals
 
 __version__: str = _native.VERSION
@@ -52,6 +51,7 @@ __all__ = [
     "Mailbox",
     "Message",
     "NoEventLoopError",
+    "OutOfMemoryError",
     "OverflowError",
     "PatternError",
     "RefusedError",

@@ -1,25 +1,51 @@
 """Checks of arguments, whose errors name the argument."""
 
+import inspect
 import math
 import operator
+import os
 import sys
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 Name = str | bytes
-Overflow = Literal["disconnect", "drop_oldest", "drop_newest", "block"]
-Bounds = tuple[int, int, str, float]
-
-MAX_BYTES = 32 << 20
 
 
 def wrong_type(what: str, expected: str, value: object) -> TypeError:
     return TypeError(f"{what} must be {expected}, not {type(value).__name__}")
 
 
-def function(what: str, value: object, *, optional: bool = False) -> None:
-    if not callable(value) and not (optional and value is None):
+def function(what: str, value: object) -> None:
+    if not callable(value):
         raise wrong_type(what, "callable", value)
+
+
+def hook(what: str, value: object) -> None:
+    if value is not None:
+        function(what, value)
+    if inspect.iscoroutinefunction(value):
+        raise TypeError(f"{what} must not be async: it may be called where no event loop runs")
+
+
+def text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(what, "a str", value)
+    return value
+
+
+def path(what: str, value: object) -> str | None:
+    if not isinstance(value, (str, os.PathLike, type(None))):
+        raise wrong_type(what, "a path or None", value)
+    return None if value is None else os.fsdecode(value)
+
+
+def password(what: str, value: object) -> bytes | None:
+    if not isinstance(value, (str, bytes, type(None))):
+        raise wrong_type(what, "str or bytes", value)
+    encoded = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+    if encoded is not None and not 0 < len(encoded) <= 4096:
+        raise ValueError(f"{what} must have 1 to 4,096 bytes")
+    return encoded
 
 
 def flag(what: str, value: object) -> bool:
@@ -41,6 +67,10 @@ def count(what: str, value: object) -> int:
     return min(number, sys.maxsize)
 
 
+def optional_count(what: str, value: object) -> int | None:
+    return None if value is None else count(what, value)
+
+
 def seconds(what: str, value: float | None) -> float:
     """None is for ever."""
     if value is None:
@@ -56,10 +86,3 @@ def period(what: str, value: float | None) -> float:
     if (checked := seconds(what, value)) < 1e-9:
         raise ValueError(f"{what} must be more than 0")
     return checked
-
-
-def bounds(max_messages: int | None, max_bytes: int, overflow: Overflow, block_timeout: float | None) -> Bounds:
-    if not isinstance(overflow, str):
-        raise wrong_type("overflow", "a str", overflow)
-    most = 0 if max_messages is None else count("max_messages", max_messages)
-    return most, count("max_bytes", max_bytes), overflow, seconds("block_timeout", block_timeout)

@@ -8,41 +8,28 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import _checks, _delivery, _native, _tasks
+from . import _checks, _native, _process, _tasks
 from ._errors import NoEventLoopError
-from ._native import Message
+from ._message import Message
+from ._owner import Owner
 from ._subscriber import Subscriber
-
-if TYPE_CHECKING:
-    from ._broker import Broker
 
 Callback = Callable[[Message[Any]], object]
 
 
-class Client(Subscriber):
-    """Subscriptions with a callback. It receives until it is closed, whether or not it is kept.
-
-    Made by Broker.client, Broker.subscribe, Broker.psubscribe and Broker.path_subscribe.
-    """
-
+class BaseClient(Subscriber):
     def __init__(
-        self,
-        broker: Broker,
-        backlog: _native.Backlog,
-        callback: Callback,
-        bounds: _checks.Bounds,
-        decode: bool,
-        once: bool,
+        self, broker: Owner, backlog: _native.Backlog, callback: Callback, decode: bool, options: dict[str, Any]
     ) -> None:
         self._broker = broker
         self._name = getattr(callback, "__qualname__", type(callback).__qualname__)
         self._loop = asyncio._get_running_loop()
         if self._loop is None and inspect.iscoroutinefunction(callback):
             raise NoEventLoopError(f"callback {self._name} is async, so subscribe it while an event loop is running")
-        receive = self._once(callback) if once else callback
-        self._member = backlog.client(bounds, decode, receive, self._failed, self._returned)
+        receive = self._once(callback) if options.get("once") else callback
+        self._open_client(backlog, options, decode, (receive, broker._failed, self._returned))
 
     def close(self, *, wait: bool = True) -> None:
         """End every subscription, and let go of the callback.
@@ -52,20 +39,20 @@ class Client(Subscriber):
         """
         wait = _checks.flag("wait", wait)
         self._closed = True
-        is_over = self._member.retire(False)
+        is_over = self._retire(False)
         self._broker._forget(self)
         # Once the interpreter finalises, a daemon thread never leaves the callback that it is in.
         if is_over or not wait or sys.is_finalizing():
             return
         # The callback may be waiting for the lock.
-        if _delivery.holds_lock():
+        if _process.holds_lock():
             return
         if threading.current_thread() is not threading.main_thread() or _native.in_callback():
-            self._member.retire(True)
+            self._retire(True)
             return
         # The core's wait, which sees cycles of callbacks that close each other, is deaf to Ctrl-C.
         pause = 0.0001
-        while not self._member.retire(False):
+        while not self._retire(False):
             time.sleep(pause)
             pause = min(pause * 2, 0.1)
 
@@ -82,11 +69,6 @@ class Client(Subscriber):
             return callback(message)
 
         return first_only
-
-    def _failed(self, exception: BaseException, message: Message[Any] | None) -> None:
-        if _delivery.is_for_the_publisher(exception):
-            raise exception
-        self._broker._report(exception, message)
 
     def _returned(self, value: object, message: Message[Any]) -> None:
         if inspect.isawaitable(value):

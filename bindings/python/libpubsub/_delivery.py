@@ -7,47 +7,29 @@ once. While it is shared, its open clients are pinned, and a thread runs from th
 from __future__ import annotations
 
 import atexit
-import logging
 import os
-import sys
+import signal
 import threading
 import time
 import weakref
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 
-from . import _native
-
-if TYPE_CHECKING:
-    from ._broker import Broker
-    from ._client import Client
+from . import _native, _process
+from ._owner import Owner, pinned
+from ._process import lock, logger
 
 # At exit, how long waiting messages have to be delivered, and then how long a running callback has to return.
 EXIT_GRACE = 0.5
 
-logger = logging.getLogger("libpubsub")
+# A fault belongs to the thread that causes it. Any other signal is for the program's own threads.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS}
 
-_lock = threading.RLock()
-_is_exiting = False
-pinned: set[Client] = set()
 _shared: weakref.WeakValueDictionary[int, Delivery] = weakref.WeakValueDictionary()
-
-
-def lock() -> AbstractContextManager[object]:
-    """Guards the registries here, and what a Broker has. A destructor or a signal handler may re-enter it."""
-    # Once the interpreter finalises only one thread runs, and another may have been stopped with the lock held.
-    return nullcontext() if sys.is_finalizing() else _lock
-
-
-def holds_lock() -> bool:
-    """Whether the caller is a destructor or a signal handler that interrupted the lock's holder."""
-    return _lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
 
 class Delivery:
     def __init__(self, handle: _native.Handle) -> None:
         self.backlog = _native.Backlog(handle)
-        self.brokers: weakref.WeakValueDictionary[int, Broker] = weakref.WeakValueDictionary()
+        self.brokers: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
         self.is_shared = False
         self.is_shared_in_process = False
         self.thread: _Thread | None = None
@@ -108,7 +90,7 @@ class Delivery:
             logger.warning("%s", loss)
 
 
-class _Thread(threading.Thread):
+class _Thread(_process.BackgroundThread):
     """Drains a backlog until its Delivery is gone."""
 
     def __init__(self, delivery: Delivery) -> None:
@@ -117,6 +99,15 @@ class _Thread(threading.Thread):
         self._delivery = weakref.ref(delivery, lambda _: self.finish())
         self._is_finishing = False
         self._backlog.reset()
+
+    def start(self) -> None:
+        # The thread inherits the mask, so there is no moment at which it lacks it.
+        self.starters_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+            super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, self.starters_mask)
 
     def finish(self) -> None:
         """End once nothing is waiting."""
@@ -146,18 +137,6 @@ class _Thread(threading.Thread):
             delivery.report(loss, again)
 
 
-def is_for_the_publisher(exception: BaseException) -> bool:
-    """Whether a callback's exception is a request to stop, with a caller of publish to raise it in."""
-    is_stop = isinstance(exception, (KeyboardInterrupt, SystemExit))
-    return is_stop and not isinstance(threading.current_thread(), _Thread)
-
-
-def end_daemon_at_exit() -> None:
-    """End a daemon thread quietly, if it is exit that has closed what it reads."""
-    if _is_exiting and threading.current_thread().daemon:
-        raise SystemExit from None
-
-
 def _finish(threads: list[_Thread]) -> None:
     deadline = time.monotonic() + EXIT_GRACE
     for thread in threads:
@@ -171,7 +150,6 @@ def _finish(threads: list[_Thread]) -> None:
 @atexit.register
 def _at_exit() -> None:
     """Flush, and leave no native publisher waiting for us and no thread of ours holding a lock of sys.stdout."""
-    global _is_exiting
     with lock():
         deliveries = list(_shared.values())
         brokers = [broker for delivery in deliveries for broker in delivery.brokers.values()]
@@ -179,16 +157,15 @@ def _at_exit() -> None:
     for wait in [link.start_last_flush(broker._report) for broker in brokers if (link := broker._link)]:
         wait()
     _finish(threads)
-    _is_exiting = True
+    _process.is_exiting = True
     for broker in brokers:
-        broker._leave()
+        broker._close_owned(wait=False, at_exit=True)
     _finish(threads)
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _native.set_main_thread()
+    if isinstance(thread := threading.current_thread(), _Thread):
+        signal.pthread_sigmask(signal.SIG_SETMASK, thread.starters_mask)
     for delivery in list(_shared.values()):
         had_thread, delivery.thread = delivery.thread is not None, None
         # Only native code can still publish to the child's copy.
@@ -197,5 +174,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-if threading.current_thread() is threading.main_thread():
-    _native.set_main_thread()

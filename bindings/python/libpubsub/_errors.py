@@ -71,6 +71,10 @@ class ListenError(Error, OSError):
     """The address cannot be listened on, or not safely."""
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """There is no memory for a copy of the message."""
+
+
 # By the PUBSUB_ERR_* codes of pubsub.h.
 _CLASSES: dict[int, type[Error]] = {
     -2: ClosedError,
@@ -88,6 +92,7 @@ _CLASSES: dict[int, type[Error]] = {
     -26: RefusedError,
     -27: BufferFullError,
     -28: ListenError,
+    -29: OutOfMemoryError,
 }
 
 

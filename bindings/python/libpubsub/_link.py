@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Literal
 
 from . import _native, _waiting
-from ._delivery import logger
 from ._errors import ClosedError, Error, TimeoutError
-
-StatusHook = Callable[[Literal["connected", "disconnected"], str], object]
-
-CLOSE_TIMEOUT = 2.0
+from ._process import logger
 
 
 class Link:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from math import inf
-from typing import TYPE_CHECKING, Generic, overload
+from typing import TYPE_CHECKING, Any, Generic, overload
 
-from . import _checks, _delivery, _native, _waiting
+from . import _checks, _native, _process, _waiting
 from ._errors import ClosedError
-from ._native import Message
+from ._message import Message
+from ._owner import Owner
 from ._subscriber import Subscriber
 
 if TYPE_CHECKING:
     from typing_extensions import Self, TypeVar
-
-    from ._broker import Broker
 
     Data = TypeVar("Data", bound=bytes | str, default=bytes, covariant=True)
 else:
@@ -24,16 +23,11 @@ else:
     Data = TypeVar("Data")
 
 
-class Mailbox(Subscriber, Generic[Data]):
-    """Subscriptions with a bounded queue, which any thread or event loop may read. Made by Broker.mailbox.
-
-    `for` and `async for` take its messages until it is closed and drained.
-    """
-
-    def __init__(self, broker: Broker, member: _native.Member, blocks: bool) -> None:
+class BaseMailbox(Subscriber, Generic[Data]):
+    def __init__(self, broker: Owner, decode: bool, options: dict[str, Any]) -> None:
         self._broker = broker
-        self._blocks = blocks
-        self._member = member
+        self._blocks = options.get("overflow") == "block"
+        self._open_mailbox(broker._handle, options, decode)
 
     @overload
     def get(self, timeout: None = None) -> Message[Data]: ...
@@ -45,9 +39,9 @@ class Mailbox(Subscriber, Generic[Data]):
         When none is left, raise ClosedError if the mailbox is closed, and OverflowError if it was cut off.
         """
         try:
-            return self._member.get(inf if timeout is None else _checks.seconds("timeout", timeout))
+            return self._get(inf if timeout is None else _checks.seconds("timeout", timeout))
         except ClosedError:
-            _delivery.end_daemon_at_exit()
+            _process.end_daemon_at_exit()
             raise
 
     @overload
@@ -56,12 +50,12 @@ class Mailbox(Subscriber, Generic[Data]):
     async def aget(self, timeout: float | None) -> Message[Data] | None: ...
     async def aget(self, timeout: float | None = None) -> Message[Data] | None:
         """As get, on an event loop. Cancelling it loses no message."""
-        member, loop = self._member, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + _checks.seconds("timeout", timeout)
-        while (message := member.poll()) is None:
+        while (message := self._poll()) is None:
             if deadline is not None and loop.time() >= deadline:
-                return member.get(0)
-            await _waiting.ready(member, None if deadline == inf else deadline)
+                return self._get(0)
+            await _waiting.ready(self, None if deadline == inf else deadline)
         return message
 
     def __iter__(self) -> Iterator[Message[Data]]:
@@ -69,29 +63,29 @@ class Mailbox(Subscriber, Generic[Data]):
 
     def __next__(self) -> Message[Data]:
         try:
-            return self._member.get(inf)  # type: ignore[return-value]
+            return self._get(inf)  # type: ignore[return-value]
         except ClosedError:
             raise StopIteration from None
 
     def __aiter__(self) -> AsyncIterator[Message[Data]]:
-        return _native.Reader(self._member, lambda: self.__anext__().__await__())
+        return _native.Reader(self, lambda: self.__anext__().__await__())
 
     async def __anext__(self) -> Message[Data]:
         try:
-            while (message := self._member.poll()) is None:
-                await _waiting.ready(self._member)
+            while (message := self._poll()) is None:
+                await _waiting.ready(self)
         except ClosedError:
             raise StopAsyncIteration from None
         return message
 
     def fileno(self) -> int:
         """A descriptor that is readable while get would not wait. Poll it, but never read or close it."""
-        return self._member.fileno()
+        return self._fileno()
 
     def close(self) -> None:
         """End every subscription and wake every reader. What is queued stays readable."""
         self._closed = True
-        self._member.close()
+        self._close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -5,81 +5,22 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NoReturn
 
 from . import _native
-from ._checks import Name
+from ._owner import Owner
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from ._broker import Broker
 
-
-class Subscriber:
+class Subscriber(_native.BaseSubscriber):
     """A set of subscriptions. The calls that change it return how many channels and patterns it then has."""
 
-    _broker: Broker
-    _member: _native.Member
+    _broker: Owner
     _closed = False
-
-    def subscribe(self, channel: Name, /, *channels: Name) -> int:
-        """Subscribe to channels. A publish that starts after this returns is received."""
-        return self._member.subscribe("channel", (channel, *channels))
-
-    def psubscribe(self, pattern: Name, /, *patterns: Name) -> int:
-        """Subscribe to Redis patterns, such as `news.*` and `user:[0-9]`."""
-        return self._member.subscribe("pattern", (pattern, *patterns))
-
-    def path_subscribe(self, pattern: Name, /, *patterns: Name) -> int:
-        """Subscribe to path patterns, such as `sensors/*/temp` and `logs/**/*.{err,warn}`."""
-        return self._member.subscribe("path", (pattern, *patterns))
-
-    def unsubscribe(self, *channels: Name) -> int:
-        """Leave these channels, or with no names every channel."""
-        return self._member.unsubscribe("channel", channels)
-
-    def punsubscribe(self, *patterns: Name) -> int:
-        """Leave these Redis patterns, or with no names every pattern of both kinds."""
-        return self._member.unsubscribe("pattern", patterns)
-
-    def path_unsubscribe(self, pattern: Name, /, *patterns: Name) -> int:
-        """Leave these path patterns."""
-        return self._member.unsubscribe("path", (pattern, *patterns))
-
-    def channels(self) -> list[str]:
-        """The channels that it is subscribed to, in no particular order."""
-        return self._member.names("channel")
-
-    def patterns(self) -> list[str]:
-        """Its Redis patterns, in no particular order."""
-        return self._member.names("pattern")
-
-    def path_patterns(self) -> list[str]:
-        """Its path patterns, in no particular order."""
-        return self._member.names("path")
-
-    @property
-    def broker(self) -> Broker:
-        """The broker that it was made through."""
-        return self._broker
 
     @property
     def closed(self) -> bool:
-        """Whether it, or that broker, has been closed."""
+        """Whether it, or its broker, has been closed."""
         return self._closed
-
-    @property
-    def dropped(self) -> int:
-        """How many messages it has lost by falling behind."""
-        return self._member.dropped()
-
-    @property
-    def queued_messages(self) -> int:
-        """How many messages wait for it."""
-        return self._member.queued()[0]
-
-    @property
-    def queued_bytes(self) -> int:
-        """The size of the messages that wait for it, as max_bytes counts it."""
-        return self._member.queued()[1]
 
     def close(self) -> None:
         raise NotImplementedError

@@ -15,26 +15,26 @@ from . import _native
 
 
 class Source(Protocol):
-    def watch(self, bell: _native.Bell, token: int) -> None: ...
-    def unwatch(self, bell: _native.Bell) -> None: ...
+    def _watch(self, waker: _native.LoopWaker, token: int) -> None: ...
+    def _unwatch(self, waker: _native.LoopWaker) -> None: ...
 
 
-class Room:
+class LoopWaiters:
     """One loop's waiters. The loop's reader holds it, so it goes when the loop closes."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.bell = _native.Bell(_answer_now)
-        self.waiters: dict[int, OrderedDict[asyncio.Future[None], None]] = {}
-        loop.add_reader(self.bell.fileno(), self.answer)
+        self.waker = _native.LoopWaker(_answer_now)
+        self.by_source: dict[int, OrderedDict[asyncio.Future[None], None]] = {}
+        loop.add_reader(self.waker.fileno(), self.answer)
 
     def answer(self) -> None:
-        for token in self.bell.take():
-            if waiters := self.waiters.get(token):
+        for token in self.waker.take():
+            if waiters := self.by_source.get(token):
                 _wake(next(iter(waiters)))
 
 
-_rooms: weakref.WeakValueDictionary[int, Room] = weakref.WeakValueDictionary()
+_loops: weakref.WeakValueDictionary[int, LoopWaiters] = weakref.WeakValueDictionary()
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:
@@ -45,21 +45,21 @@ def _wake(waiter: asyncio.Future[None]) -> None:
 def _answer_now() -> None:
     # With no task, this may be a signal handler, and the loop asleep in its selector.
     loop = asyncio._get_running_loop()
-    if loop is not None and asyncio.current_task(loop) is not None and (room := _rooms.get(id(loop))):
-        room.answer()
+    if loop is not None and asyncio.current_task(loop) is not None and (of_loop := _loops.get(id(loop))):
+        of_loop.answer()
 
 
 async def ready(source: Source, deadline: float | None = None) -> None:
     """Wait until source may be ready, or until the loop's clock reaches deadline."""
     loop, token = asyncio.get_running_loop(), id(source)
-    room = _rooms.get(id(loop))
-    if room is None:
-        room = _rooms[id(loop)] = Room(loop)
+    of_loop = _loops.get(id(loop))
+    if of_loop is None:
+        of_loop = _loops[id(loop)] = LoopWaiters(loop)
     waiter = loop.create_future()
-    waiters = room.waiters.get(token)
+    waiters = of_loop.by_source.get(token)
     if waiters is None:
-        source.watch(room.bell, token)
-        waiters = room.waiters[token] = OrderedDict()
+        source._watch(of_loop.waker, token)
+        waiters = of_loop.by_source[token] = OrderedDict()
     waiters[waiter] = None
     timer = None if deadline is None else loop.call_at(deadline, _wake, waiter)
     try:
@@ -69,7 +69,7 @@ async def ready(source: Source, deadline: float | None = None) -> None:
             timer.cancel()
         del waiters[waiter]
         if waiters:
-            source.watch(room.bell, token)
+            source._watch(of_loop.waker, token)
         else:
-            del room.waiters[token]
-            source.unwatch(room.bell)
+            del of_loop.by_source[token]
+            source._unwatch(of_loop.waker)

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
 
 use super::errors::OrRaise;
 use super::object::Object;
-use crate::ground::limits;
-use crate::{MailboxOptions, Overflow};
+use crate::ffi::bridge::limits;
 
 /// An argument's bytes, which nobody can change.
 pub struct Bytes<'a> {
@@ -88,7 +87,7 @@ impl<'a> Bytes<'a> {
     /// # Safety
     /// `result` is a new reference to a `bytes`, or null with an exception set.
     unsafe fn copied(py: Python<'_>, result: *mut ffi::PyObject) -> PyResult<Self> {
-        // SAFETY: by the caller. The slice lives as long as `copy`, and `get` lends it for no longer.
+        // SAFETY: the contract makes it a `bytes`. Its bytes live as long as `copy`, and `get` lends them no longer.
         unsafe {
             let copy = Object::from_result(py, result)?;
             let bytes = &*std::ptr::from_ref(copy.bind(py).cast_unchecked::<PyBytes>().as_bytes());
@@ -132,22 +131,4 @@ pub fn wrong_type(value: &Bound<'_, PyAny>, what: &str, expected: &str) -> PyErr
 /// Seconds that the package has checked. What is too long to count is for ever.
 pub fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
-}
-
-/// The package's checked `(max_messages, max_bytes, overflow, block_timeout)`.
-pub type Bounds = (usize, usize, String, f64);
-
-pub fn options((max_messages, max_bytes, overflow, block_timeout): Bounds) -> PyResult<MailboxOptions> {
-    let overflow = match overflow.as_str() {
-        "disconnect" => Overflow::Disconnect,
-        "drop_oldest" => Overflow::DropOldest,
-        "drop_newest" => Overflow::DropNewest,
-        "block" => Overflow::Block,
-        other => {
-            let choices = "'disconnect', 'drop_oldest', 'drop_newest' or 'block'";
-            return Err(PyValueError::new_err(format!("overflow must be {choices}, not {other:?}")));
-        }
-    };
-    let bounds = MailboxOptions::new().max_messages(max_messages).max_bytes(max_bytes);
-    Ok(bounds.overflow(overflow).block_timeout(duration(block_timeout)))
 }

@@ -1,6 +1,6 @@
 //! This interpreter's place in a broker, and what its delivery thread waits on.
 //!
-//! Invariant: other threads only add to [`Signals`] and wake its parker. They never touch Python.
+//! Invariant: other threads only add to [`HostState`] and wake its parker. They never touch Python.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,18 +9,11 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
-use super::args::{self, Bounds};
 use super::errors::{OrRaise, exception};
 use super::handle::Handle;
-use super::listener::Listener;
-use super::member::Member;
-use super::message::Format;
 use super::object::{Kept, Object};
 use super::thread::Local;
-use crate::delivery::Host;
-use crate::ffi::bridge;
-use crate::ground::{Deadline, Lock, Parker};
-use crate::sys::warn;
+use crate::ffi::bridge::{self, Deadline, Host, Lock, Parker, warn};
 use crate::{Error, Failure, Status};
 
 /// How many callbacks run between two looks at the backlog.
@@ -56,15 +49,15 @@ struct Untold {
 }
 
 #[derive(Default)]
-struct Signals {
+struct HostState {
     news: Lock<Untold>,
     parker: Lock<Parker>,
     /// Who hears of losses, while a drain lasts.
     report: Lock<Option<Arc<Kept>>>,
 }
 
-fn tell(signals: &Arc<Signals>, item: News) {
-    let mut news = signals.news.lock();
+fn tell(host: &Arc<HostState>, item: News) {
+    let mut news = host.news.lock();
     if news.is_deserted {
         drop(news);
         return item.warn();
@@ -75,17 +68,17 @@ fn tell(signals: &Arc<Signals>, item: News) {
     }
     news.items.push_back(item);
     drop(news);
-    signals.wake();
+    host.wake();
 }
 
-impl Host for Arc<Signals> {
+impl Host for Arc<HostState> {
     fn wake(&self) {
         let parker = self.parker.lock().clone();
         parker.wake();
     }
 
     fn report(&self, failure: &Failure, again: bool) {
-        // SAFETY: only `drain` leads here.
+        // SAFETY: only `drain` leads here, on an attached thread.
         let py = unsafe { Python::assume_attached() };
         let Some(report) = self.report.lock().clone() else { return };
         let again = PyBool::new(py, again).to_owned().into_any();
@@ -96,7 +89,7 @@ impl Host for Arc<Signals> {
     }
 
     fn sleep(&self, sleep: &mut (dyn FnMut() + Send)) -> bool {
-        // SAFETY: only `publish` and `drain` lead here.
+        // SAFETY: only `publish` and `drain` lead here, on an attached thread.
         let py = unsafe { Python::assume_attached() };
         Local::get().stop_deferring();
         py.detach(sleep);
@@ -107,13 +100,13 @@ impl Host for Arc<Signals> {
 #[pyclass(frozen, module = "libpubsub._native")]
 pub(super) struct Backlog {
     pub inner: Arc<bridge::Backlog>,
-    signals: Arc<Signals>,
+    host: Arc<HostState>,
 }
 
 impl Drop for Backlog {
     fn drop(&mut self) {
         let deserted = Untold { is_deserted: true, ..Untold::default() };
-        let untold = std::mem::replace(&mut *self.signals.news.lock(), deserted);
+        let untold = std::mem::replace(&mut *self.host.news.lock(), deserted);
         untold.items.into_iter().for_each(News::warn);
     }
 }
@@ -122,49 +115,34 @@ impl Drop for Backlog {
 impl Backlog {
     #[new]
     fn new(py: Python<'_>, handle: &Handle) -> PyResult<Self> {
-        let signals = Arc::<Signals>::default();
-        let inner = Arc::new(bridge::Backlog::new(&*handle.broker(py)?, signals.clone()).or_raise(py)?);
-        Ok(Self { inner, signals })
-    }
-
-    fn client(
-        &self,
-        py: Python<'_>,
-        bounds: Bounds,
-        decode: bool,
-        callback: Py<PyAny>,
-        failed: Py<PyAny>,
-        returned: Py<PyAny>,
-    ) -> PyResult<Member> {
-        let (callback, failed, returned) = (callback.into(), failed.into(), returned.into());
-        let listener = Arc::new(Listener { callback, format: Format::new(decode), failed, returned });
-        let client = self.inner.client(args::options(bounds)?, listener.clone().into_callback(py)).or_raise(py)?;
-        Ok(Member::new(client, decode, Some(listener)))
+        let host = Arc::<HostState>::default();
+        let inner = Arc::new(bridge::Backlog::new(&*handle.broker(py)?, host.clone()).or_raise(py)?);
+        Ok(Self { inner, host })
     }
 
     /// Runs a batch of callbacks, after `report(error, again)` for any loss. Returns whether more wait.
     fn drain(&self, py: Python<'_>, report: Py<PyAny>) -> PyResult<bool> {
-        let stale = self.signals.report.lock().replace(Arc::new(report.into()));
+        let stale = self.host.report.lock().replace(Arc::new(report.into()));
         let more = Local::get().run(py, false, || self.inner.drain(BATCH));
-        let report = self.signals.report.lock().take();
+        let report = self.host.report.lock().take();
         drop((stale, report));
         more
     }
 
     /// Has a link's failures, and with `status` its outages, wait for `take_news`.
     fn hear_link(&self, py: Python<'_>, handle: &Handle, status: bool) -> PyResult<()> {
-        let (broker, signals) = (handle.broker(py)?, self.signals.clone());
-        broker.on_error(move |failure| tell(&signals, News::Failure(failure.clone())));
+        let (broker, host) = (handle.broker(py)?, self.host.clone());
+        broker.on_error(move |failure| tell(&host, News::Failure(failure.clone())));
         if status {
-            let signals = self.signals.clone();
-            broker.on_status(move |status, cause| tell(&signals, News::Status(status, cause.into())));
+            let host = self.host.clone();
+            broker.on_status(move |status, cause| tell(&host, News::Status(status, cause.into())));
         }
         Ok(())
     }
 
     /// The oldest item: an exception, or `(status, cause)`.
     fn take_news(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        let mut news = self.signals.news.lock();
+        let mut news = self.host.news.lock();
         let item = match std::mem::take(&mut news.dropped) {
             0 => news.items.pop_front(),
             dropped => {
@@ -183,16 +161,16 @@ impl Backlog {
 
     /// Sleeps until there may be something to drain, or until `wake`.
     fn wait(&self, py: Python<'_>) {
-        let parker = self.signals.parker.lock().clone();
+        let parker = self.host.parker.lock().clone();
         py.detach(|| parker.sleep(Deadline::NEVER));
     }
 
     fn wake(&self) {
-        self.signals.wake();
+        self.host.wake();
     }
 
     /// Prepares for a new delivery thread, which after a fork cannot use the old one's parker.
     fn reset(&self) {
-        *self.signals.parker.lock() = Parker::default();
+        *self.host.parker.lock() = Parker::default();
     }
 }

@@ -8,11 +8,9 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use super::args::{self, Bounds, Bytes, new_strs, wrong_type};
+use super::args::wrong_type;
 use super::errors::OrRaise;
-use super::member::Member;
-use crate::ffi::bridge::{Broker, LinkState};
-use crate::ground::Lock;
+use crate::ffi::bridge::{Broker, Lock};
 use crate::{Error, Totals};
 
 const CAPSULE: &CStr = c"libpubsub.Broker";
@@ -36,9 +34,9 @@ impl Handle {
     }
 
     /// # Safety
-    /// As [`Broker::attach`].
+    /// `pointer` is a live `pubsub_broker *`, or one of the mistakes that [`Broker::attach`] refuses.
     unsafe fn attach(py: Python<'_>, pointer: *mut c_void, what: &str) -> PyResult<Self> {
-        // SAFETY: by the caller.
+        // SAFETY: the contract is that of the call.
         match if pointer.addr() < LOWEST_ADDRESS { Err(Error::Invalid) } else { unsafe { Broker::attach(pointer) } } {
             Err(Error::Invalid) => Err(PyValueError::new_err(format!("{what} does not lead to a pubsub_broker"))),
             attached => attached.map(Self::from).or_raise(py),
@@ -51,6 +49,8 @@ fn release<T: Send>(py: Python<'_>, broker: T) {
     py.detach(|| drop(broker));
 }
 
+/// # Safety
+/// Only Python calls it, as the destructor of a capsule that [`Handle::capsule`] made.
 unsafe extern "C" fn release_capsule(capsule: *mut ffi::PyObject) {
     // SAFETY: a destructor runs on an attached thread, and `capsule` set the context to a box.
     unsafe {
@@ -100,34 +100,8 @@ impl Handle {
         Ok(self.broker(py)?.id())
     }
 
-    /// `"embedded"`, `"connected"` or `"disconnected"`.
-    fn status(&self, py: Python<'_>) -> PyResult<&'static str> {
-        Ok(match self.broker(py)?.link_state() {
-            LinkState::Embedded => "embedded",
-            LinkState::Connected => "connected",
-            LinkState::Disconnected => "disconnected",
-        })
-    }
-
     fn pending(&self, py: Python<'_>) -> PyResult<usize> {
         Ok(self.broker(py)?.pending())
-    }
-
-    fn mailbox(&self, py: Python<'_>, bounds: Bounds, decode: bool) -> PyResult<Member> {
-        Ok(Member::new(self.broker(py)?.mailbox(args::options(bounds)?).or_raise(py)?, decode, None))
-    }
-
-    fn numsub(&self, py: Python<'_>, channel: &Bound<'_, PyAny>) -> PyResult<usize> {
-        self.broker(py)?.numsub(Bytes::name(channel, "channel")?.get()).or_raise(py)
-    }
-
-    fn numpat(&self, py: Python<'_>) -> PyResult<usize> {
-        self.broker(py)?.numpat().or_raise(py)
-    }
-
-    fn channels(&self, py: Python<'_>, pattern: Option<&Bound<'_, PyAny>>) -> PyResult<Vec<Py<PyAny>>> {
-        let pattern = pattern.map(|pattern| Bytes::name(pattern, "pattern")).transpose()?;
-        new_strs(py, self.broker(py)?.channels(pattern.as_ref().map(Bytes::get)))
     }
 
     fn totals(&self, py: Python<'_>) -> PyResult<[u64; 6]> {

@@ -1,28 +1,28 @@
 //! Connecting to a server, and waiting for its answers.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use super::args::{Bytes, duration};
-use super::bell::{Bell, Watchers};
 use super::errors::{OrRaise, error};
 use super::handle::Handle;
-use super::thread;
-use crate::ffi::bridge::Broker;
-use crate::ground::{Deadline, Lock, Parker};
-use crate::{ConnectOptions, Error, Failure};
+use super::waker::LoopWaker;
+use super::watchers::Watchers;
+use super::{options, thread};
+use crate::ffi::bridge::{Broker, Deadline, Lock, Parker, spawn};
+use crate::{Error, Failure};
 
 /// A result that another thread provides, for one thread or event loop to wait for.
-struct Slot<T> {
+struct OneShot<T> {
     result: Lock<Option<Result<T, Failure>>>,
     parker: Parker,
     watchers: Watchers,
 }
 
-impl<T: Send> Slot<T> {
+impl<T: Send> OneShot<T> {
     fn new() -> Arc<Self> {
         Arc::new(Self { result: Lock::default(), parker: Parker::default(), watchers: Watchers::default() })
     }
@@ -30,7 +30,7 @@ impl<T: Send> Slot<T> {
     fn fill(&self, result: Result<T, Failure>) {
         *self.result.lock() = Some(result);
         self.parker.wake();
-        self.watchers.ring();
+        self.watchers.wake();
     }
 
     fn take(&self) -> Option<Result<T, Failure>> {
@@ -52,39 +52,29 @@ impl<T: Send> Slot<T> {
 }
 
 #[pyfunction]
-pub(super) fn connect(
-    py: Python<'_>,
-    url: String,
-    timeout: f64,
-    ca_file: Option<PathBuf>,
-    heartbeat: f64,
-    max_buffered_bytes: usize,
-    close_timeout: f64,
-) -> PyResult<Handle> {
-    let options = ca_file.into_iter().fold(ConnectOptions::new(), ConnectOptions::ca_file);
-    let options = options.timeout(duration(timeout)).heartbeat(duration(heartbeat));
-    let options = options.max_buffered_bytes(max_buffered_bytes).close_timeout(duration(close_timeout));
+pub(super) fn connect(py: Python<'_>, url: String, options: &Bound<'_, PyDict>) -> PyResult<Handle> {
+    let options = options::connect(options)?;
     if url.split_once("://").is_some_and(|(scheme, _)| scheme.eq_ignore_ascii_case("memory")) {
         return Broker::connect(&url, options).map(Handle::from).or_raise(py);
     }
     // Another thread does the waiting, so that this one can answer Ctrl-C.
-    let slot = Slot::new();
-    let own = slot.clone();
+    let result = OneShot::new();
+    let own = result.clone();
     let connect = move || own.fill(Broker::connect(&url, options));
-    crate::sys::spawn("pubsub-connect", connect).map_err(|_| error(py, Error::System))?;
-    slot.wait(py).map(Handle::from)
+    spawn("pubsub-connect", connect).map_err(|_| error(py, Error::System))?;
+    result.wait(py).map(Handle::from)
 }
 
 /// What the server will say to one request.
 #[pyclass(frozen, module = "libpubsub._native")]
-pub(super) struct Answer(Arc<Slot<usize>>);
+pub(super) struct Answer(Arc<OneShot<usize>>);
 
 impl Answer {
     fn of(request: impl FnOnce(Box<dyn FnOnce(Result<usize, Failure>) + Send>)) -> Self {
-        let slot = Slot::new();
-        let own = slot.clone();
+        let answer = OneShot::new();
+        let own = answer.clone();
         request(Box::new(move |result| own.fill(result)));
-        Self(slot)
+        Self(answer)
     }
 }
 
@@ -122,14 +112,14 @@ impl Answer {
         self.0.take().transpose().or_raise(py)
     }
 
-    fn watch(&self, bell: &Bell, token: usize) {
-        self.0.watchers.add(bell, token);
+    fn _watch(&self, waker: &LoopWaker, token: usize) {
+        self.0.watchers.add(waker, token);
         if self.0.result.lock().is_some() {
-            self.0.watchers.ring();
+            self.0.watchers.wake();
         }
     }
 
-    fn unwatch(&self, bell: &Bell) {
-        self.0.watchers.remove(bell);
+    fn _unwatch(&self, waker: &LoopWaker) {
+        self.0.watchers.remove(waker);
     }
 }

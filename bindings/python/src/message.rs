@@ -1,8 +1,10 @@
 //! `libpubsub.Message`.
 //!
 //! One is made for every publish, so it is a plain C type: that halves its cost. It holds only exact
-//! `str` and `bytes` objects, so it can be in no cycle, and freeing it runs nobody's code.
+//! `str` and `bytes` objects, so it can be in no cycle, and freeing it runs nobody's code. Its rarely
+//! used methods are in `_message.py`.
 
+use std::cell::{OnceCell, UnsafeCell};
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
 use std::ptr::null_mut;
@@ -13,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use pyo3::ffi::{self, PyObject, PyTypeObject};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBytes, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyString};
 
 use super::args::{new_data, new_str, wrong_type};
 use super::object::Object;
@@ -78,81 +80,49 @@ impl Format {
     }
 }
 
+/// A message that callbacks share.
+pub struct Shared {
+    pub message: Object,
+    /// The address of its pattern, which names that while the publish lasts.
+    pub pattern: usize,
+    pub calls: usize,
+    pub arguments: Option<Object>,
+}
+
+/// The objects made so far for the callbacks of one publish. Each pair is by `decode`.
+#[derive(Default)]
+pub struct Objects {
+    pub data: [OnceCell<Object>; 2],
+    pub shared: [UnsafeCell<Option<Shared>>; 2],
+}
+
+/// # Safety
+/// `message` is an instance of the class, whose last reference has gone.
 unsafe extern "C" fn dealloc(message: *mut PyObject) {
-    // SAFETY: it is a message that `new` made, and it owns its fields and a reference to its class.
+    // SAFETY: it owns a reference to its class, and its fields. Those are null if `object.__new__` made it.
     unsafe {
-        (*message.cast::<Layout>()).fields.iter().for_each(|&field| ffi::Py_DECREF(field));
+        (*message.cast::<Layout>()).fields.iter().for_each(|&field| ffi::Py_XDECREF(field));
         ffi::PyObject_Free(message.cast());
         ffi::Py_DECREF(CLASS.load(Relaxed).cast());
     }
 }
 
-/// # Safety
-/// `message` is a live message.
-unsafe fn fields(py: Python<'_>, message: *mut PyObject) -> PyResult<Bound<'_, PyTuple>> {
-    // SAFETY: by the caller.
-    unsafe { PyTuple::new(py, (*message.cast::<Layout>()).fields.map(|field| Bound::from_borrowed_ptr(py, field))) }
-}
-
-pub fn slot<R>(failed: R, body: impl FnOnce(Python<'_>) -> PyResult<R>) -> R {
-    // SAFETY: Python calls a slot on an attached thread, even while it finalises.
-    unsafe { Python::attach_unchecked(|py| body(py).map_err(|error| error.restore(py)).unwrap_or(failed)) }
-}
-
-unsafe extern "C" fn construct(_: *mut PyTypeObject, args: *mut PyObject, keywords: *mut PyObject) -> *mut PyObject {
-    slot(null_mut(), |py| {
-        let mut names = [c"channel".as_ptr(), c"data".as_ptr(), c"pattern".as_ptr(), std::ptr::null()];
-        // SAFETY: the format has one pointer for each name, and fills it with a borrowed object.
-        let [channel, data, pattern] = unsafe {
-            let (mut channel, mut data, mut pattern) = (null_mut(), null_mut(), ffi::Py_None());
-            let (format, names) = (c"OO|O:Message".as_ptr(), names.as_mut_ptr().cast());
-            if ffi::PyArg_ParseTupleAndKeywords(args, keywords, format, names, &mut channel, &mut data, &mut pattern)
-                == 0
-            {
-                return Err(PyErr::fetch(py));
-            }
-            [channel, data, pattern].map(|field| Bound::from_borrowed_ptr(py, field))
-        };
-        let is_str = |value: &Bound<'_, PyAny>| value.is_exact_instance_of::<PyString>();
-        if !is_str(&channel) {
-            Err(wrong_type(&channel, "channel", "str"))
-        } else if !is_str(&data) && !data.is_exact_instance_of::<PyBytes>() {
-            Err(wrong_type(&data, "data", "bytes or str"))
-        } else if !is_str(&pattern) && !pattern.is_none() {
-            Err(wrong_type(&pattern, "pattern", "str or None"))
-        } else {
-            Ok(new(py, channel.as_unbound(), data.as_unbound(), Some(pattern.as_unbound()))?.into_py().into_ptr())
-        }
-    })
-}
-
-unsafe extern "C" fn repr(message: *mut PyObject) -> *mut PyObject {
-    // SAFETY: it is a message, and the format has one object for each `%R`.
-    unsafe {
-        let [channel, data, pattern] = (*message.cast::<Layout>()).fields;
-        ffi::PyUnicode_FromFormat(c"Message(channel=%R, data=%R, pattern=%R)".as_ptr(), channel, data, pattern)
+#[pyfunction]
+pub fn new_message(
+    channel: Bound<'_, PyAny>,
+    data: Bound<'_, PyAny>,
+    pattern: Bound<'_, PyAny>,
+) -> PyResult<Py<PyAny>> {
+    let is_str = |value: &Bound<'_, PyAny>| value.is_exact_instance_of::<PyString>();
+    if !is_str(&channel) {
+        Err(wrong_type(&channel, "channel", "str"))
+    } else if !is_str(&data) && !data.is_exact_instance_of::<PyBytes>() {
+        Err(wrong_type(&data, "data", "bytes or str"))
+    } else if !is_str(&pattern) && !pattern.is_none() {
+        Err(wrong_type(&pattern, "pattern", "str or None"))
+    } else {
+        new(data.py(), channel.as_unbound(), data.as_unbound(), Some(pattern.as_unbound())).map(Object::into_py)
     }
-}
-
-unsafe extern "C" fn hash(message: *mut PyObject) -> ffi::Py_hash_t {
-    // SAFETY: it is a message.
-    slot(-1, |py| unsafe { fields(py, message) }?.hash())
-}
-
-unsafe extern "C" fn compare(message: *mut PyObject, other: *mut PyObject, operator: c_int) -> *mut PyObject {
-    // SAFETY: the first is a message, and so is the second once its class is checked.
-    slot(null_mut(), |py| unsafe {
-        if ffi::Py_TYPE(other) != CLASS.load(Relaxed) || ![ffi::Py_EQ, ffi::Py_NE].contains(&operator) {
-            return Ok(py.NotImplemented().into_ptr());
-        }
-        let equal = fields(py, message)?.eq(fields(py, other)?)?;
-        Ok(ffi::PyBool_FromLong((equal == (operator == ffi::Py_EQ)).into()))
-    })
-}
-
-unsafe extern "C" fn arguments(message: *mut PyObject, _: *mut PyObject) -> *mut PyObject {
-    // SAFETY: it is a message.
-    slot(null_mut(), |py| Ok(unsafe { fields(py, message) }?.into_ptr()))
 }
 
 const DOC: &CStr = c"Message(channel, data, pattern=None)\n--\n\n\
@@ -168,7 +138,6 @@ pub fn class(py: Python<'_>) -> PyResult<&Py<PyAny>> {
     static MADE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     MADE.get_or_try_init(py, || {
         let class = message_class(py)?;
-        class.setattr("__match_args__", ("channel", "data", "pattern"))?;
         CLASS.store(class.as_ptr().cast(), Relaxed);
         Ok(class.unbind())
     })
@@ -183,26 +152,10 @@ fn message_class(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         doc: doc.as_ptr(),
     });
     let members = members.chain([ffi::PyMemberDef::default()]).collect::<Vec<_>>().leak();
-    let method = |name: &'static CStr, function: ffi::PyCFunction, ml_flags| ffi::PyMethodDef {
-        ml_name: name.as_ptr(),
-        ml_meth: ffi::PyMethodDefPointer { PyCFunction: function },
-        ml_flags,
-        ml_doc: std::ptr::null(),
-    };
-    let methods = Box::leak(Box::new([
-        method(c"__getnewargs__", arguments, ffi::METH_NOARGS),
-        method(c"__class_getitem__", ffi::Py_GenericAlias, ffi::METH_O | ffi::METH_CLASS),
-        ffi::PyMethodDef::zeroed(),
-    ]));
     let slots = [
         (ffi::Py_tp_doc, DOC.as_ptr() as *mut c_void),
-        (ffi::Py_tp_new, construct as _),
         (ffi::Py_tp_dealloc, dealloc as _),
-        (ffi::Py_tp_repr, repr as _),
-        (ffi::Py_tp_hash, hash as _),
-        (ffi::Py_tp_richcompare, compare as _),
         (ffi::Py_tp_members, members.as_mut_ptr().cast()),
-        (ffi::Py_tp_methods, methods.as_mut_ptr().cast()),
     ];
     // SAFETY: each slot has the type that Python expects of it, and what the class keeps is never freed.
     unsafe { make_class::<Layout>(py, c"libpubsub.Message", 0, &slots) }
@@ -220,6 +173,6 @@ pub unsafe fn make_class<'py, T>(
     let mut slots: Vec<_> = slots.collect();
     let (name, basicsize, flags) = (name.as_ptr(), size_of::<T>() as _, ffi::Py_TPFLAGS_DEFAULT as u32 | flags);
     let mut spec = ffi::PyType_Spec { name, basicsize, itemsize: 0, flags, slots: slots.as_mut_ptr() };
-    // SAFETY: by the caller.
+    // SAFETY: the list of slots ends in a null one, and the call returns a new class or null.
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }
 }

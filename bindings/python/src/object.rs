@@ -18,14 +18,16 @@ type Allocate = unsafe extern "C-unwind" fn(*mut ffi::PyTypeObject, ffi::Py_ssiz
 type Resume = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut *mut PyObject) -> ffi::PySendResult;
 type Release = unsafe extern "C-unwind" fn(*mut PyObject);
 
-// PyO3 declares these as never unwinding, and the optimiser would believe it of any direct call.
-static CALL: unsafe extern "C" fn(*mut PyObject, ...) -> *mut PyObject = ffi::PyObject_CallFunctionObjArgs;
-static PACK: unsafe extern "C" fn(ffi::Py_ssize_t, ...) -> *mut PyObject = ffi::PyTuple_Pack;
-static ALLOCATE: unsafe extern "C" fn(*mut ffi::PyTypeObject, ffi::Py_ssize_t) -> *mut PyObject =
-    ffi::PyType_GenericAlloc;
-static RESUME: unsafe extern "C" fn(*mut PyObject, *mut PyObject, *mut *mut PyObject) -> ffi::PySendResult =
-    ffi::PyIter_Send;
-static RELEASE: unsafe extern "C" fn(*mut PyObject) = ffi::Py_DecRef;
+/// A function of Python's, with a type that may unwind. PyO3 declares that none does, and the optimiser
+/// would believe that of any call that it can see through.
+///
+/// # Safety
+/// `F` is the function's own type, but for the unwinding.
+#[inline(always)]
+unsafe fn unwinding<F: Copy>(function: *const ()) -> F {
+    // SAFETY: `F` is a function pointer, so it has the size of `function`.
+    unsafe { (&raw const function).cast::<F>().read_volatile() }
+}
 
 #[inline(always)]
 fn sleep_on_unwind<R>(python: impl FnOnce() -> R) -> R {
@@ -63,7 +65,7 @@ impl Object {
         let (function, end) = (function.as_ptr(), ptr::null_mut::<PyObject>());
         // SAFETY: the thread is attached, the objects are live, and the list ends in a null.
         unsafe {
-            let call = (&raw const CALL).cast::<Call>().read_volatile();
+            let call = unwinding::<Call>(ffi::PyObject_CallFunctionObjArgs as _);
             let result = sleep_on_unwind(|| match N {
                 1 => call(function, argument(0), end),
                 _ => call(function, argument(0), argument(1), argument(2), argument(3), end),
@@ -76,7 +78,7 @@ impl Object {
     pub fn in_tuple(&self, py: Python<'_>) -> PyResult<Self> {
         // SAFETY: the thread is attached, and one object follows the count.
         unsafe {
-            let pack = (&raw const PACK).cast::<Pack>().read_volatile();
+            let pack = unwinding::<Pack>(ffi::PyTuple_Pack as _);
             Self::from_result(py, sleep_on_unwind(|| pack(1, self.as_ptr())))
         }
     }
@@ -87,9 +89,9 @@ impl Object {
     /// `class` is a class, whose slots accept such an instance.
     #[inline(always)]
     pub unsafe fn allocate(py: Python<'_>, class: &Py<PyAny>) -> PyResult<Self> {
-        // SAFETY: by the caller, and the thread is attached.
+        // SAFETY: the thread is attached, and it is a class, so this gives a new instance or null.
         unsafe {
-            let allocate = (&raw const ALLOCATE).cast::<Allocate>().read_volatile();
+            let allocate = unwinding::<Allocate>(ffi::PyType_GenericAlloc as _);
             Self::from_result(py, sleep_on_unwind(|| allocate(class.as_ptr().cast(), 0)))
         }
     }
@@ -97,11 +99,11 @@ impl Object {
     /// Sends `value` into this iterator.
     ///
     /// # Safety
-    /// As `PyIter_Send`.
+    /// `value` is a live object, and `result` may be written. It gets a new reference, or null.
     pub unsafe fn resume(&self, value: *mut PyObject, result: *mut *mut PyObject) -> ffi::PySendResult {
-        // SAFETY: by the caller.
+        // SAFETY: an `Object` stays on an attached thread, and the contract covers both pointers.
         unsafe {
-            let resume = (&raw const RESUME).cast::<Resume>().read_volatile();
+            let resume = unwinding::<Resume>(ffi::PyIter_Send as _);
             sleep_on_unwind(|| resume(self.as_ptr(), value, result))
         }
     }
@@ -126,8 +128,7 @@ impl std::ops::Deref for Object {
 impl<T> From<Bound<'_, T>> for Object {
     #[inline(always)]
     fn from(object: Bound<'_, T>) -> Self {
-        // SAFETY: a `Bound` is never null.
-        Self(unsafe { NonNull::new_unchecked(object.into_ptr()) })
+        Self(NonNull::new(object.into_ptr()).expect("an object is not null"))
     }
 }
 
@@ -136,7 +137,7 @@ impl Drop for Object {
     fn drop(&mut self) {
         // SAFETY: an `Object` is made and dropped on an attached thread, and owns its reference.
         unsafe {
-            let release = (&raw const RELEASE).cast::<Release>().read_volatile();
+            let release = unwinding::<Release>(ffi::Py_DecRef as _);
             sleep_on_unwind(|| release(self.0.as_ptr()));
         }
     }
@@ -176,7 +177,7 @@ pub struct Shortcut {
 
 // SAFETY: only attached threads use the pointer.
 unsafe impl Send for Shortcut {}
-// SAFETY: as above.
+// SAFETY: it never changes, and attached threads may share an object.
 unsafe impl Sync for Shortcut {}
 
 impl Shortcut {
@@ -198,7 +199,7 @@ impl Shortcut {
     /// The thread is attached, the object is live, and `arguments` is a tuple.
     #[inline(always)]
     pub unsafe fn call(self, arguments: &Object) -> *mut PyObject {
-        // SAFETY: by the caller, and the function is the object's own.
+        // SAFETY: the function is the object's own `tp_call`, which asks for what the contract gives.
         sleep_on_unwind(|| unsafe { (self.call)(self.object, arguments.as_ptr(), ptr::null_mut()) })
     }
 }

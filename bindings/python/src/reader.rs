@@ -4,6 +4,7 @@
 //! or never awaited, has taken nothing. It is its own iterator, because the built-in `anext` with a
 //! default asks for that again at every step, and to cancel.
 
+use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicPtr;
@@ -14,13 +15,13 @@ use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use super::member::Member;
-use super::message::{make_class, slot};
+use super::message::make_class;
 use super::object::{Kept, Object};
+use super::subscriber::BaseSubscriber;
 
 #[pyclass(frozen, module = "libpubsub._native")]
 pub(super) struct Reader {
-    member: Py<Member>,
+    mailbox: Py<BaseSubscriber>,
     /// Gives the iterator of an awaitable that waits for the next message, or ends the loop.
     wait: Kept,
 }
@@ -28,9 +29,9 @@ pub(super) struct Reader {
 #[pymethods]
 impl Reader {
     #[new]
-    fn new(py: Python<'_>, member: Py<Member>, wait: Py<PyAny>) -> PyResult<Self> {
+    fn new(py: Python<'_>, mailbox: Py<BaseSubscriber>, wait: Py<PyAny>) -> PyResult<Self> {
         NEXT.get_or_try_init(py, || next_class(py))?;
-        Ok(Self { member, wait: wait.into() })
+        Ok(Self { mailbox, wait: wait.into() })
     }
 
     fn __aiter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -48,15 +49,17 @@ impl Reader {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.member)?;
+        visit.call(&self.mailbox)?;
         visit.call(&*self.wait)
     }
 }
 
 /// The awaitable of one message. A plain C type can return that with no exception.
+///
+/// The functions below are its slots, which only Python calls: on an attached thread, with a live `Next`.
 #[repr(C)]
 struct Next {
-    head: PyObject,
+    head: UnsafeCell<PyObject>,
     reader: *mut PyObject,
     /// Null, or the iterator that it stands for since it found no message. It is set once.
     waiting: AtomicPtr<PyObject>,
@@ -64,38 +67,48 @@ struct Next {
 
 static NEXT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
-/// # Safety
-/// `next` is a [`Next`] that `__anext__` made, and it outlives the result.
-#[inline(always)]
-unsafe fn parts(py: Python<'_>, next: *mut PyObject) -> (Borrowed<'_, '_, Reader>, &AtomicPtr<PyObject>) {
-    let next = next.cast::<Next>();
-    // SAFETY: by the caller.
-    unsafe { (Borrowed::from_ptr(py, (*next).reader).cast_unchecked(), &(*next).waiting) }
-}
-
-/// # Safety
-/// As [`parts`].
-unsafe fn waiting(py: Python<'_>, next: *mut PyObject) -> PyResult<Object> {
-    // SAFETY: by the caller.
-    let (reader, waiting) = unsafe { parts(py, next) };
-    if waiting.load(Acquire).is_null() {
-        let new = Object::call(py, &reader.get().wait, [])?;
-        if waiting.compare_exchange(null_mut(), new.as_ptr(), AcqRel, Acquire).is_ok() {
-            std::mem::forget(new);
-        }
+impl Next {
+    #[inline(always)]
+    fn reader<'a>(&'a self, py: Python<'a>) -> Borrowed<'a, 'a, Reader> {
+        // SAFETY: `__anext__` stored its own reader, which this owns.
+        unsafe { Borrowed::from_ptr(py, self.reader).cast_unchecked() }
     }
-    // SAFETY: it is set, and owns its reference.
-    Ok(unsafe { Bound::from_borrowed_ptr(py, waiting.load(Acquire)) }.into())
+
+    fn waiting(&self, py: Python<'_>) -> PyResult<Object> {
+        if self.waiting.load(Acquire).is_null() {
+            let new = Object::call(py, &self.reader(py).get().wait, [])?;
+            if self.waiting.compare_exchange(null_mut(), new.as_ptr(), AcqRel, Acquire).is_ok() {
+                std::mem::forget(new);
+            }
+        }
+        // SAFETY: it is set, and owns its reference.
+        Ok(unsafe { Bound::from_borrowed_ptr(py, self.waiting.load(Acquire)) }.into())
+    }
+
+    /// What it owns, but for its class.
+    fn references(&self) -> impl Iterator<Item = *mut PyObject> + use<> {
+        [self.waiting.load(Acquire), self.reader].into_iter().filter(|object| !object.is_null())
+    }
 }
 
+/// Sets the exception, and gives the null that says so.
+#[cold]
+fn raise(_: Python<'_>, error: PyErr) -> *mut PyObject {
+    // SAFETY: the thread is attached. PyO3 is told so, and lets go of the error at once, even during finalisation.
+    unsafe { Python::attach_unchecked(|py| error.restore(py)) };
+    null_mut()
+}
+
+/// # Safety
+/// It is `am_send` of [`Next`].
 unsafe extern "C" fn send(next: *mut PyObject, value: *mut PyObject, result: *mut *mut PyObject) -> PySendResult {
     // SAFETY: the thread is attached, it is a `Next`, and the result is a new reference or null.
     unsafe {
-        let py = Python::assume_attached();
-        let (reader, started) = parts(py, next);
-        let member = reader.get().member.get();
-        let error = match started.load(Acquire).is_null().then(|| member.take_in_turn()) {
-            Some(Some(Ok(message))) => match member.to_python(py, &message) {
+        let (py, next) = (Python::assume_attached(), &*next.cast::<Next>());
+        let reader = next.reader(py);
+        let mailbox = reader.get().mailbox.get();
+        let error = match next.waiting.load(Acquire).is_null().then(|| mailbox.take_in_turn()) {
+            Some(Some(Ok(message))) => match mailbox.to_python(py, &message) {
                 Ok(message) => {
                     result.write(message.into_py().into_ptr());
                     return PySendResult::PYGEN_RETURN;
@@ -103,16 +116,18 @@ unsafe extern "C" fn send(next: *mut PyObject, value: *mut PyObject, result: *mu
                 Err(error) => error,
             },
             // An ended mailbox gives the same error again.
-            _ => match waiting(py, next) {
+            _ => match next.waiting(py) {
                 Ok(waiting) => return waiting.resume(value, result),
                 Err(error) => error,
             },
         };
-        result.write(null_mut());
-        slot(PySendResult::PYGEN_ERROR, |_| Err(error))
+        result.write(raise(py, error));
+        PySendResult::PYGEN_ERROR
     }
 }
 
+/// # Safety
+/// It is `tp_iternext` of [`Next`].
 unsafe extern "C" fn step(next: *mut PyObject) -> *mut PyObject {
     let mut result = null_mut();
     // SAFETY: it is a `Next`. A message is neither a tuple nor an exception, so it becomes the value.
@@ -126,30 +141,34 @@ unsafe extern "C" fn step(next: *mut PyObject) -> *mut PyObject {
     null_mut()
 }
 
+/// # Safety
+/// It is a getter of [`Next`], whose closure is the attribute's name.
 unsafe extern "C" fn method_of_waiting(next: *mut PyObject, name: *mut c_void) -> *mut PyObject {
-    // SAFETY: it is a `Next`, and the name is a C string.
-    slot(null_mut(), |py| unsafe { Ok(ffi::PyObject_GetAttrString(waiting(py, next)?.as_ptr(), name.cast())) })
+    // SAFETY: the thread is attached, it is a `Next`, and the name is a C string.
+    unsafe {
+        let py = Python::assume_attached();
+        let method = |waiting: Object| ffi::PyObject_GetAttrString(waiting.as_ptr(), name.cast());
+        (*next.cast::<Next>()).waiting(py).map_or_else(|error| raise(py, error), method)
+    }
 }
 
 /// # Safety
-/// `next` is a [`Next`].
-unsafe fn references(next: *mut PyObject) -> impl Iterator<Item = *mut PyObject> {
-    // SAFETY: by the caller.
-    let (class, next) = (unsafe { ffi::Py_TYPE(next) }.cast(), next.cast::<Next>());
-    // SAFETY: as above.
-    unsafe { [(*next).waiting.load(Acquire), (*next).reader, class] }.into_iter().filter(|object| !object.is_null())
-}
-
+/// It is `tp_traverse` of [`Next`].
 unsafe extern "C" fn traverse(next: *mut PyObject, visit: ffi::visitproc, argument: *mut c_void) -> c_int {
     // SAFETY: it is a `Next`, and the function came with its argument.
-    unsafe { references(next).map(|object| visit(object, argument)).find(|&stop| stop != 0).unwrap_or(0) }
+    unsafe {
+        let references = (*next.cast::<Next>()).references().chain([ffi::Py_TYPE(next).cast()]);
+        references.map(|object| visit(object, argument)).find(|&stop| stop != 0).unwrap_or(0)
+    }
 }
 
+/// # Safety
+/// It is `tp_dealloc` of [`Next`].
 unsafe extern "C" fn dealloc(next: *mut PyObject) {
-    // SAFETY: the thread is attached, and it is a `Next`, which owns its references.
+    // SAFETY: the thread is attached, and it is a `Next`, which owns its references and its class.
     unsafe {
         ffi::PyObject_GC_UnTrack(next.cast());
-        let references = references(next);
+        let references = (*next.cast::<Next>()).references().chain([ffi::Py_TYPE(next).cast()]);
         ffi::PyObject_GC_Del(next.cast());
         references.for_each(|object| drop(Object::from(Bound::from_owned_ptr(Python::assume_attached(), object))));
     }

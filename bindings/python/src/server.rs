@@ -1,12 +1,13 @@
 //! Serving a broker over Redis's protocol.
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use super::args::{Bytes, duration};
 use super::errors::OrRaise;
 use super::handle::Handle;
+use super::options;
+use crate::ServerTotals;
 use crate::ffi::bridge;
-use crate::{ListenOptions, ServerTotals};
 
 /// The package closes it: dropping an open one would wait with the GIL held.
 #[pyclass(frozen, module = "libpubsub._native")]
@@ -15,22 +16,8 @@ pub(super) struct Server(bridge::Server);
 #[pymethods]
 impl Server {
     #[new]
-    fn new(
-        py: Python<'_>,
-        handle: &Handle,
-        address: &str,
-        password: Option<&Bound<'_, PyAny>>,
-        limits: [usize; 4],
-        auth_timeout: f64,
-    ) -> PyResult<Self> {
-        let [connections, bytes, frame_bytes, subscriptions] = limits;
-        let mut options = ListenOptions::new().max_connections(connections).max_bytes(bytes);
-        options = options.max_frame_bytes(frame_bytes).max_subscriptions(subscriptions);
-        options = options.auth_timeout(duration(auth_timeout));
-        if let Some(password) = password {
-            options = options.password(Bytes::name(password, "password")?.get());
-        }
-        let broker = handle.broker(py)?;
+    fn new(py: Python<'_>, handle: &Handle, address: &str, options: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let (broker, options) = (handle.broker(py)?, options::listen(options)?);
         py.detach(move || broker.listen(address, &options)).map(Self).or_raise(py)
     }
 

@@ -12,26 +12,26 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
-use super::bell::Ringer;
-use super::listener::Made;
+use super::message::Objects;
 use super::object::Object;
-use crate::ground::{Lock, ThreadId};
+use super::waker::WakerState;
+use crate::ffi::bridge::{Lock, ThreadId};
 
 /// The main thread looks for Ctrl-C this often while it waits.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 static MAIN: Lock<Option<ThreadId>> = Lock::new(None);
 
-pub struct Local {
+pub(super) struct Local {
     depth: Cell<usize>,
     /// Whether one of the next three fields may need attention when a run ends.
     untidy: Cell<bool>,
     /// What the innermost run raises once its callbacks are over.
     interrupt: Cell<Option<Object>>,
     /// The objects of the queued message that is being delivered, under the note that it was given.
-    queued: Cell<Option<Box<(usize, Made)>>>,
+    queued: Cell<Option<Box<(usize, Objects)>>>,
     /// This thread's own event loop, which the publish under way has something for.
-    due: Cell<Option<Arc<Ringer>>>,
+    due: Cell<Option<Arc<WakerState>>>,
     /// Whether a publish is under way and has yet to run Python code.
     filling: Cell<bool>,
     last_note: Cell<usize>,
@@ -78,7 +78,7 @@ impl Local {
         self.untidy.set(self.depth.get() > 0);
         let interrupt = self.interrupt.replace(outer);
         self.queued.take();
-        let answered = self.due.take().map_or(Ok(()), |ringer| ringer.answer_now(py));
+        let answered = self.due.take().map_or(Ok(()), |waker| waker.answer_now(py));
         interrupt.map_or(answered, |interrupt| Err(PyErr::from_value(interrupt.bind(py).clone())))
     }
 
@@ -93,11 +93,11 @@ impl Local {
     /// Lends `call` the objects of the queued message that has `note`, which this may set. Such notes
     /// are odd. The objects are out of reach of any run inside the call.
     #[inline(never)]
-    pub fn with_queued(&self, note: &AtomicUsize, call: impl FnOnce(&Made)) {
+    pub fn with_queued(&self, note: &AtomicUsize, call: impl FnOnce(&Objects)) {
         let mut queued = self.queued.take().unwrap_or_default();
         if note.load(Relaxed) != queued.0 || queued.0 == 0 {
             self.last_note.set(self.last_note.get().wrapping_add(2));
-            *queued = (self.last_note.get(), Made::default());
+            *queued = (self.last_note.get(), Objects::default());
             note.store(queued.0, Relaxed);
         }
         call(&queued.1);
@@ -106,11 +106,11 @@ impl Local {
     }
 
     /// Takes on telling this thread's event loop, if a publish will end before Python runs again.
-    pub fn defer(&self, ringer: &Arc<Ringer>) -> bool {
+    pub fn defer(&self, waker: &Arc<WakerState>) -> bool {
         if self.filling.get() {
             self.due
-                .replace(Some(ringer.clone()))
-                .filter(|other| !Arc::ptr_eq(other, ringer))
+                .replace(Some(waker.clone()))
+                .filter(|other| !Arc::ptr_eq(other, waker))
                 .inspect(|other| other.raise());
             self.untidy.set(true);
         }
@@ -122,7 +122,7 @@ impl Local {
     pub fn stop_deferring(&self) {
         self.filling.set(false);
         if self.untidy.get() {
-            self.due.take().inspect(|ringer| ringer.raise());
+            self.due.take().inspect(|waker| waker.raise());
         }
     }
 }

@@ -1,10 +1,9 @@
 //! Giving a message to a Python callback.
 //!
-//! Invariant: a listener is called only inside a [`Local::run`], on an attached thread. A message's
+//! Invariant: a callback is called only inside a [`Local::run`], on an attached thread. A message's
 //! note is then 0, or an odd number from [`Local::with_queued`], or the address of the [`Direct`]
 //! that the publish under way on this stack holds.
 
-use std::cell::{OnceCell, UnsafeCell};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,7 +12,7 @@ use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 
 use super::args::{Bytes, new_data};
-use super::message::{self, Format};
+use super::message::{self, Format, Objects, Shared};
 use super::object::{Kept, Object, Shortcut};
 use super::thread::Local;
 use crate::Message;
@@ -21,36 +20,21 @@ use crate::Message;
 /// A tuple of arguments pays for itself in about this many calls.
 const CALLS_BEFORE_TUPLE: usize = 3;
 
-/// A message that callbacks share.
-struct Shared {
-    message: Object,
-    /// The address of its pattern, which names that while the publish lasts.
-    pattern: usize,
-    calls: usize,
-    arguments: Option<Object>,
-}
-
-/// The objects made so far for one publish. Each pair is by `decode`.
-#[derive(Default)]
-pub struct Made {
-    data: [OnceCell<Object>; 2],
-    shared: [UnsafeCell<Option<Shared>>; 2],
-}
-
 /// A publish from Python, whose callbacks can be given the caller's own objects.
-pub struct Direct<'a> {
+pub(super) struct Direct<'a> {
     pub local: &'a Local,
     pub channel: &'a Bytes<'a>,
     pub data: &'a Bytes<'a>,
-    pub made: Made,
+    pub objects: Objects,
 }
 
 fn pattern_key(from: &Message) -> usize {
     from.pattern().map_or(0, |pattern| pattern.as_ptr().addr())
 }
 
-pub struct Listener {
-    pub callback: Kept,
+/// A client's function, and what becomes of its outcome.
+pub struct Callback {
+    pub function: Kept,
     pub format: Format,
     /// `failed(exception, message)`. What it raises interrupts the publish.
     pub failed: Kept,
@@ -59,22 +43,22 @@ pub struct Listener {
 }
 
 /// # Safety
-/// The message is being delivered to a listener, and the result is used only until that returns.
+/// The message is being delivered to a [`Callback`], and the result is used only until that returns.
 #[inline(always)]
 unsafe fn direct_of<'a>(from: &Message) -> Option<&'a Direct<'a>> {
     let note = from.note.load(Relaxed);
-    // SAFETY: by the invariant.
+    // SAFETY: by the invariant, an even note is 0 or the address of a `Direct` that outlives the delivery.
     if note % 2 == 1 { None } else { unsafe { std::ptr::with_exposed_provenance::<Direct<'a>>(note).as_ref() } }
 }
 
-impl Listener {
+impl Callback {
     /// The client's callback. It has its own copy of what a long fan-out reads, to save a cache line each.
-    pub fn into_callback(self: Arc<Self>, py: Python<'_>) -> impl Fn(&Message) + Send + Sync + use<> {
-        let (shortcut, index) = (Shortcut::to(self.callback.bind(py)), usize::from(self.format.decode));
+    pub fn into_closure(self: Arc<Self>, py: Python<'_>) -> impl Fn(&Message) + Send + Sync + use<> {
+        let (shortcut, index) = (Shortcut::to(self.function.bind(py)), usize::from(self.format.decode));
         // SAFETY: the thread is attached, and `self` owns the shortcut's object. Only this publish's
-        // callbacks use `made`, and they run one after another.
+        // callbacks use `objects`, and they run one after another.
         move |from| unsafe {
-            match direct_of(from).and_then(|direct| (*direct.made.shared[index & 1].get()).as_ref()) {
+            match direct_of(from).and_then(|direct| (*direct.objects.shared[index & 1].get()).as_ref()) {
                 Some(Shared { message, pattern, arguments: Some(arguments), .. }) if *pattern == pattern_key(from) => {
                     match shortcut.call(arguments) {
                         none if none == ffi::Py_None() => ffi::Py_DECREF(none),
@@ -87,10 +71,10 @@ impl Listener {
     }
 
     /// # Safety
-    /// As [`Object::from_result`].
+    /// The thread is attached, and `result` is a new reference, or null with an exception set.
     #[inline(never)]
     unsafe fn settle_result(&self, result: *mut ffi::PyObject, message: &Py<PyAny>) {
-        // SAFETY: by the caller.
+        // SAFETY: the contract is what both calls ask for.
         unsafe {
             let py = Python::assume_attached();
             self.settle(py, Object::from_result(py, result), message);
@@ -99,20 +83,20 @@ impl Listener {
 
     #[inline(never)]
     fn deliver(&self, from: &Message) {
-        // SAFETY: by the invariant.
+        // SAFETY: a callback is called on an attached thread, and `direct` does not outlive this delivery.
         let (py, direct) = unsafe { (Python::assume_attached(), direct_of(from)) };
         match direct {
-            Some(direct) => self.deliver_from(py, from, &direct.made, Some(direct)),
-            None => Local::get().with_queued(&from.note, |made| self.deliver_from(py, from, made, None)),
+            Some(direct) => self.deliver_from(py, from, &direct.objects, Some(direct)),
+            None => Local::get().with_queued(&from.note, |objects| self.deliver_from(py, from, objects, None)),
         }
     }
 
     #[inline(always)]
-    fn deliver_from(&self, py: Python<'_>, from: &Message, made: &Made, direct: Option<&Direct<'_>>) {
-        // SAFETY: only this publish's callbacks use `made`, and they run one after another.
-        let slot = unsafe { &mut *made.shared[usize::from(self.format.decode)].get() };
-        match self.prepare(py, from, made, direct, slot) {
-            Ok(message) => self.settle(py, Object::call(py, &self.callback, [message]), message),
+    fn deliver_from(&self, py: Python<'_>, from: &Message, objects: &Objects, direct: Option<&Direct<'_>>) {
+        // SAFETY: only this publish's callbacks use `objects`, and they run one after another.
+        let shared = unsafe { &mut *objects.shared[usize::from(self.format.decode)].get() };
+        match self.prepare(py, from, objects, direct, shared) {
+            Ok(message) => self.settle(py, Object::call(py, &self.function, [message]), message),
             Err(error) => self.fail(py, error, &py.None()),
         }
     }
@@ -122,15 +106,16 @@ impl Listener {
         &self,
         py: Python<'_>,
         from: &Message,
-        made: &Made,
+        objects: &Objects,
         direct: Option<&Direct<'_>>,
-        slot: &'s mut Option<Shared>,
+        shared: &'s mut Option<Shared>,
     ) -> PyResult<&'s Py<PyAny>> {
         let pattern = pattern_key(from);
-        if slot.as_ref().is_none_or(|shared| shared.pattern != pattern) {
-            *slot = Some(Shared { message: self.make(py, from, made, direct)?, pattern, calls: 0, arguments: None });
+        if shared.as_ref().is_none_or(|old| old.pattern != pattern) {
+            *shared =
+                Some(Shared { message: self.make(py, from, objects, direct)?, pattern, calls: 0, arguments: None });
         }
-        let shared = slot.as_mut().expect("it was filled");
+        let shared = shared.as_mut().expect("it was filled");
         shared.calls += 1;
         if shared.calls >= CALLS_BEFORE_TUPLE && direct.is_some() {
             shared.arguments = Some(shared.message.in_tuple(py)?);
@@ -139,14 +124,14 @@ impl Listener {
     }
 
     #[inline(always)]
-    fn make(&self, py: Python<'_>, from: &Message, made: &Made, direct: Option<&Direct<'_>>) -> PyResult<Object> {
+    fn make(&self, py: Python<'_>, from: &Message, objects: &Objects, direct: Option<&Direct<'_>>) -> PyResult<Object> {
         direct.map_or_else(Local::get, |direct| direct.local).stop_deferring();
         let Format { decode, channel, pattern } = &self.format;
         let own_data = direct.and_then(|Direct { data, .. }| match decode {
             true => data.as_str,
             false => data.as_bytes.or(data.copy.as_deref()),
         });
-        let copy = &made.data[usize::from(*decode)];
+        let copy = &objects.data[usize::from(*decode)];
         let data = match own_data.or(copy.get().map(|copy| &**copy)) {
             Some(data) => data,
             None => new_data(py, from.data(), *decode).map(|data| &**copy.get_or_init(|| data))?,
@@ -169,7 +154,7 @@ impl Listener {
 
     #[inline(never)]
     fn take_value(&self, py: Python<'_>, value: Object, message: &Py<PyAny>) {
-        // SAFETY: the object is live. A generator made by `types.coroutine` has no `__await__`.
+        // SAFETY: the object is live. A generator objects by `types.coroutine` has no `__await__`.
         let may_be_awaitable = unsafe {
             let class = ffi::Py_TYPE(value.as_ptr());
             !ffi::PyType_GetSlot(class, ffi::Py_am_await).is_null() || ffi::PyIter_Check(value.as_ptr()) != 0
@@ -188,6 +173,6 @@ impl Listener {
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
-        [&self.callback, &self.failed, &self.returned].into_iter().try_for_each(|object| visit.call(&**object))
+        [&self.function, &self.failed, &self.returned].into_iter().try_for_each(|object| visit.call(&**object))
     }
 }

@@ -9,31 +9,23 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use super::object::Object;
-use super::thread::Local;
-use crate::ground::fork::ForkGeneration;
-use crate::ground::{Lock, ThreadId};
-use crate::sys::PollFlag;
+use crate::ffi::bridge::{ForkGeneration, Lock, PollFlag, ThreadId};
 
 static ANSWER_NOW: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
-pub struct Ringer {
+/// What a [`LoopWaker`] shares with those who wake it.
+pub(super) struct WakerState {
     /// `None` only while it is dropped.
     flag: Lock<Option<PollFlag>>,
-    tokens: Lock<Vec<usize>>,
-    thread: ThreadId,
-    epoch: ForkGeneration,
+    /// Each stands for something that the loop waits for, and that may be ready.
+    pub tokens: Lock<Vec<usize>>,
+    pub thread: ThreadId,
+    made_in: ForkGeneration,
 }
 
-impl Ringer {
-    fn ring(self: &Arc<Self>, token: usize) {
-        self.tokens.lock().push(token);
-        if self.thread != ThreadId::current() || !Local::get().defer(self) {
-            self.raise();
-        }
-    }
-
+impl WakerState {
     fn with_flag(&self, change: fn(&mut PollFlag)) {
-        if self.epoch.is_current() {
+        if self.made_in.is_current() {
             self.flag.lock().as_mut().map(change);
         }
     }
@@ -52,55 +44,35 @@ impl Ringer {
     }
 }
 
-impl Drop for Ringer {
+impl Drop for WakerState {
     fn drop(&mut self) {
         // A forked child may have closed the descriptor and reused its number.
-        if !self.epoch.is_current() {
+        if !self.made_in.is_current() {
             std::mem::forget(self.flag.lock().take());
         }
     }
 }
 
 #[pyclass(frozen, module = "libpubsub._native")]
-pub struct Bell(Arc<Ringer>);
+pub(super) struct LoopWaker(pub Arc<WakerState>);
 
 #[pymethods]
-impl Bell {
+impl LoopWaker {
     /// `answer_now()` takes the tokens of the calling task's loop, if there is one.
     #[new]
     fn new(py: Python<'_>, answer_now: Py<PyAny>) -> PyResult<Self> {
         ANSWER_NOW.get_or_init(py, || answer_now);
         let (flag, tokens) = (Lock::new(Some(PollFlag::new()?)), Lock::default());
-        Ok(Self(Arc::new(Ringer { flag, tokens, thread: ThreadId::current(), epoch: ForkGeneration::current() })))
+        Ok(Self(Arc::new(WakerState { flag, tokens, thread: ThreadId::current(), made_in: ForkGeneration::current() })))
     }
 
     fn fileno(&self) -> Option<i32> {
         self.0.flag.lock().as_ref().map(PollFlag::fd)
     }
 
-    /// The tokens that it was rung with since the last call.
+    /// The tokens that it was woken with since the last call.
     fn take(&self) -> Vec<usize> {
         self.0.with_flag(PollFlag::lower);
         std::mem::take(&mut self.0.tokens.lock())
-    }
-}
-
-/// The event loops that wait for one thing. Each is told once.
-#[derive(Default)]
-pub struct Watchers(Lock<Vec<(Arc<Ringer>, usize)>>);
-
-impl Watchers {
-    pub fn add(&self, bell: &Bell, token: usize) {
-        self.remove(bell);
-        self.0.lock().push((bell.0.clone(), token));
-    }
-
-    pub fn remove(&self, bell: &Bell) {
-        self.0.lock().retain(|(ringer, _)| !Arc::ptr_eq(ringer, &bell.0));
-    }
-
-    pub fn ring(&self) {
-        let watchers = std::mem::take(&mut *self.0.lock());
-        watchers.iter().for_each(|(ringer, token)| ringer.ring(*token));
     }
 }

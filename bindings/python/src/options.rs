@@ -1,0 +1,80 @@
+//! The core's options, from a dictionary that `_options.py` has checked.
+//!
+//! What is missing or `None` keeps the core's default. The values are of built-in types, so reading them
+//! runs no Python code.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::args::duration;
+use crate::{ConnectOptions, MailboxOptions, Overflow};
+
+/// Calls the builder's method of each option's name, with what its function makes of the value.
+macro_rules! apply {
+    ($options:ident, $builder:expr, $($name:ident: $read:expr),* $(,)?) => {{
+        let mut builder = $builder;
+        $(if let Some(value) = $options.get_item(stringify!($name))?.filter(|value| !value.is_none()) {
+            builder = builder.$name($read(&value)?);
+        })*
+        Ok(builder)
+    }};
+}
+
+pub fn mailbox(options: &Bound<'_, PyDict>) -> PyResult<MailboxOptions> {
+    apply! {
+        options, MailboxOptions::new(),
+        max_messages: count,
+        max_bytes: count,
+        overflow: overflow,
+        block_timeout: seconds,
+    }
+}
+
+pub fn connect(options: &Bound<'_, PyDict>) -> PyResult<ConnectOptions> {
+    apply! {
+        options, ConnectOptions::new(),
+        timeout: seconds,
+        ca_file: PyAnyMethods::extract::<PathBuf>,
+        heartbeat: seconds,
+        max_buffered_bytes: count,
+        close_timeout: seconds,
+    }
+}
+
+#[cfg(feature = "server")]
+pub fn listen(options: &Bound<'_, PyDict>) -> PyResult<crate::ListenOptions> {
+    apply! {
+        options, crate::ListenOptions::new(),
+        password: PyAnyMethods::extract::<Vec<u8>>,
+        max_connections: count,
+        max_bytes: count,
+        max_frame_bytes: count,
+        max_subscriptions: count,
+        auth_timeout: seconds,
+    }
+}
+
+fn count(value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    value.extract()
+}
+
+fn seconds(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    value.extract().map(duration)
+}
+
+fn overflow(value: &Bound<'_, PyAny>) -> PyResult<Overflow> {
+    match value.extract()? {
+        "disconnect" => Ok(Overflow::Disconnect),
+        "drop_oldest" => Ok(Overflow::DropOldest),
+        "drop_newest" => Ok(Overflow::DropNewest),
+        "block" => Ok(Overflow::Block),
+        other => {
+            let choices = "'disconnect', 'drop_oldest', 'drop_newest' or 'block'";
+            Err(PyValueError::new_err(format!("overflow must be {choices}, not {other:?}")))
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! The base class of `libpubsub.Client` and `libpubsub.Mailbox`.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::gc::{PyTraverseError, PyVisit};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use super::args::{Bytes, duration, new_strs};
+use super::backlog::Backlog;
+use super::callback::Callback;
+use super::errors::OrRaise;
+use super::handle::Handle;
+use super::message::Format;
+use super::object::Object;
+use super::waker::LoopWaker;
+use super::watchers::Watchers;
+use super::{options, thread};
+use crate::ffi::bridge::{Client, Kind, Lock};
+use crate::{Error, Freed, OwnedMessage};
+
+/// An event loop takes this many messages in a row before it lets its other tasks run.
+const TURN: u32 = 1024;
+
+type Names<'a, 'py> = &'a Bound<'py, PyTuple>;
+
+#[pyclass(frozen, subclass, module = "libpubsub._native")]
+#[derive(Default)]
+pub(super) struct BaseSubscriber {
+    opened: OnceLock<(Client, Format)>,
+    /// What the client's callback holds, for the collector to see while the client is open.
+    callback: Lock<Option<Arc<Callback>>>,
+    watchers: Arc<Watchers>,
+    taken_in_a_row: AtomicU32,
+}
+
+impl BaseSubscriber {
+    #[inline]
+    fn client(&self) -> crate::Result<&Client> {
+        self.opened.get().map(|(client, _)| client).ok_or(Error::Closed)
+    }
+
+    fn open(&self, client: Client, decode: bool) -> PyResult<()> {
+        self.opened.set((client, Format::new(decode))).map_err(|_| PyRuntimeError::new_err("it is already set up"))
+    }
+
+    /// Gives `change` all the names, unless one of them is of a wrong type.
+    fn change(
+        &self,
+        kind: Kind,
+        (first, rest): (Option<Bound<'_, PyAny>>, Names<'_, '_>),
+        change: fn(&Client, Kind, &[&[u8]]) -> crate::Result<usize>,
+    ) -> PyResult<usize> {
+        let what = match kind {
+            Kind::Channel => "channel",
+            Kind::Pattern | Kind::Path => "pattern",
+        };
+        let objects: Vec<_> = first.into_iter().chain(rest).collect();
+        let names = objects.iter().map(|name| Bytes::name(name, what)).collect::<PyResult<Vec<_>>>()?;
+        let names: Vec<_> = names.iter().map(Bytes::get).collect();
+        self.client().and_then(|client| change(client, kind, &names)).or_raise(rest.py())
+    }
+
+    fn names(&self, py: Python<'_>, kind: Kind) -> PyResult<Vec<Py<PyAny>>> {
+        new_strs(py, self.client().and_then(|client| client.names(kind)))
+    }
+
+    #[inline]
+    fn receive(&self, timeout: Duration) -> Option<crate::Result<OwnedMessage>> {
+        let received = self.client().and_then(|client| client.receive(Some(timeout)));
+        Some(received).filter(|received| !matches!(received, Err(Error::Timeout)))
+    }
+
+    /// What the mailbox has, unless the event loop is owed a turn.
+    #[inline]
+    pub fn take_in_turn(&self) -> Option<crate::Result<OwnedMessage>> {
+        let taken = self.taken_in_a_row.load(Relaxed);
+        let received = if taken < TURN { self.receive(Duration::ZERO) } else { None };
+        if received.is_some() {
+            self.taken_in_a_row.store(taken + 1, Relaxed);
+        }
+        received
+    }
+
+    #[inline]
+    pub fn to_python(&self, py: Python<'_>, message: &OwnedMessage) -> PyResult<Object> {
+        self.opened.get().expect("it has received").1.copy(py, message)
+    }
+
+    #[inline]
+    fn convert(&self, py: Python<'_>, received: Option<crate::Result<OwnedMessage>>) -> PyResult<Option<Py<PyAny>>> {
+        received.map(|received| Ok(self.to_python(py, &received.or_raise(py)?)?.into_py())).transpose()
+    }
+}
+
+fn join(client: &Client, kind: Kind, names: &[&[u8]]) -> crate::Result<usize> {
+    names.iter().try_for_each(|name| kind.limit().check(name.len()))?;
+    match kind {
+        Kind::Path if names.len() > 1 => {
+            // Only subscribing parses a pattern, so they are tried where nobody will notice.
+            let broker = crate::Broker::new();
+            let trial = broker.mailbox(crate::MailboxOptions::new());
+            names.iter().try_for_each(|name| trial.path_subscribe(name).map(drop))?;
+        }
+        Kind::Channel | Kind::Pattern | Kind::Path => {}
+    }
+    names.iter().try_fold(0, |_, name| client.subscribe(kind, name))
+}
+
+fn leave(client: &Client, kind: Kind, names: &[&[u8]]) -> crate::Result<usize> {
+    if names.is_empty() {
+        return client.unsubscribe_all(kind);
+    }
+    names.iter().try_for_each(|name| kind.limit().check(name.len()))?;
+    names.iter().try_fold(0, |_, name| client.unsubscribe(kind, name))
+}
+
+#[pymethods]
+impl BaseSubscriber {
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs), text_signature = "(*args, **kwargs)")]
+    fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Self {
+        Self::default()
+    }
+
+    fn _open_mailbox(&self, handle: &Handle, bounds: &Bound<'_, PyDict>, decode: bool) -> PyResult<()> {
+        let py = bounds.py();
+        self.open(handle.broker(py)?.mailbox(options::mailbox(bounds)?).or_raise(py)?, decode)
+    }
+
+    /// The three functions are those of a [`Callback`].
+    fn _open_client(
+        &self,
+        backlog: &Backlog,
+        bounds: &Bound<'_, PyDict>,
+        decode: bool,
+        functions: [Py<PyAny>; 3],
+    ) -> PyResult<()> {
+        let (py, [function, failed, returned]) = (bounds.py(), functions.map(Into::into));
+        let callback = Arc::new(Callback { function, format: Format::new(decode), failed, returned });
+        let client = backlog.inner.client(options::mailbox(bounds)?, callback.clone().into_closure(py));
+        self.open(client.or_raise(py)?, decode)?;
+        *self.callback.lock() = Some(callback);
+        Ok(())
+    }
+
+    /// Subscribe to channels. A publish that starts after this returns is received.
+    #[pyo3(signature = (channel, /, *channels))]
+    fn subscribe(&self, channel: Bound<'_, PyAny>, channels: Names<'_, '_>) -> PyResult<usize> {
+        self.change(Kind::Channel, (Some(channel), channels), join)
+    }
+
+    /// Subscribe to Redis patterns, such as `news.*` and `user:[0-9]`.
+    #[pyo3(signature = (pattern, /, *patterns))]
+    fn psubscribe(&self, pattern: Bound<'_, PyAny>, patterns: Names<'_, '_>) -> PyResult<usize> {
+        self.change(Kind::Pattern, (Some(pattern), patterns), join)
+    }
+
+    /// Subscribe to path patterns, such as `sensors/*/temp` and `logs/**/*.{err,warn}`.
+    #[pyo3(signature = (pattern, /, *patterns))]
+    fn path_subscribe(&self, pattern: Bound<'_, PyAny>, patterns: Names<'_, '_>) -> PyResult<usize> {
+        self.change(Kind::Path, (Some(pattern), patterns), join)
+    }
+
+    /// Leave these channels, or with no names every channel.
+    #[pyo3(signature = (*channels))]
+    fn unsubscribe(&self, channels: Names<'_, '_>) -> PyResult<usize> {
+        self.change(Kind::Channel, (None, channels), leave)
+    }
+
+    /// Leave these Redis patterns, or with no names every pattern of both kinds.
+    #[pyo3(signature = (*patterns))]
+    fn punsubscribe(&self, patterns: Names<'_, '_>) -> PyResult<usize> {
+        self.change(Kind::Pattern, (None, patterns), leave)
+    }
+
+    /// Leave these path patterns.
+    #[pyo3(signature = (pattern, /, *patterns))]
+    fn path_unsubscribe(&self, pattern: Bound<'_, PyAny>, patterns: Names<'_, '_>) -> PyResult<usize> {
+        self.change(Kind::Path, (Some(pattern), patterns), leave)
+    }
+
+    /// The channels that it is subscribed to, in no particular order.
+    fn channels(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        self.names(py, Kind::Channel)
+    }
+
+    /// Its Redis patterns, in no particular order.
+    fn patterns(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        self.names(py, Kind::Pattern)
+    }
+
+    /// Its path patterns, in no particular order.
+    fn path_patterns(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        self.names(py, Kind::Path)
+    }
+
+    /// How many messages it has lost by falling behind.
+    #[getter]
+    fn dropped(&self, py: Python<'_>) -> PyResult<usize> {
+        self.client().and_then(Client::dropped).or_raise(py)
+    }
+
+    /// How many messages wait for it.
+    #[getter]
+    fn queued_messages(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.client().and_then(Client::queued).or_raise(py)?.messages)
+    }
+
+    /// The size of the messages that wait for it, as max_bytes counts it.
+    #[getter]
+    fn queued_bytes(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.client().and_then(Client::queued).or_raise(py)?.bytes)
+    }
+
+    /// Closes the client and lets go of its callback. Returns whether that is no longer running.
+    /// What is in a mailbox stays readable.
+    fn _retire(&self, py: Python<'_>, wait: bool) -> bool {
+        let _callback = self.callback.lock().take();
+        let Ok(client) = self.client() else { return true };
+        Freed::Done == if wait { py.detach(|| client.retire(true)) } else { client.retire(false) }
+    }
+
+    fn _close(&self, py: Python<'_>) -> PyResult<()> {
+        self.client().map(Client::close).or_raise(py)
+    }
+
+    fn _fileno(&self, py: Python<'_>) -> PyResult<i32> {
+        self.client().and_then(Client::fd).or_raise(py)
+    }
+
+    /// The next message, or `None` once `timeout` has passed.
+    fn _get(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<Py<PyAny>>> {
+        let mut received = self.receive(Duration::ZERO);
+        if received.is_none() && timeout > 0.0 {
+            received = thread::wait(py, duration(timeout), |timeout| self.receive(timeout))?;
+        }
+        self.convert(py, received)
+    }
+
+    /// The next message, or `None` if there is none or the event loop is owed a turn.
+    fn _poll(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+        let received = self.take_in_turn();
+        if received.is_none() {
+            self.taken_in_a_row.store(0, Relaxed);
+        }
+        self.convert(py, received)
+    }
+
+    /// Gives `waker` the token, once, as soon as `get` would not wait.
+    fn _watch(&self, py: Python<'_>, waker: &LoopWaker, token: usize) -> PyResult<()> {
+        self.watchers.add(waker, token);
+        let watchers = self.watchers.clone();
+        self.client().and_then(|client| client.set_waker(move || watchers.wake())).or_raise(py)
+    }
+
+    fn _unwatch(&self, waker: &LoopWaker) {
+        self.watchers.remove(waker);
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.callback.lock().as_ref().map_or(Ok(()), |callback| callback.traverse(&visit))
+    }
+
+    fn __clear__(&self, py: Python<'_>) {
+        self._retire(py, false);
+    }
+}
