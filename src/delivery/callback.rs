@@ -43,7 +43,6 @@ impl UserData {
     }
 
     /// Gives up the pointer and its destructor, to be passed through a function table.
-    #[cfg(any(test, feature = "pyo3", feature = "napi"))]
     pub fn into_raw(self) -> (*mut c_void, Option<DestroyFn>) {
         let this = std::mem::ManuallyDrop::new(self);
         (this.pointer, this.destroy)

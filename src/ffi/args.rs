@@ -1,142 +1,149 @@
-//! Checks C's arguments and turns them into Rust's. Every function trusts a pointer that is not null.
+//! How an argument crosses the table: from C's terms to Rust's in an entry, and back in the bridge.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use super::table::{self, Handle};
-use super::types::*;
-use crate::delivery::callback::{CallFn, Callback, UserData, abort_on_unwind};
 use crate::ground::limits::Limit;
 use crate::ground::rare;
-use crate::routes::Kind;
-use crate::{Error, Failure, MailboxOptions, Overflow, Result};
+use crate::{Error, Failure, Result};
 
-/// What a handle holds. The table that led here says that it is this copy's, and not null.
-#[inline(always)]
-pub(super) unsafe fn own<'a, T>(handle: *mut impl Sized) -> &'a T {
-    // SAFETY: by the caller.
-    unsafe { &(*handle.cast::<Handle<T>>()).value }
+/// What an entry receives for `C`: one of its arguments, or a group such as a pointer and a length.
+pub(super) trait FromC<C> {
+    /// # Safety
+    /// `c` keeps [the call's contract](super), and a result with a lifetime ends with the call.
+    unsafe fn from_c(c: C) -> Self;
 }
 
-/// The length is checked first, so an absurd one is never made into a slice.
-#[inline(always)]
-pub(super) unsafe fn bytes<'a>(pointer: *const u8, len: usize, limit: Limit) -> Result<&'a [u8]> {
-    if pointer.is_null() {
-        rare();
-        return if len == 0 { Ok(c"".to_bytes()) } else { Err(Error::Invalid) };
-    }
-    limit.check(len)?;
-    // SAFETY: by the caller.
-    Ok(unsafe { std::slice::from_raw_parts(pointer, len) })
+/// What the bridge may pass for `C`. The result keeps [the call's contract](super) for as long as
+/// the value's lifetime lasts, which each implementation must see to.
+pub(super) trait IntoC<C> {
+    fn into_c(self) -> C;
 }
 
-/// Fills an out-parameter, making the value only if there is somewhere to put it.
-pub(super) unsafe fn fill<T>(out: *mut T, value: impl FnOnce() -> Result<T>) -> Result<usize> {
-    let out = NonNull::new(out).ok_or(Error::Invalid)?;
-    // SAFETY: by the caller.
-    unsafe { out.write(value()?) };
-    Ok(0)
+macro_rules! unchanged {
+    ($($type:ty),*) => {$(
+        impl FromC<$type> for $type {
+            #[inline(always)]
+            unsafe fn from_c(c: Self) -> Self {
+                c
+            }
+        }
+
+        impl IntoC<$type> for $type {
+            #[inline(always)]
+            fn into_c(self) -> Self {
+                self
+            }
+        }
+    )*};
 }
 
-/// No struct of the header will grow past this, so a larger size is a mistake.
-const MAX_STRUCT_SIZE: usize = 4096;
+unchanged!(bool, c_int, i64, u64, usize);
 
-/// The size that a struct starts with, which must cover all the fields of `T`.
-pub(super) unsafe fn stated_size<T>(sized: *const T) -> Result<usize> {
-    // SAFETY: by the caller.
-    let size = unsafe { sized.cast::<usize>().as_ref() }.copied();
-    size.filter(|size| (size_of::<T>()..=MAX_STRUCT_SIZE).contains(size)).ok_or(Error::Invalid)
-}
+/// A caller's bytes, whose length is yet to be checked.
+#[derive(Clone, Copy)]
+pub(super) struct Bytes<'a>(*const u8, usize, PhantomData<&'a [u8]>);
 
-/// Reads options. Those of a newer header are not silently ignored: 0 is the default of every field
-/// that is ever added, and anything else is refused.
-pub(super) unsafe fn read_sized<T: Copy>(sized: *const T) -> Result<T> {
-    // SAFETY: by the caller, the struct has the size that it states.
-    unsafe {
-        let unknown = stated_size(sized)? - size_of::<T>();
-        let unknown = std::slice::from_raw_parts(sized.add(1).cast::<u8>(), unknown);
-        if unknown.iter().all(|&byte| byte == 0) { Ok(*sized) } else { Err(Error::Unsupported) }
+impl FromC<(*const u8, usize)> for Bytes<'_> {
+    #[inline(always)]
+    unsafe fn from_c((pointer, len): (*const u8, usize)) -> Self {
+        Self(pointer, len, PhantomData)
     }
 }
 
-/// Fills in a struct. `value` starts with this copy's size, which tells a newer caller what is filled.
-pub(super) unsafe fn write_sized<T>(sized: *mut T, value: T) -> Result<usize> {
-    // SAFETY: by the caller, and it is large enough.
-    unsafe { stated_size(sized).map(|_| sized.write(value)) }.map(|()| 0)
-}
+impl<'a> Bytes<'a> {
+    /// The length is checked first, so an absurd one is never made into a slice.
+    #[inline(always)]
+    pub fn within(self, limit: Limit) -> Result<&'a [u8]> {
+        if self.0.is_null() {
+            rare();
+            return if self.1 == 0 { Ok(c"".to_bytes()) } else { Err(Error::Invalid) };
+        }
+        limit.check(self.1)?;
+        // SAFETY: `from_c` was promised that a pointer which is not null is valid for its length.
+        Ok(unsafe { std::slice::from_raw_parts(self.0, self.1) })
+    }
 
-pub(super) fn kind(kind: c_int) -> Result<Kind> {
-    match kind {
-        table::CHANNEL => Ok(Kind::Channel),
-        table::PATTERN => Ok(Kind::Pattern),
-        table::PATH => Ok(Kind::Path),
-        _ => Err(Error::Unsupported),
+    /// For an argument where NULL means none, and not the empty string.
+    pub fn optional(self, limit: Limit) -> Result<Option<&'a [u8]>> {
+        if self.0.is_null() && self.1 == 0 { Ok(None) } else { self.within(limit).map(Some) }
     }
 }
 
-/// -1 is no limit.
-pub(super) fn timeout(amount: i64, unit: fn(u64) -> Duration) -> Result<Option<Duration>> {
-    if amount == -1 { Ok(None) } else { amount.try_into().map(unit).map(Some).map_err(|_| Error::Invalid) }
-}
-
-pub(super) unsafe fn options(options: *const pubsub_mailbox_options) -> Result<MailboxOptions> {
-    if options.is_null() {
-        return Ok(MailboxOptions::new());
-    }
-    // SAFETY: by the caller.
-    let options = unsafe { read_sized(options) }?;
-    let overflow = match options.overflow {
-        PUBSUB_OVERFLOW_DISCONNECT => Overflow::Disconnect,
-        PUBSUB_OVERFLOW_DROP_OLDEST => Overflow::DropOldest,
-        PUBSUB_OVERFLOW_DROP_NEWEST => Overflow::DropNewest,
-        PUBSUB_OVERFLOW_BLOCK => Overflow::Block,
-        _ => return Err(Error::Invalid),
-    };
-    if options.max_bytes == 0 {
-        return Err(Error::Invalid);
-    }
-    let block_timeout = timeout(options.block_timeout_ms.into(), Duration::from_millis)?.unwrap_or(Duration::MAX);
-    let bounds = MailboxOptions::new().max_messages(options.max_messages).max_bytes(options.max_bytes);
-    Ok(bounds.overflow(overflow).block_timeout(block_timeout))
-}
-
-/// Takes over `data`, so it is destroyed if this or anything later fails.
-pub(super) unsafe fn callback(call: pubsub_callback, data: *mut c_void, destroy: pubsub_destroy) -> Result<Callback> {
-    // SAFETY: the header asks this of the data. The two function types differ only in what they
-    // call the message's view.
-    unsafe {
-        let data = UserData::new(data, destroy);
-        let call = std::mem::transmute::<pubsub_callback, Option<CallFn>>(call).ok_or(Error::Invalid)?;
-        Ok(Callback { call, data })
+impl IntoC<(*const u8, usize)> for &[u8] {
+    #[inline(always)]
+    fn into_c(self) -> (*const u8, usize) {
+        (self.as_ptr(), self.len())
     }
 }
 
-/// Shows `visit` each name until it says to stop, and returns how many it saw.
-pub(super) unsafe fn list(names: &[Vec<u8>], visit: pubsub_visit, data: *mut c_void) -> Result<usize> {
-    let visit = visit.ok_or(Error::Invalid)?;
-    // SAFETY: by the caller.
-    let stops = |name: &Vec<u8>| abort_on_unwind(|| unsafe { visit(name.as_ptr().cast(), name.len(), data) }) != 0;
-    Ok(names.iter().position(stops).map_or(names.len(), |last| last + 1))
+impl IntoC<(*const u8, usize)> for Option<&[u8]> {
+    fn into_c(self) -> (*const u8, usize) {
+        self.map_or((std::ptr::null(), 0), IntoC::into_c)
+    }
 }
 
-pub(super) fn c_text(text: &str) -> CString {
-    CString::new(text.replace('\0', "\\0")).expect("it has no NUL")
+impl FromC<*const c_char> for Option<&CStr> {
+    unsafe fn from_c(text: *const c_char) -> Self {
+        // SAFETY: text with no length is valid up to its NUL.
+        (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
+    }
+}
+
+impl IntoC<*const c_char> for &CStr {
+    fn into_c(self) -> *const c_char {
+        self.as_ptr()
+    }
+}
+
+/// A URL or a listening address, as `what` says.
+pub(super) fn address<'a>(text: Option<&'a CStr>, what: &str) -> Result<&'a str, Failure> {
+    text.ok_or(Error::Invalid)?.to_str().map_err(|_| Failure::new(Error::Address, format!("the {what} is not UTF-8")))
+}
+
+/// An out-parameter.
+pub(super) struct Out<'a, T>(*mut T, PhantomData<&'a mut T>);
+
+impl<T> FromC<*mut T> for Out<'_, T> {
+    unsafe fn from_c(out: *mut T) -> Self {
+        Self(out, PhantomData)
+    }
+}
+
+impl<T> Out<'_, T> {
+    /// Makes the value only if there is somewhere to put it.
+    pub fn fill<E: From<Error>>(self, value: impl FnOnce() -> Result<T, E>) -> Result<usize, E> {
+        let (out, value) = (NonNull::new(self.0).ok_or(Error::Invalid)?, value()?);
+        // SAFETY: `from_c` was promised that a pointer which is not null is valid for one value.
+        unsafe { out.write(value) };
+        Ok(0)
+    }
+}
+
+impl<T> IntoC<*mut T> for &mut T {
+    fn into_c(self) -> *mut T {
+        self
+    }
 }
 
 /// A caller's buffer for the text of an error. It may be null.
-pub(super) struct ErrorText(*mut c_char, usize);
+pub(super) struct ErrorText<'a>(*mut c_char, usize, PhantomData<&'a mut [u8]>);
 
-impl ErrorText {
-    pub unsafe fn new(buffer: *mut c_char, size: usize) -> Self {
-        Self(buffer, if buffer.is_null() { 0 } else { size })
+impl FromC<(*mut c_char, usize)> for ErrorText<'_> {
+    unsafe fn from_c((buffer, size): (*mut c_char, usize)) -> Self {
+        Self(buffer, if buffer.is_null() { 0 } else { size }, PhantomData)
     }
+}
 
+impl ErrorText<'_> {
     /// Writes the whole characters that fit, and a NUL.
     pub fn write(&self, text: &str) {
         let Some(room) = self.1.checked_sub(1) else { return };
         let len = (0..=room.min(text.len())).rfind(|&len| text.is_char_boundary(len)).unwrap_or(0);
-        // SAFETY: `new` was given a buffer of more than `len` bytes.
+        // SAFETY: `from_c` was given a buffer of more than `len` bytes.
         unsafe {
             self.0.cast::<u8>().copy_from_nonoverlapping(text.as_ptr(), len);
             self.0.add(len).write(0);
@@ -148,4 +155,53 @@ impl ErrorText {
         self.write(failure.text());
         failure.error()
     }
+}
+
+impl IntoC<(*mut c_char, usize)> for &mut [u8] {
+    fn into_c(self) -> (*mut c_char, usize) {
+        (self.as_mut_ptr().cast(), self.len())
+    }
+}
+
+/// Makes a call that may write the cause of its failure in a buffer.
+pub(super) fn explained<T>(call: impl FnOnce(&mut [u8]) -> Result<T>) -> Result<T, Failure> {
+    let mut text = [0; 1024];
+    call(&mut text).map_err(|error| match CStr::from_bytes_until_nul(&text) {
+        Ok(text) if !text.is_empty() => Failure::new(error, text.to_string_lossy()),
+        _ => error.into(),
+    })
+}
+
+/// C's time in Rust's terms. -1 is for ever, which is `None`.
+pub(super) fn timeout(amount: i64, unit: fn(u64) -> Duration) -> Result<Option<Duration>> {
+    if amount == -1 { Ok(None) } else { amount.try_into().map(unit).map(Some).map_err(|_| Error::Invalid) }
+}
+
+/// Rust's time in the table's terms. `None`, and what is too long to count, are for ever.
+pub(super) fn nanoseconds(timeout: Option<Duration>) -> i64 {
+    timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(-1)
+}
+
+/// The header's time in the table's terms.
+pub(super) fn ms_to_ns(timeout_ms: c_int) -> i64 {
+    i64::from(timeout_ms) * if timeout_ms > 0 { 1_000_000 } else { 1 }
+}
+
+/// The one place where a panic is stopped, and a result becomes a code.
+#[inline(always)]
+pub(super) fn boundary(call: impl FnOnce() -> Result<usize>) -> i64 {
+    match catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Error::Panic)) {
+        Ok(count) => count as i64,
+        Err(error) => error.code().into(),
+    }
+}
+
+/// A code as a result. A newer copy may have errors that this one has no name for.
+#[inline]
+pub(super) fn check(code: i64) -> Result<usize> {
+    usize::try_from(code).map_err(|_| error_of(code))
+}
+
+pub(super) fn error_of(code: i64) -> Error {
+    Error::from_code(code).unwrap_or(Error::Unsupported)
 }

@@ -1,7 +1,5 @@
 //! The types and constants of pubsub.h. Their comments are the header's.
 
-#![allow(dead_code, reason = "some constants are only for C")]
-
 use std::ffi::{c_char, c_int, c_void};
 
 /// pubsub_client_free could not finish: `destroy` runs when the last callback returns.
@@ -62,6 +60,8 @@ pub const PUBSUB_ERR_REFUSED: c_int = -26;
 pub const PUBSUB_ERR_BUFFER_FULL: c_int = -27;
 /// The address cannot be listened on, or not safely.
 pub const PUBSUB_ERR_LISTEN: c_int = -28;
+/// There is no memory for a copy of the message. Nobody has received it.
+pub const PUBSUB_ERR_OUT_OF_MEMORY: c_int = -29;
 
 /// The longest channel: 64 KiB.
 pub const PUBSUB_MAX_CHANNEL_LEN: usize = 65536;
@@ -109,103 +109,6 @@ pub struct pubsub_message {
     /// The payload. It has no particular alignment.
     pub data: *const c_void,
     pub data_len: usize,
-}
-
-/// The bounds on what waits for a client. Start from PUBSUB_MAILBOX_OPTIONS_INIT, or for a
-/// callback client from PUBSUB_CALLBACK_OPTIONS_INIT.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct pubsub_mailbox_options {
-    /// sizeof(pubsub_mailbox_options).
-    pub size: usize,
-    /// The most messages that may wait; 0 sets no bound.
-    pub max_messages: usize,
-    /// The most bytes that may wait; not 0. A message counts its channel, pattern and payload,
-    /// and 64 bytes more. An empty mailbox accepts any one message.
-    pub max_bytes: usize,
-    /// One of PUBSUB_OVERFLOW_*.
-    pub overflow: c_int,
-    /// How long a publisher waits under PUBSUB_OVERFLOW_BLOCK; -1 waits for ever.
-    pub block_timeout_ms: c_int,
-}
-
-/// How a broker connects to its server. Start from PUBSUB_CONNECT_OPTIONS_INIT. A time of -1 is for ever.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct pubsub_connect_options {
-    /// sizeof(pubsub_connect_options).
-    pub size: usize,
-    /// For rediss://, the path of a PEM file of authorities to trust in place of the system's, or NULL.
-    pub ca_file: *const c_char,
-    /// The most bytes of publishes that may wait for the server's acknowledgement; not 0. Each counts
-    /// its channel and payload, and 32 bytes more. An empty buffer accepts any one publish.
-    pub max_buffered_bytes: usize,
-    /// How long one attempt to connect may take; not 0.
-    pub timeout_ms: c_int,
-    /// How often a quiet link is tested; not 0. A silent server is given up within three of these.
-    pub heartbeat_ms: c_int,
-    /// How long freeing the last handle waits for publishes that are not yet acknowledged.
-    pub close_timeout_ms: c_int,
-    /// 0. It fills the struct, so that a later field cannot start in its padding.
-    pub reserved: c_int,
-}
-
-/// A server's password and limits. Start from PUBSUB_LISTEN_OPTIONS_INIT. No limit may be 0.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct pubsub_listen_options {
-    /// sizeof(pubsub_listen_options).
-    pub size: usize,
-    /// What a connection must give to AUTH or HELLO, as the user "default": 1 to 4,096 bytes, or NULL.
-    pub password: *const c_char,
-    pub password_len: usize,
-    /// The most connections at one time.
-    pub max_connections: usize,
-    /// The bound of each connection's mailbox. A connection that falls further behind is closed.
-    pub max_bytes: usize,
-    /// The largest command, as sent.
-    pub max_frame_bytes: usize,
-    /// The most channels and patterns that one connection holds.
-    pub max_subscriptions: usize,
-    /// How long a connection has to give the password; -1 is for ever.
-    pub auth_timeout_ms: i64,
-}
-
-/// A server's counts. Start from PUBSUB_SERVER_TOTALS_INIT.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct pubsub_server_totals {
-    /// sizeof(pubsub_server_totals). The library lowers it to the size that it filled in.
-    pub size: usize,
-    /// Connections that are open.
-    pub connections: u64,
-    /// Connections that were let in, since the start.
-    pub accepted: u64,
-    /// Connections that were turned away at the limit, or closed because they spoke HTTP, broke the
-    /// protocol or did not authenticate in time.
-    pub refused: u64,
-    /// Connections that were closed because they fell behind.
-    pub overflowed: u64,
-}
-
-/// A broker's counts. Start from PUBSUB_TOTALS_INIT.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct pubsub_totals {
-    /// sizeof(pubsub_totals). The library lowers it to the size that it filled in.
-    pub size: usize,
-    /// Clients that are not closed.
-    pub clients: u64,
-    /// Channels that have a subscriber.
-    pub channels: u64,
-    /// Distinct patterns, of both kinds.
-    pub patterns: u64,
-    /// Publishes that succeeded.
-    pub published: u64,
-    /// The subscriptions that those matched, less `dropped`.
-    pub delivered: u64,
-    /// Messages lost to full mailboxes and backlogs.
-    pub dropped: u64,
 }
 
 /// Receives a message, which is valid until it returns. It runs on the publishing thread with no

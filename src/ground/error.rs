@@ -90,6 +90,14 @@ errors! {
     BufferFull = -27, c"too much is waiting to be sent to the server";
     /// The address cannot be listened on, or not safely.
     Listen = -28, c"cannot listen on the address";
+    /// There is no memory for a copy of the message. Nobody has received it.
+    OutOfMemory = -29, c"out of memory";
+}
+
+impl From<std::collections::TryReserveError> for Error {
+    fn from(_: std::collections::TryReserveError) -> Self {
+        Self::OutOfMemory
+    }
 }
 
 impl Error {

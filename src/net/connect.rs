@@ -76,6 +76,20 @@ impl Broker {
         self.state.set_status_hook(Some(Arc::new(hook)));
     }
 
+    pub(crate) fn set_status_hook(&self, hook: Option<crate::delivery::transport::StatusHook>) {
+        self.state.set_status_hook(hook);
+    }
+
+    /// `None` for an embedded broker.
+    pub(crate) fn status(&self) -> Option<Status> {
+        self.state.routes.transport().map(|transport| transport.status())
+    }
+
+    /// How many publishes the server has yet to acknowledge.
+    pub(crate) fn pending(&self) -> usize {
+        self.state.routes.transport().map_or(0, |transport| transport.pending())
+    }
+
     pub(crate) fn ask(&self, request: Request<'_>, timeout: Duration) -> Result<usize, Failure> {
         match (self.state.routes.transport(), request) {
             (Some(transport), _) => {

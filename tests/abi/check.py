@@ -73,14 +73,15 @@ def shared_between_copies():
         return re.sub(r"\b\w+: ", "", text).replace("( ", "(").replace(", )", ")").strip(" ,")
 
     entries = re.search(r" table! \{(.*?)\}", table)[1]
-    for position, entry in enumerate(entries.split(";")[:-1]):
-        yield f"table {position}: {types(entry)}"
-    for name, value in re.findall(r"const (\w+): (?:c_int|u64) = (.*?);", table):
+    for position, entry in enumerate(re.findall(r"fn \w+\(.*?\)", entries)):
+        yield f"table {position}: {types(entry.replace(';', ',').replace(' )', ')'))}"
+    objects = "".join(path.read_text("utf-8") for path in sorted(Path("src/ffi").glob("*.rs")))
+    for name, value in re.findall(r"const (?!PUBSUB_)(\w+): (?:c_int|u64) = (.*?);", objects):
         yield f"table constant {name} = {value}"
     for name, value in re.findall(r"\) type (\w+) = (.*?);", table):
         yield f"table type {name} = {types(value)}"
     for name, body in re.findall(r"#\[repr\(C\)\][^{]*struct (\w+Functions|Message) \{(.*?), \}", table + message):
-        members = re.split(r", (?![^(]*\))", re.sub(r"pub(\(crate\))? ", "", body.strip()))
+        members = re.split(r", (?![^(]*\))", re.sub(r"pub(\(\w+\))? ", "", body.strip()))
         # A message's private fields are found by counting back from its last, and grow at the front.
         for position, member in enumerate(members, start=1 - len(members) if name == "Message" else 0):
             field, kind = member.split(": ", 1)

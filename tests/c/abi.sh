@@ -42,7 +42,7 @@ check "only pubsub_* symbols are exported" exports_only_its_own_names
 check "the exported functions are those of the header" exports_what_the_header_declares
 check "the SONAME is versioned" dynamic_section_has "[$soname]"
 check "dlclose leaves the library mapped" dynamic_section_has NODELETE
-check "pubsub.h is valid C99" header_compiles $CC -x c -std=c99 -Wstrict-prototypes
+check "pubsub.h is valid C99, and its structs have no padding" header_compiles $CC -x c -std=c99 -Wstrict-prototypes -Wpadded
 check "pubsub.h is valid C++11" header_compiles $CXX -x c++ -std=c++11
 check "pubsub.hpp is valid C++17" cpp_header_compiles -std=c++17
 check "pubsub.hpp is valid C++20" cpp_header_compiles -std=c++2a

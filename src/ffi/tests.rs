@@ -6,11 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::*;
-use crate::delivery::Host;
-use crate::ffi::table::{OWN, Table};
-use crate::routes::Kind;
-use crate::{Failure, Freed};
+use super::bridge::*;
+use super::own::OWN;
+use super::table::{AnyHandle, Table};
+use crate::{Error, Failure, Freed, MailboxOptions, Overflow};
 
 /// A broker made by the shared library that Cargo builds beside this test.
 fn foreign_broker() -> Broker {
@@ -21,8 +20,8 @@ fn foreign_broker() -> Broker {
         let copy = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
         assert!(!copy.is_null(), "cannot load {library:?}: run `cargo build` or a plain `cargo test` first");
         let new: extern "C" fn() -> *mut c_void = std::mem::transmute(libc::dlsym(copy, c"pubsub_broker_new".as_ptr()));
-        let broker = Broker(new().cast());
-        assert!(!std::ptr::eq(broker.0.cast::<*const Table>().read(), &OWN));
+        let broker = Broker(AnyHandle::new(new().cast()).unwrap());
+        assert!(!std::ptr::eq(broker.as_ptr().cast::<*const Table>().read(), &OWN));
         broker
     }
 }

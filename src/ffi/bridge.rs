@@ -1,0 +1,22 @@
+//! All that the Python and Node bindings import of the crate, besides its public items.
+//!
+//! A [`Broker`] here is either this copy's or another loaded copy's, and the bindings cannot tell
+//! which: every call goes through the function table of the copy that made it.
+
+#![allow(unused_imports, reason = "each binding uses a part")]
+
+pub(crate) use super::backlog::Backlog;
+pub(crate) use super::broker::Broker;
+pub(crate) use super::callbacks::{ClientId, Route};
+pub(crate) use super::client::Client;
+pub(crate) use super::link::LinkState;
+#[cfg(feature = "server")]
+pub(crate) use super::server::listening::Server;
+pub(crate) use crate::{
+    delivery::Host,
+    ground::fork::ForkGeneration,
+    ground::limits::{self, Limit},
+    ground::{Deadline, Lock, Locked, Parker, ThreadId},
+    routes::Kind,
+    sys::{PollFlag, spawn, warn},
+};

@@ -1,0 +1,254 @@
+//! The header's structs of options, each with its way to Rust's options and back.
+//!
+//! A new option is a field at the end, for which 0 is the default, and one more 0 in the struct's
+//! `_INIT` macro in cbindgen.toml.
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::mem::offset_of;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::args::{self, FromC, IntoC};
+use super::sized::{Growing, Stated};
+use super::types::*;
+use crate::{ConnectOptions, Error, MailboxOptions, Overflow, Result};
+
+/// The bounds on what waits for a client. Start from PUBSUB_MAILBOX_OPTIONS_INIT, or for a
+/// callback client from PUBSUB_CALLBACK_OPTIONS_INIT.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pubsub_mailbox_options {
+    /// sizeof(pubsub_mailbox_options).
+    size: usize,
+    /// The most messages that may wait; 0 sets no bound.
+    max_messages: usize,
+    /// The most bytes that may wait; not 0. A message counts its channel, pattern and payload,
+    /// and 64 bytes more. An empty mailbox accepts any one message.
+    max_bytes: usize,
+    /// One of PUBSUB_OVERFLOW_*.
+    overflow: c_int,
+    /// How long a publisher waits under PUBSUB_OVERFLOW_BLOCK; -1 waits for ever.
+    block_timeout_ms: c_int,
+}
+
+impl Growing for pubsub_mailbox_options {
+    const FIRST_SIZE: usize = offset_of!(Self, block_timeout_ms) + size_of::<c_int>();
+}
+
+impl Stated<'_, pubsub_mailbox_options> {
+    pub fn read(&self) -> Result<MailboxOptions> {
+        let Some(c) = self.options()? else { return Ok(MailboxOptions::new()) };
+        let overflow = match c.overflow {
+            PUBSUB_OVERFLOW_DISCONNECT => Overflow::Disconnect,
+            PUBSUB_OVERFLOW_DROP_OLDEST => Overflow::DropOldest,
+            PUBSUB_OVERFLOW_DROP_NEWEST => Overflow::DropNewest,
+            PUBSUB_OVERFLOW_BLOCK => Overflow::Block,
+            _ => return Err(Error::Invalid),
+        };
+        if c.max_bytes == 0 {
+            return Err(Error::Invalid);
+        }
+        Ok(MailboxOptions::new()
+            .max_messages(c.max_messages)
+            .max_bytes(c.max_bytes)
+            .overflow(overflow)
+            .block_timeout(duration(c.block_timeout_ms)?))
+    }
+}
+
+impl pubsub_mailbox_options {
+    /// `default` is the policy of this kind of client, for options that name none.
+    pub(super) fn new(options: MailboxOptions, default: Overflow) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            max_messages: options.max_messages,
+            max_bytes: options.max_bytes,
+            overflow: match options.overflow.unwrap_or(default) {
+                Overflow::Disconnect => PUBSUB_OVERFLOW_DISCONNECT,
+                Overflow::DropOldest => PUBSUB_OVERFLOW_DROP_OLDEST,
+                Overflow::DropNewest => PUBSUB_OVERFLOW_DROP_NEWEST,
+                Overflow::Block => PUBSUB_OVERFLOW_BLOCK,
+            },
+            block_timeout_ms: milliseconds(options.block_timeout).try_into().unwrap_or(-1),
+        }
+    }
+}
+
+impl IntoC<*const pubsub_mailbox_options> for &pubsub_mailbox_options {
+    fn into_c(self) -> *const pubsub_mailbox_options {
+        self
+    }
+}
+
+/// How a broker connects to its server. Start from PUBSUB_CONNECT_OPTIONS_INIT. A time of -1 is for ever.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pubsub_connect_options {
+    /// sizeof(pubsub_connect_options).
+    size: usize,
+    /// For rediss://, the path of a PEM file of authorities to trust in place of the system's, or NULL.
+    ca_file: *const c_char,
+    /// The most bytes of publishes that may wait for the server's acknowledgement; not 0. Each counts
+    /// its channel and payload, and 32 bytes more. An empty buffer accepts any one publish.
+    max_buffered_bytes: usize,
+    /// How long one attempt to connect may take; not 0.
+    timeout_ms: c_int,
+    /// How often a quiet link is tested; not 0. A silent server is given up within three of these.
+    heartbeat_ms: c_int,
+    /// How long freeing the last handle waits for publishes that are not yet acknowledged.
+    close_timeout_ms: c_int,
+    /// 0. It fills the struct, so that a later field cannot start in its padding.
+    reserved: c_int,
+}
+
+impl Growing for pubsub_connect_options {
+    const FIRST_SIZE: usize = offset_of!(Self, reserved) + size_of::<c_int>();
+}
+
+impl Stated<'_, pubsub_connect_options> {
+    pub fn read(&self) -> Result<ConnectOptions> {
+        let Some(c) = self.options()? else { return Ok(ConnectOptions::new()) };
+        if c.reserved != 0 {
+            return Err(Error::Unsupported);
+        }
+        let path = |text: *const c_char| {
+            // SAFETY: it is a field of the caller's struct, under the same contract.
+            let text: Option<&CStr> = unsafe { FromC::from_c(text) };
+            text.map(|text| PathBuf::from(OsStr::from_bytes(text.to_bytes())))
+        };
+        Ok(ConnectOptions {
+            timeout: duration(c.timeout_ms)?,
+            ca_file: path(c.ca_file),
+            heartbeat: duration(c.heartbeat_ms)?,
+            max_buffered_bytes: c.max_buffered_bytes,
+            close_timeout: duration(c.close_timeout_ms)?,
+        })
+    }
+}
+
+/// A server's password and limits. Start from PUBSUB_LISTEN_OPTIONS_INIT. No limit may be 0.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pubsub_listen_options {
+    /// sizeof(pubsub_listen_options).
+    size: usize,
+    /// What a connection must give to AUTH or HELLO, as the user "default": 1 to 4,096 bytes, or NULL.
+    password: *const c_char,
+    password_len: usize,
+    /// The most connections at one time.
+    max_connections: usize,
+    /// The bound of each connection's mailbox. A connection that falls further behind is closed.
+    max_bytes: usize,
+    /// The largest command, as sent.
+    max_frame_bytes: usize,
+    /// The most channels and patterns that one connection holds.
+    max_subscriptions: usize,
+    /// How long a connection has to give the password; -1 is for ever.
+    auth_timeout_ms: i64,
+}
+
+impl Growing for pubsub_listen_options {
+    const FIRST_SIZE: usize = offset_of!(Self, auth_timeout_ms) + size_of::<i64>();
+}
+
+#[cfg(feature = "server")]
+impl Stated<'_, pubsub_listen_options> {
+    pub fn read(&self) -> Result<crate::ListenOptions> {
+        let Some(c) = self.options()? else { return Ok(crate::ListenOptions::new()) };
+        let options = crate::ListenOptions::new()
+            .max_connections(c.max_connections)
+            .max_bytes(c.max_bytes)
+            .max_frame_bytes(c.max_frame_bytes)
+            .max_subscriptions(c.max_subscriptions)
+            .auth_timeout(duration(c.auth_timeout_ms)?);
+        // SAFETY: they are fields of the caller's struct, under the same contract.
+        let password = unsafe { args::Bytes::from_c((c.password.cast(), c.password_len)) };
+        Ok(password
+            .optional(crate::ground::limits::PASSWORD)?
+            .into_iter()
+            .fold(options, crate::ListenOptions::password))
+    }
+}
+
+/// Options in C's terms, with the borrow of the password that they point to.
+pub(super) struct Listening<'a>(pubsub_listen_options, std::marker::PhantomData<&'a [u8]>);
+
+#[cfg(feature = "server")]
+impl<'a> Listening<'a> {
+    pub fn new(options: &'a crate::ListenOptions) -> Self {
+        let (password, password_len) = options.password.as_ref().map(|password| &*password.0).into_c();
+        let options = pubsub_listen_options {
+            size: size_of::<pubsub_listen_options>(),
+            password: password.cast(),
+            password_len,
+            max_connections: options.max_connections,
+            max_bytes: options.max_bytes,
+            max_frame_bytes: options.max_frame_bytes,
+            max_subscriptions: options.max_subscriptions,
+            auth_timeout_ms: milliseconds(options.auth_timeout).try_into().unwrap_or(-1),
+        };
+        Self(options, std::marker::PhantomData)
+    }
+}
+
+impl IntoC<*const pubsub_listen_options> for &Listening<'_> {
+    fn into_c(self) -> *const pubsub_listen_options {
+        &self.0
+    }
+}
+
+fn duration(milliseconds: impl Into<i64>) -> Result<Duration> {
+    Ok(args::timeout(milliseconds.into(), Duration::from_millis)?.unwrap_or(Duration::MAX))
+}
+
+fn milliseconds(duration: Duration) -> u128 {
+    duration.as_nanos().div_ceil(1_000_000)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The struct that one of the header's macros makes. Each value is as wide as its field is declared.
+    fn initialised<T: Growing>(name: &str) -> T {
+        let header = include_str!("../../include/pubsub.h");
+        let between = |start: &str| header.split_once(start).unwrap().1.split_once('}').unwrap().0;
+        let (size, values) = between(&format!("#define {name} {{sizeof(")).split_once("), ").unwrap();
+        let fields = between(&format!("struct {size} {{")).lines().map(str::trim);
+        let fields: Vec<_> = fields.filter(|line| line.ends_with(';') && !line.starts_with('*')).skip(1).collect();
+        assert_eq!(fields.len(), values.split(',').count(), "{name} must name every field");
+        let mut bytes = size_of::<T>().to_ne_bytes().to_vec();
+        for (field, value) in fields.iter().zip(values.split(',').map(str::trim)) {
+            let constant = header.split_once(&format!("#define {value} ")).and_then(|(_, rest)| rest.lines().next());
+            let value: usize = constant.unwrap_or(value).replace("NULL", "0").parse().unwrap();
+            match field.split(' ').next() {
+                Some("int") => bytes.extend((value as c_int).to_ne_bytes()),
+                Some("int64_t") => bytes.extend((value as i64).to_ne_bytes()),
+                _ => bytes.extend(value.to_ne_bytes()),
+            }
+        }
+        assert_eq!(bytes.len(), size_of::<T>(), "{size} must have no padding");
+        // SAFETY: there are enough bytes, and every field is a number or a null pointer.
+        unsafe { bytes.as_ptr().cast::<T>().read_unaligned() }
+    }
+
+    macro_rules! assert_default {
+        ($type:ty, $name:literal, $default:expr) => {
+            let options = initialised::<$type>($name);
+            // SAFETY: the struct has the size that it states, and outlives the read.
+            let read = unsafe { Stated::from_c(&raw const options) }.read().unwrap();
+            assert_eq!(format!("{read:?}"), format!("{:?}", $default));
+        };
+    }
+
+    #[test]
+    fn the_headers_defaults_are_the_crates() {
+        let bounds = MailboxOptions::new();
+        assert_default!(pubsub_mailbox_options, "PUBSUB_MAILBOX_OPTIONS_INIT", bounds.overflow(Overflow::Disconnect));
+        assert_default!(pubsub_mailbox_options, "PUBSUB_CALLBACK_OPTIONS_INIT", bounds.overflow(Overflow::DropOldest));
+        assert_default!(pubsub_connect_options, "PUBSUB_CONNECT_OPTIONS_INIT", ConnectOptions::new());
+        #[cfg(feature = "server")]
+        assert_default!(pubsub_listen_options, "PUBSUB_LISTEN_OPTIONS_INIT", crate::ListenOptions::new());
+    }
+}

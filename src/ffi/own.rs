@@ -1,0 +1,89 @@
+//! This copy of the library: its table, and the calls that start from no handle.
+
+#![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "exports pass on the call's contract")]
+
+use std::ffi::{c_char, c_int, c_void};
+
+use super::args::{self, ErrorText, FromC, Out, boundary};
+use super::backlog::*;
+use super::broker::*;
+use super::client::*;
+use super::link::*;
+use super::mailbox::*;
+use super::options::*;
+use super::server::*;
+use super::sized::Stated;
+use super::table::*;
+use super::totals::*;
+use super::types::*;
+use crate::{ConnectOptions, Error, Failure};
+
+/// The entries are private functions: the loader could rebind exported ones to another copy.
+pub(super) static OWN: Table = own_table!();
+
+/// Makes an empty broker. It starts no thread and opens no descriptor.
+/// Release the handle with pubsub_broker_free.
+#[unsafe(no_mangle)]
+pub extern "C" fn pubsub_broker_new() -> *mut pubsub_broker {
+    let mut broker = std::ptr::null_mut();
+    boundary(|| {
+        broker = Handle::create(&OWN, crate::Broker::new());
+        Ok(0)
+    });
+    broker
+}
+
+/// Makes a broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded
+/// one. `url` is NUL-terminated: redis://[[user]:password@]host[:port], the same with rediss:// for
+/// TLS, or unix:///path[?user=...&pass=...]. `options` may be NULL.
+///
+/// The first connection is made before this returns; after an outage the broker connects again by
+/// itself. On such a broker pubsub_publish only queues, and callbacks run on one delivery thread.
+///
+/// On failure, `error` gets the cause: NUL-terminated, cut to `error_size`, and never with the
+/// password. `error` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_broker_connect(
+    url: *const c_char,
+    options: *const pubsub_connect_options,
+    out: *mut *mut pubsub_broker,
+    error: *mut c_char,
+    error_size: usize,
+) -> c_int {
+    let (url, options) = (FromC::from_c(url), Stated::from_c(options));
+    let (out, error) = (Out::from_c(out), ErrorText::from_c((error, error_size)));
+    let connect =
+        || Ok(Handle::create(&OWN, crate::Broker::connect_with(args::address(url, "URL")?, options.read()?)?));
+    boundary(|| out.fill(connect).map_err(|failure| error.tell(&failure))) as c_int
+}
+
+/// Describes a return code. The text is static, and never NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn pubsub_strerror(code: i64) -> *const c_char {
+    let other = if code < 0 { c"unknown error code" } else { c"success" };
+    Error::from_code(code).map_or(other, Error::text).as_ptr()
+}
+
+/// The version of this copy of the library, such as "0.1.0". The text is static.
+#[unsafe(no_mangle)]
+pub extern "C" fn pubsub_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+impl From<crate::Broker> for Broker {
+    fn from(own: crate::Broker) -> Self {
+        // SAFETY: the handle is new, and lives until the result frees it.
+        Self(unsafe { AnyHandle::new(Handle::create(&OWN, own)) }.expect("a box is not null"))
+    }
+}
+
+impl Broker {
+    pub fn new() -> Self {
+        crate::Broker::new().into()
+    }
+
+    /// As [`crate::Broker::connect_with`].
+    pub fn connect(url: &str, options: ConnectOptions) -> Result<Self, Failure> {
+        crate::Broker::connect_with(url, options).map(Self::from)
+    }
+}

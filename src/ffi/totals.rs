@@ -1,0 +1,76 @@
+//! The header's structs of counts. A new count is a field at the end, and a name in the list below.
+
+use std::mem::offset_of;
+
+use super::args::check;
+use super::sized::Growing;
+#[cfg(feature = "server")]
+use crate::ServerTotals;
+use crate::{Result, Totals};
+
+/// A broker's counts. Start from PUBSUB_TOTALS_INIT.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct pubsub_totals {
+    /// sizeof(pubsub_totals). The library lowers it to the size that it filled in.
+    size: usize,
+    /// Clients that are not closed.
+    clients: u64,
+    /// Channels that have a subscriber.
+    channels: u64,
+    /// Distinct patterns, of both kinds.
+    patterns: u64,
+    /// Publishes that succeeded.
+    published: u64,
+    /// The subscriptions that those matched, less `dropped`.
+    delivered: u64,
+    /// Messages lost to full mailboxes and backlogs.
+    dropped: u64,
+}
+
+/// A server's counts. Start from PUBSUB_SERVER_TOTALS_INIT.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct pubsub_server_totals {
+    /// sizeof(pubsub_server_totals). The library lowers it to the size that it filled in.
+    size: usize,
+    /// Connections that are open.
+    connections: u64,
+    /// Connections that were let in, since the start.
+    accepted: u64,
+    /// Connections that were turned away at the limit, or closed because they spoke HTTP, broke the
+    /// protocol or did not authenticate in time.
+    refused: u64,
+    /// Connections that were closed because they fell behind.
+    overflowed: u64,
+}
+
+impl Growing for pubsub_totals {
+    const FIRST_SIZE: usize = offset_of!(Self, dropped) + size_of::<u64>();
+}
+
+impl Growing for pubsub_server_totals {
+    const FIRST_SIZE: usize = offset_of!(Self, overflowed) + size_of::<u64>();
+}
+
+macro_rules! counts {
+    ($c:ident, $rust:ident, $($count:ident),*) => {
+        impl From<$rust> for $c {
+            fn from(counts: $rust) -> Self {
+                Self { size: size_of::<Self>(), $($count: counts.$count),* }
+            }
+        }
+
+        impl $c {
+            /// Has `fill` fill one in. What an older copy does not count stays 0.
+            pub(super) fn ask(fill: impl FnOnce(&mut Self) -> i64) -> Result<$rust> {
+                let mut counts = Self { size: size_of::<Self>(), ..Self::default() };
+                check(fill(&mut counts)).map(|_| $rust { $($count: counts.$count),* })
+            }
+        }
+    };
+}
+
+counts!(pubsub_totals, Totals, clients, channels, patterns, published, delivered, dropped);
+#[cfg(feature = "server")]
+counts!(pubsub_server_totals, ServerTotals, connections, accepted, refused, overflowed);
