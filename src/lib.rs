@@ -19,7 +19,7 @@
 //! ```
 
 // The layers, from the bottom. Each imports only those before it.
-#[cfg_attr(pubsub_model, expect(dead_code, reason = "the models stand in for its fence and its thread key"))]
+#[cfg_attr(pubsub_model, allow(dead_code, unused_imports, reason = "the models stand in for its fence and its thread key"))]
 mod sys;
 
 mod ground;
@@ -50,15 +50,16 @@ mod model;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-pub use api::broker::{Broker, Totals};
+pub use api::broker::Broker;
 pub use api::client::Client;
 pub use api::mailbox::Mailbox;
+pub use delivery::broker::Totals;
 pub use delivery::message::{Message, OwnedMessage};
 pub use delivery::options::{MailboxOptions, Overflow, Queued};
-pub use delivery::teardown::Freed;
 pub use delivery::transport::Status;
 pub use ground::error::{Error, Failure, Result};
 pub use ground::limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
+pub use ground::teardown::Freed;
 pub use net::options::ConnectOptions;
 #[cfg(feature = "server")]
 pub use net::server::{ListenOptions, Server, ServerTotals};

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use crate::delivery::broker::BrokerState;
 use crate::delivery::callback::Callback;
-use crate::delivery::{self, Destination, Host, Origin, PublishCall};
+use crate::delivery::{self, Host, Origin, PublishCall};
 use crate::ground::Thread;
+use crate::routes::{Destination, Subscriber};
 use crate::{Broker, Client, Error, MailboxOptions, Result};
 
 /// The callbacks of its clients run only inside [`publish`](Self::publish),
@@ -43,37 +44,33 @@ impl Backlog {
 
     /// Runs the callbacks of the publishes that were made with `nested`.
     pub fn run_nested(&self) {
-        self.with_call(|call, _| call.finish_for_host());
+        self.with_call(|call| call.finish_for_host());
     }
 
     /// Runs about `most` waiting callbacks. Returns whether more are waiting.
     pub fn drain(&self, most: usize) -> bool {
-        self.with_call(|call, _| call.drain(most))
+        self.with_call(|call| call.drain(most))
     }
 
     /// Shows `visit` the callback's data and the pattern of each receiver of the channel, for as long
     /// as they are this backlog's. Returns whether nobody else would get a publish.
     pub fn resolve(&self, channel: &[u8], mut visit: impl FnMut(*mut c_void, Option<&[u8]>)) -> bool {
-        let mut all_own = self.broker.routes.transport().is_none();
-        self.with_call(|call, thread| {
-            call.resolve(thread, channel, |receiver| {
-                all_own &= receiver.client.destination() == Destination::of(&self.backlog);
-                if all_own {
-                    visit(receiver.client.data(), receiver.topic.as_pattern());
-                }
-            });
-        });
-        all_own
+        let mut show = |receiver: delivery::SubscriptionRef<'_>| {
+            let is_own = receiver.client.destination() == Destination::of(&*self.backlog);
+            is_own.then(|| visit(receiver.client.data(), receiver.topic.as_pattern())).is_some()
+        };
+        self.broker.transport().is_none()
+            && self.with_call(|call| call.resolve(channel, |receivers| receivers.iter().all(&mut show)))
     }
 
     /// Adds publishes that the host delivered by itself to the totals.
     pub fn count(&self, published: u64, matched: u64) {
-        self.with_call(|call, _| call.count(published, matched));
+        self.with_call(|call| call.count(published, matched));
     }
 
-    fn with_call<R>(&self, work: impl FnOnce(PublishCall<'_>, &Thread) -> R) -> R {
+    fn with_call<R>(&self, work: impl FnOnce(PublishCall<'_>) -> R) -> R {
         let (thread, origin) = (Thread::current(), Origin { backlog: Some(&self.backlog), ..Origin::PLAIN });
-        work(PublishCall::new(&self.broker, &thread, &origin), &thread)
+        work(PublishCall::new(&self.broker, &thread, &origin))
     }
 }
 

@@ -1,10 +1,9 @@
 //! The broker: making clients, publishing, and seeing what goes on.
 
-use crate::delivery::hook::Hook;
+use crate::delivery::hook::ErrorFn;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::delivery::broker::BrokerState;
 use crate::delivery::callback::Callback;
@@ -12,7 +11,7 @@ use crate::delivery::{self, Origin};
 use crate::ground::limits;
 use crate::pattern::glob;
 use crate::routes::Kind;
-use crate::{Client, Failure, Mailbox, MailboxOptions, Message, Result};
+use crate::{Client, Failure, Mailbox, MailboxOptions, Message, Result, Totals};
 
 /// A handle to a bus of channels and patterns.
 ///
@@ -20,24 +19,6 @@ use crate::{Client, Failure, Mailbox, MailboxOptions, Message, Result};
 /// clients outlive it, and then report [`Error::Closed`](crate::Error::Closed).
 pub struct Broker {
     pub(crate) state: Arc<BrokerState>,
-}
-
-/// A broker's counts. While others publish, they are not taken at one instant.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Totals {
-    /// Clients that are not closed.
-    pub clients: u64,
-    /// Channels that have a subscriber.
-    pub channels: u64,
-    /// Distinct patterns, of both kinds.
-    pub patterns: u64,
-    /// Publishes that succeeded.
-    pub published: u64,
-    /// The subscriptions that those matched, less `dropped`.
-    pub delivered: u64,
-    /// Messages lost to full mailboxes and backlogs.
-    pub dropped: u64,
 }
 
 impl Broker {
@@ -105,12 +86,12 @@ impl Broker {
     /// How many clients are subscribed to the channel. Patterns do not count.
     pub fn numsub(&self, channel: impl AsRef<[u8]>) -> Result<usize> {
         limits::CHANNEL.check(channel.as_ref().len())?;
-        Ok(self.state.routes.write().numsub(channel.as_ref()))
+        Ok(self.state.numsub(channel.as_ref()))
     }
 
     /// How many distinct patterns have a subscriber.
     pub fn numpat(&self) -> usize {
-        self.state.routes.write().count(Kind::Pattern)
+        self.state.count(Kind::Pattern)
     }
 
     /// The channels that have a subscriber, in no order.
@@ -126,23 +107,13 @@ impl Broker {
     }
 
     fn channels_where(&self, keep: impl Fn(&[u8]) -> bool) -> Vec<Vec<u8>> {
-        let topics = self.state.routes.write().topics(Kind::Channel);
+        let topics = self.state.topics(Kind::Channel);
         topics.iter().map(|topic| topic.name()).filter(|name| keep(name)).map(<[u8]>::to_vec).collect()
     }
 
     /// The broker's counts.
     pub fn totals(&self) -> Totals {
-        let dropped = self.state.dropped.load(Relaxed);
-        let (published, matched) = self.state.lanes.totals();
-        let routes = self.state.routes.write();
-        Totals {
-            clients: routes.client_count() as u64,
-            channels: routes.count(Kind::Channel) as u64,
-            patterns: routes.count(Kind::Pattern) as u64,
-            published,
-            delivered: matched.saturating_sub(dropped),
-            dropped,
-        }
+        self.state.totals()
     }
 
     /// Sets the hook for failures that no caller can be told of: a callback's panic, which comes with
@@ -151,14 +122,14 @@ impl Broker {
         self.set_error_hook(Some(Arc::new(hook)));
     }
 
-    pub(crate) fn set_error_hook(&self, hook: Option<Hook>) {
+    pub(crate) fn set_error_hook(&self, hook: Option<Arc<ErrorFn>>) {
         self.state.on_error.set(hook);
     }
 
     /// A word that changes after every change of the routes. It lives as long as any handle, client
     /// or backlog of the broker.
     pub(crate) fn generation(&self) -> &AtomicU32 {
-        &self.state.routes.generation
+        self.state.generation()
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::delivery::broker::BrokerState;
 use crate::delivery::callback::{Callback, UserData};
-use crate::delivery::{Backlog, ClientState, Inbox, Queue, teardown};
+use crate::delivery::{Backlog, ClientState, Inbox, Queue};
 use crate::ground::Lock;
-use crate::routes::Kind;
+use crate::routes::{Kind, Subscriber};
 use crate::{Error, Freed, MailboxOptions, Queued, Result};
 
 /// A set of subscriptions with one receiver. Dropping it is [`free`](Self::free).
@@ -129,31 +129,29 @@ impl Client {
         backlog: Option<Arc<Backlog>>,
         options: MailboxOptions,
     ) -> Self {
-        let state = broker.join(ClientState::with_callback(&callback, backlog, options));
+        let state = broker.admit(ClientState::with_callback(&callback, backlog, options));
         Self { data: Lock::new(Some(callback.data)), state, broker: broker.clone() }
     }
 
     pub(super) fn with_mailbox(broker: &Arc<BrokerState>, options: MailboxOptions) -> Self {
-        Self { data: Lock::default(), state: broker.join(ClientState::with_mailbox(options)), broker: broker.clone() }
+        Self { data: Lock::default(), state: broker.admit(ClientState::with_mailbox(options)), broker: broker.clone() }
     }
 
     pub(crate) fn subscribe_to(&self, kind: Kind, name: &[u8]) -> Result<usize> {
-        kind.limit().check(name.len())?;
-        self.broker.routes.write().subscribe(&self.state, kind, name)
+        self.broker.subscribe(&self.state, kind, name)
     }
 
     pub(crate) fn unsubscribe_from(&self, kind: Kind, name: &[u8]) -> Result<usize> {
-        kind.limit().check(name.len())?;
-        self.broker.routes.write().unsubscribe(&self.state, kind, name)
+        self.broker.unsubscribe(&self.state, kind, name)
     }
 
     /// Leaves every channel, or else every pattern of both kinds.
     pub(crate) fn unsubscribe_from_all(&self, kind: Kind) -> Result<usize> {
-        self.broker.routes.write().unsubscribe_all(&self.state, kind)
+        self.broker.unsubscribe_all(&self.state, kind)
     }
 
     pub(crate) fn names(&self, kind: Kind) -> Vec<Vec<u8>> {
-        self.state.holdings.lock().names(kind)
+        self.state.holdings().lock().names(kind)
     }
 
     /// The messages of a client that is a mailbox.
@@ -170,7 +168,7 @@ impl Client {
     pub(crate) fn retire(&self, wait: bool) -> Freed {
         self.close();
         let data = self.data.lock().take();
-        teardown::free(&self.broker.lanes, &self.state, data, wait)
+        self.broker.after_callback(&self.state, data, wait)
     }
 
     /// Frees the client that `owner` holds, and drops `owner` once the callback is over. Until then
@@ -182,7 +180,7 @@ impl Client {
         }
         this.close();
         let (broker, state, data) = (this.broker.clone(), this.state.clone(), this.data.lock().take());
-        teardown::free(&broker.lanes, &state, (data, owner), wait)
+        broker.after_callback(&state, (data, owner), wait)
     }
 }
 

@@ -14,15 +14,20 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use hashbrown::HashMap;
 
-use super::pending::{Pending, Receivers};
+use super::client::ClientOf;
+use super::hook::quoted;
+use super::offer::{Offer, Patience};
+use super::pending::{Pending, Runs};
 use super::spool::{Outgoing, Spool};
-use super::{ClientState, Offer, Patience};
-use crate::delivery::hook::quoted;
 use crate::ground::fork::ForkGeneration;
 use crate::ground::primitives::atomic::AtomicU64;
-use crate::ground::{Lock, Locked, Parker, Sleepers, ThreadId};
-use crate::routes::SubscriptionRef;
-use crate::{Error, Failure, Overflow, Queued};
+use crate::ground::{ArcRef, Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::{Error, Failure, Overflow, Queued, routes};
+
+/// The part of a client that the routes and the publishers share.
+pub(crate) type ClientState = ClientOf<Backlog>;
+pub(crate) type Subscription = routes::Subscription<ClientState>;
+pub(crate) type SubscriptionRef<'a> = ArcRef<'a, Subscription>;
 
 /// A batch has left its clients' bounds and has not run yet, so it is kept small.
 const BATCH_BYTES: usize = 256 << 10;
@@ -71,10 +76,10 @@ struct State {
 /// What one drain has taken. It is in one form or the other.
 #[derive(Default)]
 struct Batch {
-    merged: Pending,
+    merged: Pending<Subscription>,
     /// Whole chunks of the only share, each message a publish of its own.
     stream: Spool<Place>,
-    stream_receivers: Receivers,
+    stream_receivers: Runs<Subscription>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,7 +92,7 @@ struct Place {
 #[derive(Default)]
 struct Share {
     messages: Spool<Place>,
-    receivers: Receivers,
+    receivers: Runs<Subscription>,
     unreported: u64,
     reported: bool,
     overflowed: bool,
@@ -128,28 +133,28 @@ fn key(client: &ClientState) -> usize {
 
 /// How far each backlog must have drained for one thread to have nothing left in it.
 #[derive(Default)]
-pub(super) struct Marks {
+pub(super) struct DrainGoals {
     /// A lane passes to a later thread, which is not held back by these.
     thread: Option<ThreadId>,
-    marks: Vec<(Arc<AtomicU64>, u64)>,
+    goals: Vec<(Arc<AtomicU64>, u64)>,
 }
 
-impl Marks {
+impl DrainGoals {
     #[inline]
     pub fn is_waiting_in(&self, backlog: &Backlog) -> bool {
-        self.marks.iter().any(|(done, mark)| Arc::ptr_eq(done, &backlog.done) && done.load(Acquire) < *mark)
+        self.goals.iter().any(|(done, goal)| Arc::ptr_eq(done, &backlog.done) && done.load(Acquire) < *goal)
             && self.thread == Some(ThreadId::current())
     }
 
-    fn set(&mut self, backlog: &Backlog, mark: u64) {
+    fn set(&mut self, backlog: &Backlog, goal: u64) {
         if self.thread.replace(ThreadId::current()) != self.thread {
-            self.marks.clear();
+            self.goals.clear();
         }
-        match self.marks.iter_mut().find(|(done, _)| Arc::ptr_eq(done, &backlog.done)) {
-            Some((_, old)) => *old = mark,
+        match self.goals.iter_mut().find(|(done, _)| Arc::ptr_eq(done, &backlog.done)) {
+            Some((_, old)) => *old = goal,
             None => {
-                self.marks.retain(|(done, mark)| done.load(Acquire) < *mark);
-                self.marks.push((backlog.done.clone(), mark));
+                self.goals.retain(|(done, goal)| done.load(Acquire) < *goal);
+                self.goals.push((backlog.done.clone(), goal));
             }
         }
     }
@@ -254,7 +259,8 @@ impl State {
 
     fn is_draining(&self) -> bool {
         // A drain that a fork left behind never ends.
-        self.draining.is_some_and(|epoch| epoch.is_current() || self.last_drainer == Some(ThreadId::current()))
+        self.draining
+            .is_some_and(|generation| generation.is_current() || self.last_drainer == Some(ThreadId::current()))
     }
 }
 
@@ -315,10 +321,9 @@ impl Backlog {
         outgoing: &Outgoing<'_>,
         receivers: &[SubscriptionRef<'r>],
         patience: Patience<'_>,
-        marks: &RefCell<Marks>,
+        goals: &RefCell<DrainGoals>,
         mut lost: impl FnMut(SubscriptionRef<'r>, Offer),
     ) -> bool {
-        outgoing.shared();
         let mut state = self.state.lock();
         if state.host.is_none() {
             return true;
@@ -342,7 +347,7 @@ impl Backlog {
             }
         }
         if state.next > publish {
-            marks.borrow_mut().set(self, state.next);
+            goals.borrow_mut().set(self, state.next);
         }
         let host = if state.armed.take().is_some_and(ForkGeneration::is_current) { state.host.clone() } else { None };
         drop(state);

@@ -1,31 +1,54 @@
 //! The state that a broker's handles and clients share.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::{Arc, OnceLock};
 
-use crate::Error;
-use crate::delivery::hook::ErrorHook;
-use crate::delivery::transport::StatusHook;
-use crate::delivery::{Backlog, ClientState, Inbox, Lanes, teardown};
+use super::hook::{ErrorHook, Hook};
+use super::lane::LaneState;
+use super::transport::{StatusFn, Transport};
+use super::{Backlog, ClientState, Inbox, Subscription};
+use crate::ground::lane::Lanes;
 use crate::ground::primitives::atomic::{AtomicU64, AtomicUsize};
-use crate::ground::{CachePadded, Lock, Thread, fork};
-use crate::routes::Routes;
+use crate::ground::{CachePadded, Lock, Thread, fork, teardown};
+use crate::routes::{Kind, Routes, Topic, Writer};
+use crate::{Error, Freed, Result};
 
 /// It closes with the last broker handle, and stays in memory for as long as a client does.
 pub(crate) struct BrokerState {
-    pub routes: Routes,
-    pub lanes: Lanes,
+    pub(super) routes: Routes<ClientState>,
+    pub(super) lanes: Lanes<LaneState>,
+    transport: OnceLock<Box<dyn Transport>>,
     pub on_error: ErrorHook,
-    on_status: Lock<Option<StatusHook>>,
+    pub on_status: Hook<StatusFn>,
     /// Where plain callbacks wait when the publisher is a network thread.
-    pub backlog: CachePadded<Backlog>,
-    pub dropped: CachePadded<AtomicU64>,
+    pub(super) backlog: CachePadded<Backlog>,
+    pub(super) dropped: CachePadded<AtomicU64>,
     handles: CachePadded<AtomicUsize>,
+    /// The open clients, each of which knows its position. `None` once the broker has closed.
+    clients: CachePadded<Lock<Option<Vec<Arc<ClientState>>>>>,
+}
+
+/// A broker's counts. While others publish, they are not taken at one instant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Clients that are not closed.
+    pub clients: u64,
+    /// Channels that have a subscriber.
+    pub channels: u64,
+    /// Distinct patterns, of both kinds.
+    pub patterns: u64,
+    /// Publishes that succeeded.
+    pub published: u64,
+    /// The subscriptions that those matched, less `dropped`.
+    pub delivered: u64,
+    /// Messages lost to full mailboxes and backlogs.
+    pub dropped: u64,
 }
 
 /// The address of every broker, for a forked child to repair.
-static HUBS: Lock<BTreeSet<usize>> = Lock::new(BTreeSet::new());
+static BROKERS: Lock<BTreeSet<usize>> = Lock::new(BTreeSet::new());
 
 impl BrokerState {
     /// A broker with one handle.
@@ -34,13 +57,15 @@ impl BrokerState {
         let broker = Arc::new(Self {
             routes: Routes::new(),
             lanes: Lanes::new(),
-            on_error: ErrorHook::default(),
-            on_status: Lock::default(),
+            transport: OnceLock::new(),
+            on_error: Hook::new(),
+            on_status: Hook::new(),
             backlog: CachePadded::default(),
             dropped: CachePadded::default(),
             handles: CachePadded(AtomicUsize::new(1)),
+            clients: CachePadded(Lock::new(Some(Vec::new()))),
         });
-        HUBS.lock().insert(Arc::as_ptr(&broker).expose_provenance());
+        BROKERS.lock().insert(Arc::as_ptr(&broker).expose_provenance());
         broker
     }
 
@@ -49,61 +74,101 @@ impl BrokerState {
     }
 
     pub fn drop_handle(self: &Arc<Self>) {
-        self.lanes.outlive_publish(self);
+        // A callback may drop the handle that its publish came through, so that publish holds the broker instead.
+        if let Some(lane) = self.lanes.existing(&Thread::current()).filter(|lane| lane.busy.get()) {
+            lane.keep_alive.set(Some(self.clone()));
+            lane.shared().unfinished.store(true, Relaxed);
+        }
         if self.handles.fetch_sub(1, AcqRel) == 1 {
-            if let Some(Err(failure)) = self.routes.transport().map(|transport| transport.close()) {
+            if let Some(Err(failure)) = self.transport().map(Transport::close) {
                 self.on_error.report(&failure, None);
             }
-            let clients = self.routes.write().close();
-            clients.iter().for_each(|client| self.dismiss(client, Error::Closed));
+            let clients = self.clients.lock().take();
+            clients.iter().flatten().for_each(|client| self.dismiss(client, Error::Closed));
             self.backlog.close();
             self.on_error.set(None);
-            self.set_status_hook(None);
+            self.on_status.set(None);
         }
-    }
-
-    /// The old hook is dropped once its running call has returned.
-    pub fn set_status_hook(&self, hook: Option<StatusHook>) {
-        let old = std::mem::replace(&mut *self.on_status.lock(), hook);
-        drop(old);
-    }
-
-    #[cfg(feature = "redis")]
-    pub fn status_hook(&self) -> Option<StatusHook> {
-        self.on_status.lock().clone()
     }
 
     pub fn is_closed(&self) -> bool {
         self.handles.load(Relaxed) == 0
     }
 
-    /// A client that joins a closed broker is closed from the start.
-    pub fn join(&self, client: ClientState) -> Arc<ClientState> {
+    #[inline(always)]
+    pub(super) fn has_transport(&self) -> bool {
+        self.transport.get().is_some()
+    }
+
+    #[inline]
+    pub fn transport(&self) -> Option<&dyn Transport> {
+        self.transport.get().map(|transport| &**transport)
+    }
+
+    /// Call it once, before the broker has a client.
+    #[cfg(feature = "redis")]
+    pub fn set_transport(&self, transport: Box<dyn Transport>) {
+        self.transport.get_or_init(|| transport);
+    }
+
+    pub(super) fn write_routes(&self) -> Writer<'_, ClientState> {
+        self.routes.write(&self.lanes.all)
+    }
+
+    /// Takes in a new client. One that joins a closed broker is closed from the start.
+    pub fn admit(&self, client: ClientState) -> Arc<ClientState> {
         let client = Arc::new(client);
-        self.routes.write().admit(&client);
-        if let (true, Inbox::Mailbox(queue)) = (client.is_closed(), &client.inbox) {
-            queue.end(Error::Closed);
+        let is_open = self.clients.lock().as_mut().is_some_and(|clients| {
+            client.position.store(clients.len(), Relaxed);
+            clients.push(client.clone());
+            true
+        });
+        if !is_open {
+            self.dismiss(&client, Error::Closed);
         }
         self.end_if_orphaned(&client);
         client
     }
 
+    /// The clients that are open.
+    pub fn clients(&self) -> Vec<Arc<ClientState>> {
+        self.clients.lock().clone().unwrap_or_default()
+    }
+
     /// In a forked child a connected broker hears nothing more, so no receive may wait for it.
     fn end_if_orphaned(&self, client: &ClientState) {
-        if let (Some(Err(error)), Inbox::Mailbox(queue)) = (self.routes.transport().map(|it| it.check()), &client.inbox)
-        {
+        if let (Some(Err(error)), Inbox::Mailbox(queue)) = (self.transport().map(Transport::check), &client.inbox) {
             queue.end(error);
         }
     }
 
     /// Ends a client, because it is [`Error::Closed`] or had an [`Error::Overflow`]. It never waits.
     pub fn dismiss(&self, client: &ClientState, reason: Error) {
-        self.routes.write().dismiss(client, reason);
+        let mut routes = self.write_routes();
+        let is_leaving = reason == Error::Closed && !client.is_closed();
+        client.set_ended(reason);
+        for kind in [Kind::Channel, Kind::Pattern] {
+            routes.unsubscribe_all(client, kind, reason == Error::Overflow, |old| self.tell_ended(old));
+        }
+        if is_leaving && let Some(clients) = &mut *self.clients.lock() {
+            let position = client.position.load(Relaxed);
+            clients.swap_remove(position);
+            clients.get(position).inspect(|moved| moved.position.store(position, Relaxed));
+            if clients.len() < clients.capacity() / 4 {
+                clients.shrink_to(clients.len() * 2);
+            }
+        }
+        drop(routes);
         if let Inbox::Mailbox(queue) = &client.inbox {
             queue.end(reason);
         } else if let Some(backlog) = self.backlog_of(client).filter(|_| reason == Error::Closed) {
             backlog.remove(client);
         }
+    }
+
+    /// Drops `remains` once the callback of `client`, which is closed, is over on every thread.
+    pub fn after_callback(&self, client: &ClientState, remains: impl Send + 'static, wait: bool) -> Freed {
+        teardown::free(&self.lanes.all, client.as_mark(), remains, wait)
     }
 
     /// Where messages wait for a callback client.
@@ -115,27 +180,74 @@ impl BrokerState {
             Inbox::Mailbox(_) => None,
         }
     }
+
+    pub fn subscribe(&self, client: &Arc<ClientState>, kind: Kind, name: &[u8]) -> Result<usize> {
+        kind.limit().check(name.len())?;
+        let (mut routes, transport) = (self.write_routes(), self.transport());
+        client.check_open().and(transport.map_or(Ok(()), Transport::check))?;
+        routes.subscribe(client, kind, name, |new| _ = transport.inspect(|transport| transport.subscribed(new)))
+    }
+
+    pub fn unsubscribe(&self, client: &ClientState, kind: Kind, name: &[u8]) -> Result<usize> {
+        kind.limit().check(name.len())?;
+        let mut routes = self.write_routes();
+        client.check_open().map(|()| routes.unsubscribe(client, kind, name, |old| self.tell_ended(old)))
+    }
+
+    /// Ends all the client's channels, or else all its patterns of both kinds.
+    pub fn unsubscribe_all(&self, client: &ClientState, kind: Kind) -> Result<usize> {
+        let mut routes = self.write_routes();
+        client.check_open().map(|()| routes.unsubscribe_all(client, kind, false, |old| self.tell_ended(old)))
+    }
+
+    fn tell_ended(&self, old: &Arc<Subscription>) {
+        self.transport().inspect(|transport| transport.unsubscribed(old));
+    }
+
+    pub fn numsub(&self, channel: &[u8]) -> usize {
+        self.write_routes().numsub(channel)
+    }
+
+    /// How many channels, or else patterns of both kinds, have a subscriber.
+    pub fn count(&self, kind: Kind) -> usize {
+        self.write_routes().count(kind)
+    }
+
+    /// The channels, or else the patterns of both kinds, that have a subscriber.
+    pub fn topics(&self, kind: Kind) -> Vec<Arc<Topic<Subscription>>> {
+        self.write_routes().topics(kind)
+    }
+
+    /// A word that changes after every change of the routes.
+    pub fn generation(&self) -> &std::sync::atomic::AtomicU32 {
+        &self.routes.generation
+    }
+
+    pub fn totals(&self) -> Totals {
+        let dropped = self.dropped.load(Relaxed);
+        let (published, matched) = self.lanes.all.totals();
+        let clients = self.clients.lock().as_ref().map_or(0, Vec::len) as u64;
+        let [channels, patterns] = [Kind::Channel, Kind::Pattern].map(|kind| self.count(kind) as u64);
+        Totals { clients, channels, patterns, published, delivered: matched.saturating_sub(dropped), dropped }
+    }
 }
 
 impl Drop for BrokerState {
     fn drop(&mut self) {
-        HUBS.lock().remove(&std::ptr::from_ref(self).addr());
+        BROKERS.lock().remove(&std::ptr::from_ref(self).addr());
     }
 }
 
 fn repair_after_fork() {
     let thread = Thread::current();
     teardown::forget_other_threads(&thread);
-    for &address in HUBS.lock().iter() {
+    for &address in BROKERS.lock().iter() {
         // SAFETY: a broker leaves the set before any of it is dropped.
         let broker = unsafe { &*std::ptr::with_exposed_provenance::<BrokerState>(address) };
-        if broker.lanes.forget_other_threads(&thread) {
-            // SAFETY: a child has one thread, and its lane is not in a publish.
-            unsafe { broker.routes.reclaimer.forget_pins() };
-        }
-        if broker.routes.transport().is_some() {
-            let clients = broker.routes.write().clients();
-            clients.iter().for_each(|client| broker.end_if_orphaned(client));
+        broker.lanes.all.forget_other_threads(&thread);
+        broker.lanes.existing(&thread).inspect(|lane| drop(lane.goals.take()));
+        if broker.has_transport() {
+            broker.clients().iter().for_each(|client| broker.end_if_orphaned(client));
         }
     }
 }

@@ -29,6 +29,8 @@ impl UserData {
     }
 
     pub fn boxed<T: Send + Sync + 'static>(value: T) -> Self {
+        /// # Safety
+        /// `pointer` is the box made below, and is not used again.
         unsafe extern "C-unwind" fn destroy<T>(pointer: *mut c_void) {
             // SAFETY: the pointer is the box made below.
             let value = unsafe { Box::from_raw(pointer.cast::<T>()) };
@@ -67,6 +69,8 @@ pub(crate) struct Callback {
 impl Callback {
     /// A closure's panic goes to the broker's error hook.
     pub fn from_closure<F: Fn(&Message) + Send + Sync + 'static>(closure: F) -> Self {
+        /// # Safety
+        /// `view` is a message's, and `closure` is the data made below.
         unsafe extern "C-unwind" fn call<F: Fn(&Message)>(view: *const View, closure: *mut c_void) {
             // SAFETY: the broker passes a message's view, and the data made below.
             let (message, closure) = unsafe { (&*Message::around(view), &*closure.cast::<F>()) };

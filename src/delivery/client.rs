@@ -4,61 +4,80 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Backlog, Queue};
-use crate::delivery::callback::{CallFn, Callback, abort_on_unwind};
+use super::Queue;
+use super::callback::{CallFn, Callback, abort_on_unwind};
+use super::message::View;
 use crate::ground::Lock;
 use crate::ground::primitives::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use crate::routes::Holdings;
+use crate::routes::{Destination, Holdings, Subscriber, Subscription};
 use crate::{Error, MailboxOptions, Message, Overflow, Result};
 
-/// Where a client's deliveries happen, in one word, so that a list of subscribers can say that
-/// they all agree. Any other value is the address of a backlog.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Destination(pub usize);
-
+/// Where a client's deliveries happen.
 impl Destination {
     /// A callback that any publisher may run.
     pub const ANY_THREAD: Self = Self(0);
     pub const MAILBOX: Self = Self(1);
-    pub const MIXED: Self = Self(2);
 
+    /// A callback that only this backlog's host may run.
     #[inline]
-    pub fn of(backlog: &Backlog) -> Self {
+    pub fn of<B>(backlog: &B) -> Self {
         Self(std::ptr::from_ref(backlog).addr())
     }
 }
 
-pub(crate) enum Inbox {
+pub(crate) enum Inbox<B> {
     Callback,
     /// A callback that only this backlog's host may run.
-    Hosted(Arc<Backlog>),
+    Hosted(Arc<B>),
     Mailbox(Box<Queue>),
 }
 
+/// A client whose backlog, if it has one, is a `B`. The backlog refers to its clients in turn, so it is there
+/// that this becomes `ClientState`.
+///
 /// Dropping one runs no user code: the client's handle owns the callback's data.
 #[repr(C)]
-pub(crate) struct ClientState {
+pub(crate) struct ClientOf<B> {
     // What a publisher reads comes first, on one cache line.
     call: CallFn,
     data: *mut c_void,
     destination: Destination,
-    pub inbox: Inbox,
+    pub inbox: Inbox<B>,
     closed: AtomicBool,
     overflowed: AtomicBool,
     pub options: MailboxOptions,
     pub dropped: AtomicU64,
-    /// Its place in the roster.
-    pub seat: AtomicUsize,
-    pub holdings: Lock<Holdings>,
+    /// Its place in the broker's list of open clients.
+    pub position: AtomicUsize,
+    holdings: Lock<Holdings<Self>>,
 }
 
 // SAFETY: `data` is a `UserData`'s pointer, which any thread may use.
-unsafe impl Send for ClientState {}
+unsafe impl<B: Send + Sync> Send for ClientOf<B> {}
 // SAFETY: as above.
-unsafe impl Sync for ClientState {}
+unsafe impl<B: Send + Sync> Sync for ClientOf<B> {}
 
-impl ClientState {
-    pub fn with_callback(callback: &Callback, backlog: Option<Arc<Backlog>>, options: MailboxOptions) -> Self {
+impl<B: Send + Sync + 'static> Subscriber for ClientOf<B> {
+    #[inline(always)]
+    fn destination(&self) -> Destination {
+        self.destination
+    }
+
+    fn holdings(&self) -> &Lock<Holdings<Self>> {
+        &self.holdings
+    }
+}
+
+impl<B> Subscription<ClientOf<B>> {
+    /// Whether a callback may start for a message that was routed here.
+    #[inline(always)]
+    pub fn may_call(&self) -> bool {
+        self.is_live() || (self.is_cut_off() && !self.client.is_closed())
+    }
+}
+
+impl<B> ClientOf<B> {
+    pub fn with_callback(callback: &Callback, backlog: Option<Arc<B>>, options: MailboxOptions) -> Self {
         let options = options.overflow(options.overflow.unwrap_or(Overflow::DropOldest));
         let destination = backlog.as_deref().map_or(Destination::ANY_THREAD, Destination::of);
         Self::new(
@@ -71,11 +90,17 @@ impl ClientState {
     }
 
     pub fn with_mailbox(options: MailboxOptions) -> Self {
-        extern "C-unwind" fn never_called(_: *const crate::delivery::message::View, _: *mut c_void) {}
+        extern "C-unwind" fn never_called(_: *const View, _: *mut c_void) {}
         Self::new(never_called, std::ptr::null_mut(), Destination::MAILBOX, Inbox::Mailbox(Box::default()), options)
     }
 
-    fn new(call: CallFn, data: *mut c_void, destination: Destination, inbox: Inbox, options: MailboxOptions) -> Self {
+    fn new(
+        call: CallFn,
+        data: *mut c_void,
+        destination: Destination,
+        inbox: Inbox<B>,
+        options: MailboxOptions,
+    ) -> Self {
         Self {
             call,
             data,
@@ -85,14 +110,15 @@ impl ClientState {
             overflowed: false.into(),
             options,
             dropped: 0.into(),
-            seat: 0.into(),
+            position: 0.into(),
             holdings: Lock::default(),
         }
     }
 
-    #[inline]
-    pub fn destination(&self) -> Destination {
-        self.destination
+    /// What a lane is marked with while it runs the client's callback.
+    #[inline(always)]
+    pub fn as_mark(&self) -> *const () {
+        std::ptr::from_ref(self).cast()
     }
 
     /// The pointer that its callback gets.

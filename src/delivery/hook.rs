@@ -7,26 +7,31 @@ use crate::ground::Lock;
 use crate::sys::warn;
 use crate::{Failure, Message};
 
-pub(crate) type Hook = Arc<dyn Fn(&Failure, Option<&Message>) + Send + Sync>;
+pub(crate) type ErrorFn = dyn Fn(&Failure, Option<&Message>) + Send + Sync;
+pub(crate) type ErrorHook = Hook<ErrorFn>;
 
-#[derive(Default)]
-pub(crate) struct ErrorHook(Lock<Option<Hook>>);
+/// A function that the user may set and replace at any time.
+pub(crate) struct Hook<F: ?Sized>(Lock<Option<Arc<F>>>);
 
-impl ErrorHook {
-    /// The old hook is dropped once its running calls have returned.
-    pub fn set(&self, hook: Option<Hook>) {
-        let old = std::mem::replace(&mut *self.0.lock(), hook);
+impl<F: ?Sized> Hook<F> {
+    pub fn new() -> Self {
+        Self(Lock::new(None))
+    }
+
+    /// The old function is dropped once its running calls have returned.
+    pub fn set(&self, function: Option<Arc<F>>) {
+        let old = std::mem::replace(&mut *self.0.lock(), function);
         drop(old);
     }
 
-    #[cfg(any(feature = "redis", feature = "server"))]
-    pub fn is_set(&self) -> bool {
-        self.0.lock().is_some()
+    pub fn get(&self) -> Option<Arc<F>> {
+        self.0.lock().clone()
     }
+}
 
+impl ErrorHook {
     pub fn report(&self, failure: &Failure, message: Option<&Message>) {
-        let hook = self.0.lock().clone();
-        match hook {
+        match self.get() {
             // The panic has been printed, and there is nobody further to tell.
             Some(hook) => drop(catch_unwind(AssertUnwindSafe(move || hook(failure, message)))),
             None => match message {

@@ -2,14 +2,12 @@
 
 use std::alloc::{self, Layout};
 use std::ffi::{c_int, c_void};
-use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::{fmt, mem, slice};
 
-use crate::delivery::hook::ErrorHook;
-use crate::{Error, Failure};
+use crate::Error;
 
 /// The public part of a message: C's `pubsub_message`. It may grow at the end.
 #[repr(C)]
@@ -30,6 +28,9 @@ pub(crate) struct MessageFunctions {
     report: unsafe extern "C" fn(&Message, *const u8, usize) -> c_int,
 }
 
+type FreeFn = unsafe extern "C" fn(NonNull<Message>);
+type ReportFn = unsafe extern "C" fn(&Message, *const u8, usize) -> c_int;
+
 /// One delivery: a payload, the channel it was published to, and the pattern that matched.
 // Other copies of the library find these fields by counting back from the view, and pass the struct's
 // address to its functions. So it grows only inside the view: a private field goes in `Lent` or `Block`.
@@ -38,9 +39,9 @@ pub struct Message {
     /// A word that the callbacks of one backlog share for one publish.
     pub(crate) note: AtomicUsize,
     /// The broker's error hook, while the message is lent to a callback.
-    hook: *const c_void,
-    functions: &'static MessageFunctions,
-    view: View,
+    pub(super) hook: *const c_void,
+    pub(super) functions: &'static MessageFunctions,
+    pub(super) view: View,
 }
 
 // SAFETY: the bytes are never written, and the hook is thread-safe.
@@ -48,32 +49,16 @@ unsafe impl Send for Message {}
 // SAFETY: as above.
 unsafe impl Sync for Message {}
 
-static LENT: MessageFunctions = MessageFunctions { size: size_of::<MessageFunctions>(), free: keep, report };
-static OWNED: MessageFunctions = MessageFunctions { size: size_of::<MessageFunctions>(), free, report };
+static OWNED: MessageFunctions = MessageFunctions::new(free, refuse_report);
 
-/// A message that borrows the publisher's bytes.
-pub(crate) struct Lent<'a>(Message, PhantomData<&'a [u8]>);
-
-impl<'a> Lent<'a> {
-    #[inline(always)]
-    pub fn new(channel: &'a [u8], data: &'a [u8], hook: &'a ErrorHook, note: usize) -> Self {
-        let (hook, view) = (ptr::from_ref(hook).cast(), View::new(channel, data));
-        Self(Message { note: note.into(), hook, functions: &LENT, view }, PhantomData)
-    }
-
-    #[inline]
-    pub fn set_pattern(&mut self, pattern: Option<&'a [u8]>) {
-        self.0.view.set_pattern(pattern);
+impl MessageFunctions {
+    pub(super) const fn new(free: FreeFn, report: ReportFn) -> Self {
+        Self { size: size_of::<Self>(), free, report }
     }
 }
 
-impl std::ops::Deref for Lent<'_> {
-    type Target = Message;
-
-    #[inline]
-    fn deref(&self) -> &Message {
-        &self.0
-    }
+extern "C" fn refuse_report(_: &Message, _: *const u8, _: usize) -> c_int {
+    Error::Invalid.code()
 }
 
 impl Message {
@@ -116,13 +101,13 @@ impl Message {
 
 impl View {
     #[inline]
-    fn set_pattern(&mut self, pattern: Option<&[u8]>) {
+    pub(super) fn set_pattern(&mut self, pattern: Option<&[u8]>) {
         self.pattern = pattern.map_or(ptr::null(), <[u8]>::as_ptr);
         self.pattern_len = pattern.map_or(0, <[u8]>::len);
     }
 
     #[inline]
-    fn new(channel: &[u8], data: &[u8]) -> Self {
+    pub(super) fn new(channel: &[u8], data: &[u8]) -> Self {
         Self {
             channel: channel.as_ptr(),
             channel_len: channel.len(),
@@ -133,17 +118,6 @@ impl View {
         }
     }
 }
-
-unsafe extern "C" fn report(message: &Message, text: *const u8, len: usize) -> c_int {
-    // SAFETY: this copy made the message, so the pointer is null or its broker's hook.
-    let Some(hook) = (unsafe { message.hook.cast::<ErrorHook>().as_ref() }) else { return Error::Invalid.code() };
-    // SAFETY: `Message::report` took these from a slice.
-    let text = String::from_utf8_lossy(unsafe { slice::from_raw_parts(text, len) });
-    hook.report(&Failure::new(Error::Callback, text), Some(message));
-    0
-}
-
-unsafe extern "C" fn keep(_: NonNull<Message>) {}
 
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -210,11 +184,13 @@ impl OwnedMessage {
     /// # Safety
     /// `view` came from [`into_view`](Self::into_view), in any copy of the library, and is used once.
     pub(crate) unsafe fn from_view(view: NonNull<View>) -> Self {
-        // SAFETY: by the caller, a message lies around the view.
+        // SAFETY: `into_view` gave the address of a field of a message.
         Self(unsafe { view.byte_sub(mem::offset_of!(Message, view)) }.cast())
     }
 }
 
+/// # Safety
+/// `message` is an [`OwnedMessage`]'s, and is not used again.
 unsafe extern "C" fn free(message: NonNull<Message>) {
     // SAFETY: only `OwnedMessage::new` names this function, and it made a block.
     unsafe {

@@ -9,15 +9,13 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 
+use super::offer::{Offer, Patience};
 use super::spool::Outgoing;
-use super::{Backlog, ClientState, Destination, Inbox, Offer, Patience, PublishCall};
+use super::{Backlog, ClientState, Inbox, PublishCall, Subscription, SubscriptionRef};
 use crate::ground::fork::ForkGuard;
 use crate::ground::{Deadline, Parker};
-use crate::routes::{Subscription, SubscriptionRef};
+use crate::routes::{Destination, Subscriber};
 use crate::{Error, Overflow};
-
-/// A host gets its thread back this often while it waits for room, to answer signals.
-const HOST_SLEEP: Duration = Duration::from_millis(50);
 
 /// One publish's wait for room. All its timeouts run from the same start.
 struct Wait {
@@ -46,7 +44,7 @@ impl PublishCall<'_> {
     }
 
     /// Acts on a loss that its client has counted.
-    fn settle_loss(&self, client: &ClientState, offer: Offer) {
+    pub(super) fn settle_loss(&self, client: &ClientState, offer: Offer) {
         self.broker.dropped.fetch_add(offer.dropped(), Relaxed);
         if matches!(offer, Offer::Overflowed) {
             self.broker.dismiss(client, Error::Overflow);
@@ -66,11 +64,13 @@ impl PublishCall<'_> {
     }
 
     /// Leaves the message in a client's mailbox or backlog. Returns false, having done nothing, if
-    /// that must be waited for.
+    /// that must be waited for or there is no memory.
     #[inline(never)]
-    pub(super) fn fill_one(&self, channel: &[u8], data: &[u8], to: SubscriptionRef<'_>) -> bool {
+    pub(super) fn fill_one(self, channel: &[u8], data: &[u8], to: SubscriptionRef<'_>) -> bool {
         let outgoing = Outgoing::new(channel, data);
-        if to.client.destination() == Destination::MAILBOX {
+        if outgoing.store().is_err() {
+            false
+        } else if to.client.destination() == Destination::MAILBOX {
             self.offer_to_mailbox(&outgoing, &to, self.patience())
         } else {
             self.offer_to_backlog(&outgoing, &[to], self.patience())
@@ -84,7 +84,7 @@ impl PublishCall<'_> {
         outgoing: &Outgoing<'_>,
         mailboxes: &[SubscriptionRef<'_>],
     ) -> Vec<Arc<Subscription>> {
-        // The mailboxes' locks then share one section, which halves their cost.
+        // The mailboxes' locks then share one guard, which halves their cost.
         let _guard = (mailboxes.len() > 1).then(ForkGuard::enter);
         let mut full = Vec::new();
         // A client's later deliveries stay behind the one that waits.
@@ -134,7 +134,7 @@ impl PublishCall<'_> {
     }
 
     fn offer_to_backlog(&self, outgoing: &Outgoing<'_>, group: &[SubscriptionRef<'_>], patience: Patience<'_>) -> bool {
-        self.backlog_of(&group[0].client).offer(outgoing, group, patience, &self.lane.marks, |receiver, offer| {
+        self.backlog_of(&group[0].client).offer(outgoing, group, patience, &self.lane.goals, |receiver, offer| {
             self.settle_loss(&receiver.client, offer);
         })
     }
@@ -177,14 +177,7 @@ impl PublishCall<'_> {
     }
 
     fn sleep(&self, wait: &mut Wait, timeout: Duration) {
-        let deadline = wait.deadline(timeout);
-        match self.origin.backlog.and_then(Backlog::host) {
-            Some(host) => {
-                let deadline = deadline.earlier(Deadline::after(Some(HOST_SLEEP)));
-                wait.interrupted = !host.sleep(&mut || wait.parker.sleep(deadline));
-            }
-            None => wait.parker.sleep(deadline),
-        }
+        wait.interrupted = !self.origin.sleep(&wait.parker, wait.deadline(timeout));
     }
 }
 

@@ -4,16 +4,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::spool::{Outgoing, Spool};
-use crate::routes::{Subscription, SubscriptionRef};
+use crate::ground::ArcRef;
 
 /// A queue of subscriptions in which a run of the same one holds one reference. The count is
 /// shared between threads, so a stream of messages should not touch it each time.
-#[derive(Default)]
-pub(super) struct Receivers(VecDeque<(Arc<Subscription>, usize)>);
+pub(super) struct Runs<S>(VecDeque<(Arc<S>, usize)>);
 
-impl Receivers {
+impl<S> Default for Runs<S> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<S> Runs<S> {
     #[inline]
-    pub fn push(&mut self, receiver: SubscriptionRef<'_>) {
+    pub fn push(&mut self, receiver: ArcRef<'_, S>) {
         match self.0.back_mut() {
             Some((last, count)) if std::ptr::eq(&**last, &*receiver) => *count += 1,
             _ => self.0.push_back((receiver.to_arc(), 1)),
@@ -21,8 +26,8 @@ impl Receivers {
     }
 
     #[inline]
-    pub fn front(&self) -> Option<SubscriptionRef<'_>> {
-        self.0.front().map(|(subscription, _)| SubscriptionRef::of(subscription))
+    pub fn front(&self) -> Option<ArcRef<'_, S>> {
+        self.0.front().map(|(subscription, _)| ArcRef::of(subscription))
     }
 
     #[inline]
@@ -50,11 +55,10 @@ impl Receivers {
         &mut self,
         messages: &mut Spool<T>,
         receivers_of: impl Fn(T) -> usize,
-        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>),
+        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<ArcRef<'_, S>>),
     ) {
         let runs = self.0.iter();
-        let mut all =
-            runs.flat_map(|(subscription, count)| std::iter::repeat_n(SubscriptionRef::of(subscription), *count));
+        let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(ArcRef::of(subscription), *count));
         let mut own = Vec::new();
         while let Some(front) = messages.front() {
             own.clear();
@@ -68,18 +72,23 @@ impl Receivers {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Pending {
+pub(super) struct Pending<S> {
     /// Each is tagged with how many of the receivers are its own.
     messages: Spool<usize>,
-    receivers: Receivers,
+    receivers: Runs<S>,
     unclaimed: usize,
 }
 
-impl Pending {
+impl<S> Default for Pending<S> {
+    fn default() -> Self {
+        Self { messages: Spool::default(), receivers: Runs::default(), unclaimed: 0 }
+    }
+}
+
+impl<S> Pending<S> {
     /// What a message counts towards the limit on nested publishes.
     pub fn charge(outgoing: &Outgoing<'_>, receivers: usize) -> usize {
-        outgoing.charge(None) + receivers * size_of::<(Arc<Subscription>, usize)>()
+        outgoing.charge(None) + receivers * size_of::<(Arc<S>, usize)>()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -91,7 +100,7 @@ impl Pending {
     }
 
     #[inline]
-    pub fn add_receiver(&mut self, receiver: SubscriptionRef<'_>) {
+    pub fn add_receiver(&mut self, receiver: ArcRef<'_, S>) {
         self.receivers.push(receiver);
         self.unclaimed += 1;
     }
@@ -103,7 +112,7 @@ impl Pending {
     }
 
     /// Empties the queue in order.
-    pub fn drain(&mut self, deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>)) {
+    pub fn drain(&mut self, deliver: impl FnMut(&Outgoing<'_>, &mut Vec<ArcRef<'_, S>>)) {
         self.receivers.deliver_all(&mut self.messages, |receivers| receivers, deliver);
     }
 }

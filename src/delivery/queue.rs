@@ -14,8 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::offer::{Offer, Patience};
 use super::spool::{Front, Outgoing, Spool};
-use super::{Offer, Patience};
 use crate::ground::fork::{ForkGeneration, ForkGuard};
 use crate::ground::{CachePadded, Deadline, Lock, Locked, Parker, Sleepers, ThreadId};
 use crate::sys::PollFlag;
@@ -64,7 +64,7 @@ struct Outlet {
 
 impl Intake {
     fn flag(&mut self) -> Option<&mut PollFlag> {
-        self.flag.as_mut().filter(|(_, epoch)| epoch.is_current()).map(|(flag, _)| flag)
+        self.flag.as_mut().filter(|(_, generation)| generation.is_current()).map(|(flag, _)| flag)
     }
 }
 
@@ -78,8 +78,11 @@ impl Queue {
         }
         let readers = intake.readers.take();
         let due = std::mem::take(&mut intake.armed);
-        let waker =
-            intake.waker.as_ref().filter(|(_, epoch)| due && epoch.is_current()).map(|(waker, _)| waker.clone());
+        let waker = intake
+            .waker
+            .as_ref()
+            .filter(|(_, generation)| due && generation.is_current())
+            .map(|(waker, _)| waker.clone());
         drop(intake);
         readers.wake();
         if let Some(waker) = waker {
@@ -105,7 +108,6 @@ impl Queue {
         pattern: Option<&[u8]>,
         patience: Patience<'_>,
     ) -> Offer {
-        outgoing.shared();
         let intake = self.intake.lock();
         if intake.ended.is_none()
             && options.admits(intake.spool.queued().plus(intake.in_outlet), outgoing.charge(pattern))
@@ -300,8 +302,8 @@ impl Queue {
         let (waker, flag) = (intake.waker.take(), intake.flag.take());
         drop((intake, outlet));
         // A forked child may have closed the descriptor and reused its number.
-        if let Some((flag, epoch)) = flag
-            && !epoch.is_current()
+        if let Some((flag, generation)) = flag
+            && !generation.is_current()
         {
             std::mem::forget(flag);
         }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::delivery::message::SharedBytes;
-use crate::{OwnedMessage, Queued};
+use crate::{OwnedMessage, Queued, Result};
 
 /// What each message is charged beside its bytes. It covers the record and the chunks' slack.
 const OVERHEAD: usize = 64;
@@ -37,11 +37,19 @@ impl<'a> Outgoing<'a> {
         OVERHEAD + self.channel.len() + self.data.len() + pattern.map_or(0, <[u8]>::len)
     }
 
-    /// Makes the one copy of a large message. Calling this first keeps the copying out of a lock.
+    /// Makes the one copy of a large message. It comes before the message is offered to anyone, so that
+    /// failing leaves nothing half done, and no lock is held meanwhile.
     #[inline]
-    pub fn shared(&self) -> Option<&SharedBytes> {
-        let is_large = self.channel.len() + self.data.len() > MAX_COPIED;
-        is_large.then(|| self.shared.get_or_init(|| Arc::new([self.channel, self.data].concat().into())))
+    pub fn store(&self) -> Result<()> {
+        let len = self.channel.len() + self.data.len();
+        if len > MAX_COPIED && self.shared.get().is_none() {
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(len)?;
+            bytes.extend_from_slice(self.channel);
+            bytes.extend_from_slice(self.data);
+            self.shared.get_or_init(|| Arc::new(bytes.into()));
+        }
+        Ok(())
     }
 }
 
@@ -132,7 +140,7 @@ impl<T: Copy> Spool<T> {
             channel_len: outgoing.channel.len() as u32,
             body_len: (outgoing.channel.len() + outgoing.data.len()) as u32,
             pattern_len: pattern.map(|pattern| pattern.len() as u16),
-            shared: outgoing.shared().cloned(),
+            shared: outgoing.shared.get().cloned(),
         };
         let has_room = |Chunk { records, bytes, .. }: &Chunk<T>| {
             records.len() < CHUNK_RECORDS && bytes.len() + record.len_in_chunk() <= bytes.capacity().max(CHUNK_BYTES)

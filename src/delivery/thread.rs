@@ -20,7 +20,7 @@ impl Host for DeliveryThread {
     }
 
     fn report(&self, failure: &Failure, again: bool) {
-        if let Some(broker) = self.broker.upgrade().filter(|broker| !again || broker.on_error.is_set()) {
+        if let Some(broker) = self.broker.upgrade().filter(|broker| !again || broker.on_error.get().is_some()) {
             broker.on_error.report(failure, None);
         }
     }

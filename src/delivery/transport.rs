@@ -1,11 +1,11 @@
-//! What the core knows of a server that carries a broker's messages.
+//! What the core knows of whatever carries a broker's messages beyond its process.
 
 #![cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only the link implements this"))]
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::routes::Subscription;
+use super::Subscription;
 use crate::{Failure, Result};
 
 /// A change in a connected broker's link to its server.
@@ -18,7 +18,7 @@ pub enum Status {
     Disconnected,
 }
 
-pub(crate) type StatusHook = Arc<dyn Fn(Status, &str) + Send + Sync>;
+pub(crate) type StatusFn = dyn Fn(Status, &str) + Send + Sync;
 
 /// Something that takes an answer from the server.
 #[derive(Clone, Copy)]
@@ -31,10 +31,11 @@ pub(crate) enum Request<'a> {
     Publish { channel: &'a [u8], data: &'a [u8] },
 }
 
-pub(crate) type Completion = Box<dyn FnOnce(Result<usize, Failure>) + Send>;
+pub(crate) type Answer = Result<usize, Failure>;
+pub(crate) type Completion = Box<dyn FnOnce(Answer) + Send>;
 
 /// Takes publishes and changes of subscription, in call order, and brings messages back through
-/// [`remote`](crate::delivery::remote).
+/// `Arrivals`.
 pub(crate) trait Transport: Send + Sync {
     /// Fails in a forked child.
     fn check(&self) -> Result<()>;
@@ -43,10 +44,10 @@ pub(crate) trait Transport: Send + Sync {
     fn publish(&self, channel: &[u8], data: &[u8]) -> Result<()>;
 
     /// The routes' writer calls this for each new subscription, so it must not wait.
-    fn join(&self, subscription: &Arc<Subscription>);
+    fn subscribed(&self, subscription: &Arc<Subscription>);
 
     /// The routes' writer calls this once for each subscription that has ended.
-    fn leave(&self, subscription: &Arc<Subscription>);
+    fn unsubscribed(&self, subscription: &Arc<Subscription>);
 
     /// Waits for the answer.
     fn ask(&self, request: Request<'_>, timeout: Duration) -> Result<usize, Failure>;

@@ -1,8 +1,8 @@
 //! Makes `fork` wait until no other thread holds, or waits for, one of our locks.
 //!
-//! Invariant: every lock is taken inside a [`ForkGuard`], and the process forks only while no other
-//! thread is in one. So a child inherits every lock free and every structure whole, and has
-//! nothing to unlock. A section therefore never blocks on anything but a lock, and runs no user code.
+//! Invariant: every lock is taken under a [`ForkGuard`], and the process forks only while no other
+//! thread has one. So a child inherits every lock free and every structure whole, and has
+//! nothing to unlock. The holder of a guard therefore never blocks on anything but a lock, and runs no user code.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -14,7 +14,7 @@ use super::primitives::thread_local;
 
 const SHARDS: usize = 32;
 
-/// How many threads are in a section, spread out so that threads seldom share a counter.
+/// How many threads have a guard, spread out so that threads seldom share a counter.
 static INSIDE: [CachePadded<AtomicUsize>; SHARDS] = [const { CachePadded(AtomicUsize::new(0)) }; SHARDS];
 static FORKING: CachePadded<AtomicBool> = CachePadded(AtomicBool::new(false));
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -40,7 +40,7 @@ impl Local {
     }
 }
 
-/// Holds off `fork` while it lives. Sections nest.
+/// Holds off `fork` while it lives. Guards nest.
 pub(crate) struct ForkGuard(PhantomData<*const ()>);
 
 impl ForkGuard {
@@ -58,7 +58,7 @@ impl ForkGuard {
         Self(PhantomData)
     }
 
-    /// Runs user code for a caller that holds no lock, but may be in a section that spans several.
+    /// Runs user code for a caller that holds no lock, but may have a guard that spans several.
     /// The code must not unwind.
     pub fn step_out(user_code: impl FnOnce()) {
         let is_inside = LOCAL.with(|local| local.depth.get() == 1);
@@ -94,7 +94,7 @@ impl Drop for ForkGuard {
     }
 }
 
-/// Which process this is, along a line of forks. What was made in another epoch may refer to
+/// Which process this is, along a line of forks. What was made in another generation may refer to
 /// threads and descriptors that are not ours.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ForkGeneration(u32);
@@ -131,18 +131,13 @@ pub(crate) fn install(repair: fn()) {
 #[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array.00101"))]
 static AT_LOAD: extern "C" fn() = register_handlers;
 
+/// It also runs for each new broker, in case the linker has left out [`AT_LOAD`] or it has not run yet.
 extern "C" fn register_handlers() {
-    // pthread_once, unlike `Once`, starts over in a child that was forked in mid call.
-    static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
-    extern "C" fn register() {
-        // Such a child has counted its fork if it inherited the handlers.
-        if FORKS.load(Relaxed) == 0 {
-            // SAFETY: the handlers are plain functions, and the library is never unloaded.
-            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        }
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    // Not a `Once`, which would hang in a child that was forked in mid call.
+    if !IS_REGISTERED.swap(true, SeqCst) {
+        crate::sys::at_fork(before, in_parent, in_child);
     }
-    // SAFETY: only pthread_once touches ONCE.
-    unsafe { libc::pthread_once(&raw mut ONCE, register) };
 }
 
 static REPAIR: std::sync::OnceLock<fn()> = std::sync::OnceLock::new();
@@ -177,7 +172,7 @@ extern "C" fn in_child() {
     }
     LOCAL.with(|local| {
         if local.depth.get() > 0 {
-            // A signal handler forked in mid section, so a lock may be ours. It can only exec.
+            // A signal handler forked under a guard, so a lock may be ours. It can only exec.
             local.counter().store(1, Relaxed);
         } else if let Some(repair) = REPAIR.get() {
             repair();

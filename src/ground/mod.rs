@@ -1,34 +1,22 @@
-//! Locks, waits and thread identities that survive `fork` and thread exit.
+//! What the rest stands on: errors and limits, locks and waits that survive `fork`, and the means to read
+//! without a lock.
 
+mod arc_ref;
 pub(crate) mod error;
 pub(crate) mod fork;
+mod hints;
+pub(crate) mod lane;
 pub(crate) mod limits;
 mod lock;
 mod parker;
 pub(crate) mod primitives;
 pub(crate) mod reclaim;
 pub(crate) mod table;
+pub(crate) mod teardown;
 mod thread;
 
+pub(crate) use arc_ref::ArcRef;
+pub(crate) use hints::{CachePadded, rare};
 pub(crate) use lock::{Lock, Locked};
 pub(crate) use parker::{Deadline, Parker, Sleepers};
-pub(crate) use thread::{LiveThread, Thread, ThreadId};
-
-/// Keeps a value on cache lines of its own.
-#[derive(Default)]
-#[repr(align(64))]
-pub(crate) struct CachePadded<T>(pub T);
-
-impl<T> std::ops::Deref for CachePadded<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-/// Marks the branch that calls it as rare. Left to guess, the optimiser takes the usual publish, which
-/// lies behind many tests, for cold code.
-#[cold]
-#[inline(always)]
-pub(crate) fn rare() {}
+pub(crate) use thread::{Thread, ThreadId};

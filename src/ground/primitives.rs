@@ -9,7 +9,12 @@ pub(crate) use {
     crate::sys::{at_thread_end, can_fence_all_threads, fence_all_threads},
     foldhash::fast::RandomState,
     parking_lot::{Mutex, MutexGuard},
-    seize::{Collector, Guard, LocalGuard, OwnedGuard, reclaim::boxed},
     std::sync::{Condvar, Mutex as CondvarMutex, atomic},
     std::thread_local,
 };
+
+/// How much garbage gathers before other threads are fenced for it.
+#[cfg(not(pubsub_model))]
+pub(crate) fn garbage_batch_bytes() -> usize {
+    128 << 10
+}

@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::ground::primitives::atomic::{AtomicPtr, AtomicU64};
-use crate::ground::reclaim::{Pin, Reclaimer};
+use crate::ground::reclaim::{Garbage, Pin};
 use crate::ground::{CachePadded, rare};
 
 /// A group's eight one-byte tags share a word. An entry's tag is seven bits of its hash.
@@ -170,7 +170,7 @@ impl<T: 'static> Table<T> {
     /// # Safety
     /// The caller is the only writer.
     pub unsafe fn find_as_writer(&self, hash: u32, is_it: impl FnMut(NonNull<T>) -> bool) -> Option<NonNull<T>> {
-        // SAFETY: by the caller.
+        // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
         let (array, _) = unsafe { self.for_writer() }?;
         Some(array.find(hash, |slot| slot.load(Relaxed), is_it)?.1)
     }
@@ -178,27 +178,27 @@ impl<T: 'static> Table<T> {
     /// # Safety
     /// The caller is the only writer, and changes nothing while it iterates.
     pub unsafe fn entries(&self) -> impl Iterator<Item = NonNull<T>> {
-        // SAFETY: by the caller.
+        // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
         unsafe { self.for_writer() }.into_iter().flat_map(|(array, _)| array.entries()).map(|(_, entry)| entry)
     }
 
     /// # Safety
     /// The caller is the only writer.
     pub unsafe fn len(&self) -> usize {
-        // SAFETY: by the caller.
+        // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
         unsafe { self.for_writer() }.map_or(0, |(_, ledger)| ledger.entries)
     }
 
     /// # Safety
-    /// The caller is the only writer, and readers pin `reclaimer`.
-    pub unsafe fn insert(&self, hash: u32, entry: NonNull<T>, reclaimer: &Reclaimer) {
-        // SAFETY: by the caller.
+    /// The caller is the only writer, and `garbage` waits for the readers' pins.
+    pub unsafe fn insert(&self, hash: u32, entry: NonNull<T>, garbage: &mut Garbage) {
+        // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
         unsafe {
             let has_room = |(array, ledger): (&Array<T>, &mut Ledger)| {
                 ledger.entries + ledger.tombstones < array.slots.len() / 8 * 7
             };
             if !self.for_writer().is_some_and(has_room) {
-                self.move_to_fitting_array(reclaimer);
+                self.move_to_fitting_array(garbage);
             }
             let (array, ledger) = self.for_writer().expect("an array was just made");
             array.place(ledger, hash, entry.as_ptr());
@@ -208,9 +208,9 @@ impl<T: 'static> Table<T> {
     /// Removes `entry`, which was inserted with `hash`. Pinned readers may still find it.
     ///
     /// # Safety
-    /// The caller is the only writer, and readers pin `reclaimer`.
-    pub unsafe fn remove(&self, hash: u32, entry: NonNull<T>, reclaimer: &Reclaimer) {
-        // SAFETY: by the caller.
+    /// The caller is the only writer, and `garbage` waits for the readers' pins.
+    pub unsafe fn remove(&self, hash: u32, entry: NonNull<T>, garbage: &mut Garbage) {
+        // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
         let (array, ledger) = unsafe { self.for_writer() }.expect("the entry is present");
         let found = array.find(hash, |slot| slot.load(Relaxed), |other| other == entry);
         let (slot, _) = found.expect("the entry is present");
@@ -219,14 +219,17 @@ impl<T: 'static> Table<T> {
         ledger.entries -= 1;
         ledger.tombstones += usize::from(!probes_stop_here);
         if ledger.entries < array.slots.len() / 16 {
-            // SAFETY: by the caller.
-            unsafe { self.move_to_fitting_array(reclaimer) };
+            // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
+            unsafe { self.move_to_fitting_array(garbage) };
         }
     }
 
     /// Moves to the smallest array that the entries fill by less than two thirds.
-    unsafe fn move_to_fitting_array(&self, reclaimer: &Reclaimer) {
-        // SAFETY: by the caller.
+    ///
+    /// # Safety
+    /// As for [`insert`](Self::insert).
+    unsafe fn move_to_fitting_array(&self, garbage: &mut Garbage) {
+        // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
         let old = unsafe { self.for_writer() };
         let entries = old.as_ref().map_or(0, |(_, ledger)| ledger.entries);
         let new = Box::new(Array::new((entries * 3 / 2 / GROUP + 1).next_power_of_two()));
@@ -242,7 +245,7 @@ impl<T: 'static> Table<T> {
         let old = self.array.swap(Box::into_raw(new), Release);
         if !old.is_null() {
             // SAFETY: it was boxed here, and is no longer reachable.
-            unsafe { reclaimer.retire_box(old, old_bytes) };
+            unsafe { garbage.retire_box(old, old_bytes) };
         }
     }
 }

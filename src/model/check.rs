@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Once};
 
 use loom::thread::JoinHandle;
 
-use super::stand_ins::{Fences, quarantine, run_thread_destructors};
+use super::stand_ins::{Fences, collect_at_once, quarantine, run_thread_destructors};
 
 const STACK_WORDS: usize = 1 << 15;
 const MAX_STEPS: usize = 10_000;
@@ -26,6 +26,13 @@ pub fn check_both_fences<T: PartialEq + Debug + Send + 'static>(
 ) {
     explore(Fences::EveryThread, preemptions, outcomes, scenario);
     explore(Fences::OwnThread, preemptions, outcomes, scenario);
+}
+
+/// [`check_both_fences`], with garbage freed as early as it may be.
+pub fn check_freeing<T: PartialEq + Debug + Send + 'static>(preemptions: usize, outcomes: &[T], scenario: fn() -> T) {
+    collect_at_once(true);
+    check_both_fences(preemptions, outcomes, scenario);
+    collect_at_once(false);
 }
 
 fn explore<T: PartialEq + Debug + Send + 'static>(

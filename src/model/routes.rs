@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::check::{check, spawn};
+use super::check::{check_freeing, spawn};
 use super::fixtures::warm_broker;
 use super::probe::subscriber;
 use crate::{Error, MailboxOptions};
 
 #[test]
 fn a_lone_subscriber_leaves_in_mid_publish_and_later_publishes_miss_it() {
-    check(2, &[(0, 0), (1, 0), (1, 1)], || {
+    check_freeing(2, &[(0, 0), (1, 0), (1, 1)], || {
         let broker = warm_broker();
         let (client, probe) = subscriber(&broker, "a");
         let leaver = spawn(move || (client.unsubscribe("a").unwrap(), client));
@@ -22,7 +22,7 @@ fn a_lone_subscriber_leaves_in_mid_publish_and_later_publishes_miss_it() {
 
 #[test]
 fn a_list_shrinks_in_mid_publish_and_who_stays_is_called_once() {
-    check(2, &[0, 1], || {
+    check_freeing(2, &[0, 1], || {
         let broker = warm_broker();
         let [(client, probe), stayer] = [(); 2].map(|()| subscriber(&broker, "a"));
         let leaver = spawn(move || (client.unsubscribe("a").unwrap(), client));
@@ -36,7 +36,7 @@ fn a_list_shrinks_in_mid_publish_and_who_stays_is_called_once() {
 #[test]
 fn a_list_grows_in_mid_publish_and_each_client_that_is_counted_is_called_once() {
     // The first list has four slots: one newcomer takes the last, and the next needs a new list.
-    check(2, &[3, 4, 5], || {
+    check_freeing(2, &[3, 4, 5], || {
         let broker = warm_broker();
         let old = [(); 3].map(|()| subscriber(&broker, "a"));
         let handle = broker.clone();
@@ -52,7 +52,7 @@ fn a_list_grows_in_mid_publish_and_each_client_that_is_counted_is_called_once() 
 
 #[test]
 fn a_mailbox_that_joins_a_list_of_callbacks_gets_the_publish_that_counted_it() {
-    check(2, &[(2, Err(Error::Timeout)), (3, Ok(()))], || {
+    check_freeing(2, &[(2, Err(Error::Timeout)), (3, Ok(()))], || {
         let broker = warm_broker();
         let _callbacks = [(); 2].map(|()| subscriber(&broker, "a"));
         let mailbox = Arc::new(broker.mailbox(MailboxOptions::new()));
@@ -66,7 +66,7 @@ fn a_mailbox_that_joins_a_list_of_callbacks_gets_the_publish_that_counted_it() {
 
 #[test]
 fn a_channel_is_found_while_the_table_moves() {
-    check(2, &[1], || {
+    check_freeing(2, &[1], || {
         let broker = warm_broker();
         // The first array holds seven.
         let clients = ["a", "b", "c", "d", "e", "f", "g"].map(|channel| subscriber(&broker, channel));

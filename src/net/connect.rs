@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::delivery::transport::{Completion, Request};
+use crate::delivery::transport::{Completion, Request, StatusFn, Transport};
 use crate::ground::limits;
 use crate::{Broker, ConnectOptions, Error, Failure, Result, Status};
 
@@ -73,25 +73,25 @@ impl Broker {
     /// It runs on a thread of the link's own, and may call anything. With no hook, an outage goes to
     /// [the error hook](Self::on_error). An embedded broker never calls it.
     pub fn on_status(&self, hook: impl Fn(Status, &str) + Send + Sync + 'static) {
-        self.state.set_status_hook(Some(Arc::new(hook)));
+        self.set_status_hook(Some(Arc::new(hook)));
     }
 
-    pub(crate) fn set_status_hook(&self, hook: Option<crate::delivery::transport::StatusHook>) {
-        self.state.set_status_hook(hook);
+    pub(crate) fn set_status_hook(&self, hook: Option<Arc<StatusFn>>) {
+        self.state.on_status.set(hook);
     }
 
     /// `None` for an embedded broker.
     pub(crate) fn status(&self) -> Option<Status> {
-        self.state.routes.transport().map(|transport| transport.status())
+        self.state.transport().map(Transport::status)
     }
 
     /// How many publishes the server has yet to acknowledge.
     pub(crate) fn pending(&self) -> usize {
-        self.state.routes.transport().map_or(0, |transport| transport.pending())
+        self.state.transport().map_or(0, Transport::pending)
     }
 
     pub(crate) fn ask(&self, request: Request<'_>, timeout: Duration) -> Result<usize, Failure> {
-        match (self.state.routes.transport(), request) {
+        match (self.state.transport(), request) {
             (Some(transport), _) => {
                 check_limits(request)?;
                 transport.ask(request, timeout)
@@ -103,7 +103,7 @@ impl Broker {
 
     /// Like [`ask`](Self::ask), without waiting. What needs no server is answered on this thread.
     pub(crate) fn ask_then(&self, request: Request<'_>, timeout: Duration, done: Completion) {
-        match self.state.routes.transport().filter(|_| check_limits(request).is_ok()) {
+        match self.state.transport().filter(|_| check_limits(request).is_ok()) {
             Some(transport) => transport.ask_then(request, timeout, done),
             None => done(self.ask(request, timeout)),
         }

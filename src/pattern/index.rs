@@ -19,7 +19,7 @@ use super::Pattern;
 use super::node::{Child, Edge, Node};
 use super::piece::{Key, glob_keys, path_keys};
 use super::search::{Search, Trail};
-use crate::ground::reclaim::{Pin, Reclaimer};
+use crate::ground::reclaim::{Garbage, Pin};
 
 /// Something that an [`Index`] can hold. Its pattern never changes.
 pub(crate) trait Indexed: Send + Sync + 'static {
@@ -97,25 +97,25 @@ impl<T: Indexed> Index<T> {
 
     /// # Safety
     /// No other `insert` or `remove` is running, and `item` is not in the index. It stays alive until
-    /// it is removed and the readers pinned by then have left. Readers pin with this `reclaimer`.
-    pub(crate) unsafe fn insert(&self, item: NonNull<T>, reclaimer: &Reclaimer) {
-        // SAFETY: by the caller.
+    /// it is removed and the readers pinned by then have left. `garbage` waits for their pins.
+    pub(crate) unsafe fn insert(&self, item: NonNull<T>, garbage: &mut Garbage) {
+        // SAFETY: the caller keeps the item alive.
         let (root, routes) = unsafe { self.routes(item.cast()) };
         for route in &routes {
-            // SAFETY: by the caller.
-            unsafe { self.link(root, route, reclaimer) };
+            // SAFETY: the caller is the only writer.
+            unsafe { self.link(root, route, garbage) };
         }
         self.len.store(self.len.load(Relaxed) + 1, Release);
     }
 
     /// # Safety
     /// As for [`insert`](Self::insert), but `item` is in the index.
-    pub(crate) unsafe fn remove(&self, item: NonNull<T>, reclaimer: &Reclaimer) {
-        // SAFETY: by the caller.
+    pub(crate) unsafe fn remove(&self, item: NonNull<T>, garbage: &mut Garbage) {
+        // SAFETY: the caller keeps the item alive.
         let (root, routes) = unsafe { self.routes(item.cast()) };
         for route in &routes {
-            // SAFETY: by the caller.
-            unsafe { unlink(root, route, reclaimer) };
+            // SAFETY: the caller is the only writer.
+            unsafe { unlink(root, route, garbage) };
         }
         self.len.store(self.len.load(Relaxed) - 1, Release);
     }
@@ -127,7 +127,7 @@ impl<T: Indexed> Index<T> {
     unsafe fn routes(&self, item: NonNull<()>) -> (&Edge, Vec<Route<'_>>) {
         let hasher = &self.hasher;
         let route = |keys| Route { item, keys, hasher };
-        // SAFETY: by the caller.
+        // SAFETY: the caller keeps the item alive.
         match unsafe { item.cast::<T>().as_ref() }.pattern() {
             Pattern::Glob(text) => (&self.globs, vec![route(glob_keys(hasher, text))]),
             Pattern::Path(path) => {
@@ -138,7 +138,7 @@ impl<T: Indexed> Index<T> {
 
     /// # Safety
     /// The caller is the only writer.
-    unsafe fn link(&self, root: &Edge, route: &Route<'_>, reclaimer: &Reclaimer) {
+    unsafe fn link(&self, root: &Edge, route: &Route<'_>, garbage: &mut Garbage) {
         let leaf = Child::Leaf(route.item);
         let mut slot = root;
         for depth in 0.. {
@@ -161,7 +161,7 @@ impl<T: Indexed> Index<T> {
                     larger.add(key, leaf);
                     slot.set(Child::Node(larger));
                     // SAFETY: its copy has just taken its place.
-                    return unsafe { node.retire(reclaimer) };
+                    return unsafe { node.retire(garbage) };
                 }
                 None => return node.add(key, leaf),
             }
@@ -208,7 +208,7 @@ fn fork<'n>(route: &Route<'_>, mut others: Vec<Route<'_>>, depth: usize) -> Chil
 ///
 /// # Safety
 /// The caller is the only writer.
-unsafe fn unlink(root: &Edge, route: &Route<'_>, reclaimer: &Reclaimer) {
+unsafe fn unlink(root: &Edge, route: &Route<'_>, garbage: &mut Garbage) {
     // The nodes above the leaf, each with the slot that holds it.
     let mut above = Vec::new();
     let mut slot = root;
@@ -234,7 +234,7 @@ unsafe fn unlink(root: &Edge, route: &Route<'_>, reclaimer: &Reclaimer) {
             None => return,
         }
         // SAFETY: something else has just taken its place.
-        unsafe { node.retire(reclaimer) };
+        unsafe { node.retire(garbage) };
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 use super::piece::{Key, Place, Shapes, ones};
-use crate::ground::reclaim::Reclaimer;
+use crate::ground::reclaim::Garbage;
 
 /// Slots in a group. Its control word has a tag byte for each, zero when free, and then a byte
 /// that records which kinds of key found the group full and went on to the next.
@@ -296,10 +296,10 @@ impl<'a> Node<'a> {
     ///
     /// # Safety
     /// New readers cannot reach it, and the writer does not use it again.
-    pub(super) unsafe fn retire(self, reclaimer: &Reclaimer) {
+    pub(super) unsafe fn retire(self, garbage: &mut Garbage) {
         let bytes = self.bytes();
         // SAFETY: the box is new, and the caller vouches for the node.
-        unsafe { reclaimer.retire_box(Box::into_raw(Box::new(Unlinked(self.header))), bytes) }
+        unsafe { garbage.retire_box(Box::into_raw(Box::new(Unlinked(self.header))), bytes) }
     }
 
     /// Frees this node, but not its children.

@@ -4,41 +4,75 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::{Kind, Subscription, Topic};
+use super::subscribers::Listed;
+use super::{Destination, Kind, Subscription, Topic};
+use crate::ground::Lock;
+use crate::ground::primitives::atomic::AtomicU32;
 
-#[derive(Default)]
-pub(crate) struct Holdings {
-    channels: HashTable<Arc<Subscription>>,
-    patterns: HashTable<Arc<Subscription>>,
+/// What the routes need of a client. Dropping one must run no user code.
+pub(crate) trait Subscriber: Sized + Send + Sync + 'static {
+    /// It never changes.
+    fn destination(&self) -> Destination;
+
+    fn holdings(&self) -> &Lock<Holdings<Self>>;
+}
+
+impl<C: Subscriber> Listed for Subscription<C> {
+    type Client = C;
+
+    fn client(&self) -> &C {
+        &self.client
+    }
+
+    #[inline(always)]
+    fn destination(&self) -> Destination {
+        self.client.destination()
+    }
+
+    fn position(&self) -> &AtomicU32 {
+        &self.position
+    }
+}
+
+/// The owner of a client's subscriptions. Each keeps the client, and so this, alive until the writer ends it.
+pub(crate) struct Holdings<C> {
+    channels: HashTable<Arc<Subscription<C>>>,
+    patterns: HashTable<Arc<Subscription<C>>>,
+}
+
+impl<C> Default for Holdings<C> {
+    fn default() -> Self {
+        Self { channels: HashTable::new(), patterns: HashTable::new() }
+    }
 }
 
 /// Hashes an address so that neighbours in memory stay neighbours in the table. Filling, growing
 /// and emptying a large table then walk memory nearly in order.
-fn hash(topic: &Topic) -> u64 {
+fn hash<S>(topic: &Topic<S>) -> u64 {
     const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
     let address = std::ptr::from_ref(topic).addr() as u64;
     let place = ((address >> 14).wrapping_mul(MIX) >> 32) + (address >> 4);
     (place & (u64::MAX >> 7)) | (address.wrapping_mul(MIX) & !(u64::MAX >> 7))
 }
 
-impl Holdings {
-    fn set(&mut self, kind: Kind) -> &mut HashTable<Arc<Subscription>> {
-        if kind == Kind::Channel { &mut self.channels } else { &mut self.patterns }
+impl<C> Holdings<C> {
+    fn set(&mut self, kind: Kind) -> &mut HashTable<Arc<Subscription<C>>> {
+        if kind.is_pattern() { &mut self.patterns } else { &mut self.channels }
     }
 
     pub(super) fn len(&self) -> usize {
         self.channels.len() + self.patterns.len()
     }
 
-    pub(super) fn holds(&mut self, topic: &Topic) -> bool {
+    pub(super) fn holds(&mut self, topic: &Topic<Subscription<C>>) -> bool {
         self.set(topic.kind()).find(hash(topic), |held| std::ptr::eq(&*held.topic, topic)).is_some()
     }
 
-    pub(super) fn insert(&mut self, new: Arc<Subscription>) {
+    pub(super) fn insert(&mut self, new: Arc<Subscription<C>>) {
         self.set(new.topic.kind()).insert_unique(hash(&new.topic), new, |held| hash(&held.topic));
     }
 
-    pub(super) fn remove(&mut self, topic: &Topic) -> Option<Arc<Subscription>> {
+    pub(super) fn remove(&mut self, topic: &Topic<Subscription<C>>) -> Option<Arc<Subscription<C>>> {
         let set = self.set(topic.kind());
         let (old, _) = set.find_entry(hash(topic), |held| std::ptr::eq(&*held.topic, topic)).ok()?.remove();
         if set.len() < set.capacity() / 8 {
@@ -48,7 +82,7 @@ impl Holdings {
     }
 
     /// Takes the channels, or else both kinds of pattern.
-    pub(super) fn take(&mut self, kind: Kind) -> impl Iterator<Item = Arc<Subscription>> + use<> {
+    pub(super) fn take(&mut self, kind: Kind) -> impl Iterator<Item = Arc<Subscription<C>>> + use<C> {
         std::mem::take(self.set(kind)).into_iter()
     }
 

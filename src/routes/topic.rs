@@ -15,8 +15,16 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
+    #[inline(always)]
+    pub fn is_pattern(self) -> bool {
+        match self {
+            Self::Channel => false,
+            Self::Pattern | Self::Path => true,
+        }
+    }
+
     pub fn limit(self) -> Limit {
-        if self == Self::Channel { limits::CHANNEL } else { limits::PATTERN }
+        if self.is_pattern() { limits::PATTERN } else { limits::CHANNEL }
     }
 }
 
@@ -30,21 +38,21 @@ enum Name {
 }
 
 /// Its subscriptions own it, so it goes with the last of them.
-pub(crate) struct Topic {
-    pub(super) subscribers: Subscribers,
+pub(crate) struct Topic<S> {
+    pub(super) subscribers: Subscribers<S>,
     name: Name,
 }
 
-impl Topic {
+impl<S> Topic<S> {
     pub(super) fn new(kind: Kind, text: &[u8]) -> Result<Self> {
-        let name = if kind == Kind::Path {
-            Name::Path(Box::new(PathPattern::new(text)?))
-        } else if text.len() <= INLINE_LEN {
-            let mut bytes = [0; INLINE_LEN];
-            bytes[..text.len()].copy_from_slice(text);
-            Name::Inline(kind, text.len() as u8, bytes)
-        } else {
-            Name::Boxed(kind, text.into())
+        let name = match kind {
+            Kind::Path => Name::Path(Box::new(PathPattern::new(text)?)),
+            Kind::Channel | Kind::Pattern if text.len() > INLINE_LEN => Name::Boxed(kind, text.into()),
+            Kind::Channel | Kind::Pattern => {
+                let mut bytes = [0; INLINE_LEN];
+                bytes[..text.len()].copy_from_slice(text);
+                Name::Inline(kind, text.len() as u8, bytes)
+            }
         };
         Ok(Self { subscribers: Subscribers::default(), name })
     }
@@ -69,7 +77,7 @@ impl Topic {
     /// What a message delivered for this topic gives as its pattern.
     #[inline]
     pub fn as_pattern(&self) -> Option<&[u8]> {
-        (self.kind() != Kind::Channel).then(|| self.name())
+        self.kind().is_pattern().then(|| self.name())
     }
 
     /// Compares short names in place, where a call to `memcmp` would cost as much as the lookup.
@@ -93,11 +101,11 @@ impl Topic {
     }
 }
 
-impl Indexed for Topic {
+impl<S: 'static> Indexed for Topic<S> {
     fn pattern(&self) -> Pattern<'_> {
         match &self.name {
             Name::Path(pattern) => Pattern::Path(pattern),
-            _ => Pattern::Glob(self.name()),
+            Name::Inline(..) | Name::Boxed(..) => Pattern::Glob(self.name()),
         }
     }
 }

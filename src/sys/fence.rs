@@ -1,16 +1,18 @@
 //! Fencing other threads, so that they need no fence of their own.
 
-/// Whether [`fence_all_threads`] works here. The first call registers the process for it.
+/// Whether [`fence_all_threads`] works here, so far. It registers the process for that.
 #[cfg(target_os = "linux")]
 pub(crate) fn can_fence_all_threads() -> bool {
     membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
 }
 
-/// Runs a full memory fence on every thread of the process.
+/// Runs a full memory fence on every thread of the process. Returns false if the system refuses, as it
+/// may start to at any time: a host can install a seccomp filter.
 #[cfg(target_os = "linux")]
-pub(crate) fn fence_all_threads() {
-    let fenced = membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
-    assert!(fenced, "membarrier was allowed when the broker was made, and is now refused");
+pub(crate) fn fence_all_threads() -> bool {
+    let fence = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+    // Under gVisor a forked child does not inherit the registration.
+    fence() || (can_fence_all_threads() && fence())
 }
 
 #[cfg(target_os = "linux")]
@@ -25,4 +27,4 @@ pub(crate) fn can_fence_all_threads() -> bool {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn fence_all_threads() {}
+pub(crate) use can_fence_all_threads as fence_all_threads;

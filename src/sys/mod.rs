@@ -2,6 +2,7 @@
 
 mod fence;
 mod flag;
+mod fork;
 #[cfg(feature = "server")]
 mod socket;
 mod stderr;
@@ -9,6 +10,7 @@ mod thread;
 
 pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
 pub(crate) use flag::PollFlag;
+pub(crate) use fork::at_fork;
 #[cfg(feature = "server")]
 pub(crate) use socket::has_unsent_bytes;
 pub(crate) use stderr::warn;

@@ -32,6 +32,8 @@ pub(crate) fn spawn<T: Send + 'static>(
 
 /// Has this thread call `last` when it ends, unless it ends by `exit`. A second call replaces the first.
 pub(crate) fn at_thread_end(last: fn()) {
+    /// # Safety
+    /// `last` is a `fn()`.
     unsafe extern "C" fn call(last: *mut libc::c_void) {
         // SAFETY: the key's value is the function stored below.
         unsafe { std::mem::transmute::<*mut libc::c_void, fn()>(last)() }

@@ -41,9 +41,10 @@ pub(crate) fn can_fence_all_threads() -> bool {
     CHOSEN.get() == Fences::EveryThread
 }
 
-pub(crate) fn fence_all_threads() {
+pub(crate) fn fence_all_threads() -> bool {
     assert_eq!(CHOSEN.get(), Fences::EveryThread);
     pair(&HEAVY, &LIGHT);
+    true
 }
 
 pub(crate) fn compiler_fence(_: Ordering) {

@@ -1,14 +1,14 @@
 //! What [`crate::ground::primitives`] names under the models.
 
 pub(crate) mod atomic;
-mod collector;
+mod garbage;
 mod local;
 mod membarrier;
 mod mutex;
 mod quarantine;
 
-pub(crate) use collector::{Collector, Guard, LocalGuard, OwnedGuard, boxed};
 pub(crate) use foldhash::fast::FixedState as RandomState;
+pub(crate) use garbage::{collect_at_once, garbage_batch_bytes};
 pub(crate) use local::{LocalKey, at_thread_end, model_local as thread_local, run_thread_destructors};
 pub(crate) use loom::sync::{Condvar, Mutex as CondvarMutex};
 pub(crate) use membarrier::{Fences, can_fence_all_threads, fence_all_threads};

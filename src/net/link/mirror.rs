@@ -13,12 +13,12 @@ use hashbrown::HashMap;
 use redis::Value::BulkString as Bytes;
 use redis::{PushInfo, PushKind, Value};
 
+use crate::delivery::arrivals::Arrivals;
 use crate::delivery::broker::BrokerState;
-use crate::delivery::remote::Arrivals;
-use crate::delivery::{Origin, PublishCall};
+use crate::delivery::{Subscription, SubscriptionRef};
 use crate::ground::Thread;
 use crate::pattern::path::literal_prefix;
-use crate::routes::{Kind, Subscription, SubscriptionRef, Topic};
+use crate::routes::{Kind, Topic};
 
 /// Messages that were read together are delivered together, up to this many. Given one at a time, at
 /// the parser's pace, a reader would be woken for each.
@@ -33,7 +33,7 @@ pub(super) struct Name {
 
 impl Name {
     /// A path pattern goes as a Redis pattern that covers it.
-    fn of(topic: &Topic) -> Self {
+    fn of(topic: &Topic<Subscription>) -> Self {
         let text = if topic.kind() == Kind::Path {
             let escaped = |byte| b"*?[]\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
             literal_prefix(topic.name()).into_iter().flat_map(escaped).chain([b'*']).collect()
@@ -189,13 +189,13 @@ impl Mirror {
             let Some(sharers) = sharers else { continue };
             if !sharers.paths.is_empty() {
                 // The broker's index finds the few that match among any number that share a prefix.
-                PublishCall::new(&self.broker, &thread, &Origin::PLAIN).resolve(&thread, channel, |receiver| {
+                arrivals.resolve(channel, |receiver| {
                     paths.extend(sharers.paths.get(&std::ptr::from_ref(receiver.get()).addr()));
                 });
             }
             let all = sharers.exact.iter().chain(paths.drain(..));
             let hearing = all.filter(|(ticket, subscription)| *ticket <= self.heard && subscription.is_live());
-            arrivals.deliver(channel, data, hearing.map(|(_, subscription)| SubscriptionRef::of(subscription)));
+            _ = arrivals.deliver(channel, data, hearing.map(|(_, subscription)| SubscriptionRef::of(subscription)));
         }
         self.burst.clear();
     }

@@ -26,14 +26,11 @@ use self::notices::Notices;
 use self::outbox::Outbox;
 use self::session::Session;
 use crate::delivery::broker::BrokerState;
-use crate::delivery::transport::{Completion, Request, Transport};
-use crate::delivery::{remote, start_delivery_thread};
+use crate::delivery::transport::{Answer, Completion, Request, Transport};
+use crate::delivery::{Origin, PublishCall, Subscription, start_delivery_thread};
 use crate::ground::{Deadline, Lock, Parker};
 use crate::net::runtime::{Runtime, ThisProcess};
-use crate::routes::Subscription;
 use crate::{Broker, ConnectOptions, Error, Failure, Result, Status};
-
-type Answer = Result<usize, Failure>;
 
 /// How long past its timeout a caller waits for the network thread to say that the time is up.
 const GRACE: Duration = Duration::from_secs(1);
@@ -79,7 +76,7 @@ pub(crate) fn connect(url: &str, options: ConnectOptions) -> Result<Broker, Fail
     let threads = Lock::new(Some(Threads { runtime, notices, _stop }));
     let handles =
         Handles { broker: Arc::downgrade(&broker.state), outbox, close_timeout: options.close_timeout, threads };
-    broker.state.routes.write().set_transport(Box::new(Link(ThisProcess::new(handles))));
+    broker.state.set_transport(Box::new(Link(ThisProcess::new(handles))));
     Ok(broker)
 }
 
@@ -106,7 +103,7 @@ impl Handles {
         let (reply, answer) = oneshot::channel();
         self.outbox.request(request, reply)?;
         if let (Request::Publish { .. }, Some(broker)) = (request, self.broker.upgrade()) {
-            remote::count_sent(&broker);
+            PublishCall::new(&broker, &crate::ground::Thread::current(), &Origin::PLAIN).count(1, 0);
         }
         let outbox = self.outbox.clone();
         Ok(async move {
@@ -136,13 +133,13 @@ impl Transport for Link {
         self.0.get()?.outbox.publish(channel, data)
     }
 
-    fn join(&self, subscription: &Arc<Subscription>) {
+    fn subscribed(&self, subscription: &Arc<Subscription>) {
         if let Ok(handles) = self.0.get() {
             handles.outbox.join(subscription.clone());
         }
     }
 
-    fn leave(&self, subscription: &Arc<Subscription>) {
+    fn unsubscribed(&self, subscription: &Arc<Subscription>) {
         if let Ok(handles) = self.0.get() {
             handles.outbox.leave(subscription.clone());
         }

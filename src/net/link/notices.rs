@@ -7,8 +7,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 
-use super::Answer;
 use crate::delivery::broker::BrokerState;
+use crate::delivery::transport::Answer;
 use crate::delivery::transport::Completion;
 use crate::{Error, Failure, Result, Status};
 
@@ -53,7 +53,7 @@ impl Notices {
 
 fn tell(broker: &BrokerState, notice: Notice) {
     match notice {
-        Notice::Status(status, cause) => match broker.status_hook() {
+        Notice::Status(status, cause) => match broker.on_status.get() {
             Some(hook) => hook(status, &cause),
             None if status == Status::Disconnected && !broker.is_closed() => {
                 broker.on_error.report(&Failure::new(Error::Connection, cause), None);

@@ -11,11 +11,11 @@ use std::time::Duration;
 use hashbrown::HashSet;
 use tokio::sync::{Notify, oneshot};
 
-use super::Answer;
 use super::mirror::Name;
+use crate::delivery::Subscription;
+use crate::delivery::transport::Answer;
 use crate::delivery::transport::Request;
 use crate::ground::{Lock, Locked};
-use crate::routes::Subscription;
 use crate::{Error, Failure, Result, Status};
 
 /// What a command is charged beside its arguments: about what frames it on the wire.

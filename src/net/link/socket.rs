@@ -104,6 +104,7 @@ impl Drop for Socket {
     /// Closing is not enough: a forked child's copy of the descriptor would keep us subscribed.
     fn drop(&mut self) {
         // SAFETY: the stream, which keeps the descriptor open, is dropped after this.
-        unsafe { libc::shutdown(self.fd, libc::SHUT_RDWR) };
+        let fd = unsafe { std::os::fd::BorrowedFd::borrow_raw(self.fd) };
+        let _ = socket2::SockRef::from(&fd).shutdown(std::net::Shutdown::Both);
     }
 }

@@ -160,8 +160,8 @@ fn a_message_that_lost_the_race_with_an_unsubscribe_is_not_sent() {
     take(&mut session, || usize::MAX);
 
     // Subscribing behind the session's back puts in the mailbox what a late publisher would.
-    let clients = broker.state.routes.write().close();
-    broker.state.routes.write().subscribe(&clients[0], crate::routes::Kind::Channel, b"a").unwrap();
+    let clients = broker.state.clients();
+    broker.state.subscribe(&clients[0], crate::routes::Kind::Channel, b"a").unwrap();
     assert_eq!((broker.publish("a", "late"), broker.publish("b", "due")), (Ok(1), Ok(1)));
     assert_eq!(take(&mut session, || usize::MAX), b"*3\r\n$7\r\nmessage\r\n$1\r\nb\r\n$3\r\ndue\r\n");
 }

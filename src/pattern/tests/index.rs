@@ -4,8 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::random_text;
+use crate::ground::Lock;
 use crate::ground::Thread;
-use crate::ground::reclaim::Reclaimer;
+use crate::ground::lane::Lanes;
+use crate::ground::reclaim::Garbage;
 use crate::pattern::{Index, Indexed, PathPattern, Pattern, Scratch};
 
 struct Item {
@@ -25,7 +27,8 @@ impl Indexed for Item {
 /// An index over a fixed pool of items. Those that start with `path:` are path patterns.
 struct Fixture {
     index: Index<Item>,
-    reclaimer: Reclaimer,
+    lanes: Lanes<()>,
+    garbage: Lock<Garbage>,
     items: Vec<Item>,
 }
 
@@ -37,7 +40,8 @@ impl Fixture {
         };
         Fixture {
             index: Index::new(),
-            reclaimer: Reclaimer::new(),
+            lanes: Lanes::new(),
+            garbage: Lock::default(),
             items: texts.into_iter().enumerate().map(item).collect(),
         }
     }
@@ -50,12 +54,14 @@ impl Fixture {
 
     fn insert(&self, id: usize) {
         // SAFETY: each test has one writer, and the items outlive the index.
-        unsafe { self.index.insert(NonNull::from(&self.items[id]), &self.reclaimer) }
+        unsafe { self.index.insert(NonNull::from(&self.items[id]), &mut self.garbage.lock()) };
+        self.garbage.lock().collect(&self.lanes.all);
     }
 
     fn remove(&self, id: usize) {
         // SAFETY: as for `insert`.
-        unsafe { self.index.remove(NonNull::from(&self.items[id]), &self.reclaimer) }
+        unsafe { self.index.remove(NonNull::from(&self.items[id]), &mut self.garbage.lock()) };
+        self.garbage.lock().collect(&self.lanes.all);
     }
 
     fn toggle(&self, id: usize, present: &mut BTreeSet<usize>) {
@@ -69,7 +75,7 @@ impl Fixture {
 
     fn find(&self, channel: &str) -> Vec<usize> {
         let thread = Thread::current();
-        let pin = self.reclaimer.pin(&thread);
+        let pin = self.lanes.own(&thread).pin();
         let mut ids = Vec::new();
         self.index.find(channel.as_bytes(), &pin, &mut Scratch::default(), |item| ids.push(item.id));
         ids.sort_unstable();

@@ -23,7 +23,7 @@ pub(super) fn info(peer: &mut Peer, wanted: Words<'_>) -> Outcome {
     };
     let server = &peer.server;
     let totals = *server.totals.lock();
-    let [channels, patterns] = [Kind::Channel, Kind::Pattern].map(|kind| server.broker.routes.write().count(kind));
+    let [channels, patterns] = [Kind::Channel, Kind::Pattern].map(|kind| server.broker.count(kind));
     section(
         "Server",
         &[

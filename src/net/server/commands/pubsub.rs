@@ -60,7 +60,7 @@ pub(super) fn channels(peer: &mut Peer, words: Words<'_>) -> Outcome {
     }
     let pattern = words.get(0);
     limits::PATTERN.check(pattern.map_or(0, <[u8]>::len))?;
-    let mut topics = peer.server.broker.routes.write().topics(Kind::Channel);
+    let mut topics = peer.server.broker.topics(Kind::Channel);
     topics.retain(|topic| pattern.is_none_or(|pattern| glob::matches(pattern, topic.name())));
     peer.output.array(topics.len());
     topics.iter().for_each(|topic| peer.output.bulk(topic.name()));
@@ -70,7 +70,7 @@ pub(super) fn channels(peer: &mut Peer, words: Words<'_>) -> Outcome {
 pub(super) fn numsub(peer: &mut Peer, channels: Words<'_>) -> Outcome {
     peer.output.array(2 * channels.len());
     for channel in channels.iter() {
-        let count = peer.server.broker.routes.write().numsub(channel);
+        let count = peer.server.broker.numsub(channel);
         peer.output.bulk(channel);
         peer.output.count(count);
     }
@@ -78,7 +78,7 @@ pub(super) fn numsub(peer: &mut Peer, channels: Words<'_>) -> Outcome {
 }
 
 pub(super) fn numpat(peer: &mut Peer, _: Words<'_>) -> Outcome {
-    let count = peer.server.broker.routes.write().count(Kind::Pattern);
+    let count = peer.server.broker.count(Kind::Pattern);
     peer.output.count(count);
     Ok(())
 }

@@ -8,11 +8,45 @@
 //! listed lane checks in before it runs any other user code. Whoever finds the list empty runs the
 //! destructor: the one who frees if it is still there, and otherwise the last lane.
 
+use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::ClientState;
-use super::lane::{Lane, Lanes};
-use crate::ground::{Deadline, Lock, Parker, Thread};
+use super::lane::{AllLanes, Lane, OwnLane};
+use super::primitives::atomic::{compiler_fence, fence};
+use super::{Deadline, Lock, Parker, Thread};
+
+/// An alert: a client is being freed, and waits to hear that this lane has left its callback.
+const AWAITED: u8 = 2;
+
+impl<T: Send + 'static> OwnLane<'_, T> {
+    /// Says which client this thread will call next, or null for none. The store is ordered before the
+    /// caller's later loads, as [`AllLanes::fence`] sees them.
+    #[inline(always)]
+    pub fn mark(self, client: *const ()) {
+        let lane = self.shared();
+        lane.running.store(client.cast_mut(), Release);
+        compiler_fence(SeqCst);
+        if lane.alerts.load(Relaxed) != 0 {
+            heed_alerts(lane, client);
+        }
+    }
+}
+
+#[cold]
+fn heed_alerts(lane: &Lane, client: *const ()) {
+    loop {
+        fence(SeqCst);
+        if lane.alerts.load(Relaxed) & AWAITED == 0 {
+            return;
+        }
+        // Destructors may run now, and this thread is in nobody's callback while they do.
+        lane.running.store(ptr::null_mut(), Release);
+        lane.alerts.fetch_and(!AWAITED, Acquire);
+        check_in(lane);
+        lane.running.store(client.cast_mut(), Release);
+    }
+}
 
 /// Whether freeing a client has finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,17 +71,18 @@ struct Departure {
 static DEPARTURES: Lock<Vec<Departure>> = Lock::new(Vec::new());
 
 /// Drops `remains` once the callback of `client`, which is closed, is over on every thread.
-pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, client: &ClientState, remains: T, wait: bool) -> Freed {
+pub(crate) fn free<T: Send + 'static>(lanes: &AllLanes, client: *const (), remains: T, wait: bool) -> Freed {
     let thread = Thread::current();
     lanes.fence(&thread);
-    let inside = lanes.running(client);
+    let is_inside = |lane: &Arc<Lane>| ptr::eq(lane.running.load(Acquire), client);
+    let inside: Vec<_> = lanes.with(|all| all.iter().filter(|lane| is_inside(lane)).cloned().collect());
     if inside.is_empty() {
         return Freed::Done;
     }
 
     let parker = Parker::default();
     let mut departures = DEPARTURES.lock();
-    inside.iter().for_each(|lane| lane.await_check_in());
+    inside.iter().for_each(|lane| _ = lane.alerts.fetch_or(AWAITED, Release));
     departures.push(Departure { parker: parker.clone(), lanes: inside, waiter: None, remains: None });
     drop(departures);
     // After this fence, a lane that still shows its mark is bound to see the request.
@@ -56,7 +91,7 @@ pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, client: &ClientState, remai
     loop {
         let mut departures = DEPARTURES.lock();
         let own = departures.iter().position(|other| other.parker.is(&parker)).expect("it was pushed");
-        departures[own].lanes.retain(|lane| lane.is_running(client));
+        departures[own].lanes.retain(is_inside);
         if departures[own].lanes.is_empty() {
             departures.swap_remove(own);
             return Freed::Done;
@@ -74,16 +109,16 @@ pub(crate) fn free<T: Send + 'static>(lanes: &Lanes, client: &ClientState, remai
 
 /// Whether there is another thread to wait for, and none of them waits for `me` in turn.
 fn can_wait(departures: &[Departure], own: &Departure, me: usize) -> bool {
-    let mut awaited: Vec<usize> = own.lanes.iter().map(|lane| lane.thread()).filter(|&other| other != me).collect();
+    let mut awaited: Vec<usize> = own.lanes.iter().map(|lane| lane.thread).filter(|&other| other != me).collect();
     let mut next = 0;
     while let Some(&thread) = awaited.get(next) {
         let its_wait = departures.iter().find(|other| other.waiter == Some(thread));
         for lane in its_wait.iter().flat_map(|departure| &departure.lanes) {
-            if lane.thread() == me {
+            if lane.thread == me {
                 return false;
             }
-            if !awaited.contains(&lane.thread()) {
-                awaited.push(lane.thread());
+            if !awaited.contains(&lane.thread) {
+                awaited.push(lane.thread);
             }
         }
         next += 1;
@@ -92,11 +127,11 @@ fn can_wait(departures: &[Departure], own: &Departure, me: usize) -> bool {
 }
 
 /// Called by a lane that is between callbacks.
-pub(super) fn check_in(lane: &Lane) {
+fn check_in(lane: &Lane) {
     let mut departures = DEPARTURES.lock();
     for departure in departures.iter_mut() {
         let before = departure.lanes.len();
-        departure.lanes.retain(|other| !std::ptr::eq(&**other, lane));
+        departure.lanes.retain(|other| !ptr::addr_eq(&**other, lane));
         if departure.lanes.len() < before {
             departure.parker.wake();
         }
@@ -110,7 +145,7 @@ pub(super) fn check_in(lane: &Lane) {
 pub(crate) fn forget_other_threads(thread: &Thread) {
     let mut departures = DEPARTURES.lock();
     for departure in departures.iter_mut() {
-        departure.lanes.retain(|lane| lane.thread() == thread.index());
+        departure.lanes.retain(|lane| lane.thread == thread.index());
     }
     departures.extract_if(.., |other| other.lanes.is_empty() || other.remains.is_none()).for_each(std::mem::forget);
 }

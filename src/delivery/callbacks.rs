@@ -2,21 +2,23 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::lane::OwnLane;
+use super::lane::{KeepAlive, LaneState};
+use super::lent::Lent;
 use super::pending::Pending;
-use super::publish::{KeepAlive, Match};
+use super::select::Receivers;
 use super::spool::Outgoing;
-use super::{Destination, PublishCall};
-use crate::delivery::message::Lent;
+use super::{ClientState, PublishCall, Subscription, SubscriptionRef};
+use crate::ground::lane::OwnLane;
 use crate::ground::limits::{MAX_NESTED_BYTES, MAX_NESTED_PUBLISHES};
-use crate::routes::{Entry, Snapshot, Subscription, SubscriptionRef};
+use crate::routes::{Destination, Entry, Snapshot, Subscriber};
 use crate::{Error, Message, Result};
 
 #[inline(always)]
-fn call(lane: OwnLane<'_>, receiver: SubscriptionRef<'_>, message: &Message) {
+fn call(lane: OwnLane<'_, LaneState>, receiver: SubscriptionRef<'_>, message: &Message) {
     let client = &*receiver.get().client;
-    lane.mark(client);
+    lane.mark(client.as_mark());
     if receiver.may_call() {
         // SAFETY: the lane was marked before the check.
         unsafe { client.call(message) };
@@ -24,23 +26,23 @@ fn call(lane: OwnLane<'_>, receiver: SubscriptionRef<'_>, message: &Message) {
 }
 
 #[inline(never)]
-fn call_each(lane: OwnLane<'_>, slots: &[Entry], message: &Message) {
+fn call_each(lane: OwnLane<'_, LaneState>, entries: &[Entry<Subscription>], message: &Message) {
     #[cold]
-    fn ask_the_subscription(lane: OwnLane<'_>, slot: &Entry, message: &Message) {
-        if let Some(receiver) = slot.receiver() {
+    fn ask_the_subscription(lane: OwnLane<'_, LaneState>, entry: &Entry<Subscription>, message: &Message) {
+        if let Some(receiver) = entry.receiver() {
             call(lane, receiver, message);
         }
     }
-    for slot in slots {
-        if let Some(client) = slot.live_client() {
-            lane.mark(client);
-            if slot.live_client().is_some() {
+    for entry in entries {
+        if let Some(client) = entry.live_client() {
+            lane.mark(client.as_mark());
+            if entry.live_client().is_some() {
                 // SAFETY: the lane was marked before the second check.
                 unsafe { client.call(message) };
                 continue;
             }
         }
-        ask_the_subscription(lane, slot, message);
+        ask_the_subscription(lane, entry, message);
     }
 }
 
@@ -64,27 +66,21 @@ impl PublishCall<'_> {
     }
 
     #[inline(always)]
-    fn call_all(&self, snapshot: Snapshot<'_>, message: &Message) {
+    fn call_topic(&self, snapshot: Snapshot<'_, Subscription>, message: &Message) {
         match snapshot.lone() {
             Some(lone) => call(self.lane, lone, message),
             None => call_each(self.lane, snapshot.listed(), message),
         }
     }
 
-    /// Calls a channel's subscribers, all of whom this publisher may call.
+    /// Calls every receiver, all of whom this publisher may call.
     #[inline(always)]
-    pub(super) fn call_channel(&self, channel: &[u8], data: &[u8], snapshot: Snapshot<'_>) {
-        self.call_all(snapshot, &self.begin_calls(channel, data, self.origin.note));
-        self.end_calls();
-    }
-
-    /// Calls everyone in `matches`, all of whom this publisher may call.
-    #[inline]
-    pub(super) fn call_matches(&self, channel: &[u8], data: &[u8], matches: &[Match<'_>]) {
+    pub(super) fn call_all(&self, channel: &[u8], data: &[u8], receivers: &Receivers<'_, ClientState>) {
         let mut message = self.begin_calls(channel, data, self.origin.note);
-        for &(pattern, snapshot) in matches {
+        self.call_topic(receivers.channel, &message);
+        for &(pattern, subscribers) in receivers.patterns() {
             message.set_pattern(pattern);
-            self.call_all(snapshot, &message);
+            self.call_topic(subscribers, &message);
         }
         self.end_calls();
     }
@@ -136,8 +132,8 @@ impl PublishCall<'_> {
 
     pub(super) fn check_nested_limits(&self, outgoing: &Outgoing<'_>, callbacks: usize) -> Result<()> {
         let fits = self.lane.nested_count.get() < MAX_NESTED_PUBLISHES
-            && self.lane.nested_bytes.get() + Pending::charge(outgoing, callbacks) <= MAX_NESTED_BYTES;
-        if fits || callbacks == 0 { Ok(()) } else { Err(Error::FeedbackLoop) }
+            && self.lane.nested_bytes.get() + Pending::<Subscription>::charge(outgoing, callbacks) <= MAX_NESTED_BYTES;
+        if fits || callbacks == 0 || !self.is_nested() { Ok(()) } else { Err(Error::FeedbackLoop) }
     }
 
     fn queue(&self, outgoing: &Outgoing<'_>, callbacks: &[SubscriptionRef<'_>]) {
@@ -145,24 +141,39 @@ impl PublishCall<'_> {
         callbacks.iter().for_each(|&receiver| nested.add_receiver(receiver));
         nested.add_message(outgoing);
         self.lane.nested_count.update(|count| count + 1);
-        self.lane.nested_bytes.update(|bytes| bytes + Pending::charge(outgoing, callbacks.len()));
-        self.lane.unfinished.set(true);
+        self.lane.nested_bytes.update(|bytes| bytes + Pending::<Subscription>::charge(outgoing, callbacks.len()));
+        self.lane.shared().unfinished.store(true, Relaxed);
+    }
+
+    /// Ends an outermost publish that has run callbacks, and holds no pin.
+    #[inline(always)]
+    pub(super) fn finish(&self) -> KeepAlive {
+        let keep_alive = if self.lane.shared().unfinished.load(Relaxed) { Self { ..*self }.run_nested() } else { None };
+        self.lane.busy.set(false);
+        keep_alive
     }
 
     /// Gives each nested publish its turn, and those that they make in turn.
     #[cold]
-    pub(super) fn run_nested(self) -> KeepAlive {
+    fn run_nested(self) -> KeepAlive {
         let mut round = Pending::default();
         while !self.lane.nested.borrow().is_empty() {
             round = self.lane.nested.replace(round);
             round.drain(|outgoing, callbacks| {
-                self.lane.nested_bytes.update(|bytes| bytes - Pending::charge(outgoing, callbacks.len()));
+                self.lane
+                    .nested_bytes
+                    .update(|bytes| bytes - Pending::<Subscription>::charge(outgoing, callbacks.len()));
                 let full_backlogs = self.run(outgoing, 0, callbacks);
                 self.wait_for_backlogs(outgoing, &full_backlogs);
             });
         }
         self.lane.nested_count.set(0);
-        self.lane.unfinished.set(false);
+        let shared = self.lane.shared();
+        shared.unfinished.store(false, Relaxed);
+        if shared.owes_collection.load(Acquire) {
+            shared.owes_collection.store(false, Relaxed);
+            drop(self.broker.write_routes());
+        }
         self.lane.keep_alive.take()
     }
 

@@ -1,0 +1,55 @@
+//! How a transport hands messages in.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::broker::BrokerState;
+use super::offer::{Offer, Patience};
+use super::spool::Outgoing;
+use super::{Origin, PublishCall, SubscriptionRef};
+use crate::Result;
+use crate::ground::Thread;
+use crate::routes::{Destination, Subscriber};
+
+/// Leaves messages in mailboxes and backlogs. It never waits, and runs no callback.
+pub(crate) struct Arrivals<'a> {
+    call: PublishCall<'a>,
+    callbacks: Vec<SubscriptionRef<'a>>,
+}
+
+impl<'a> Arrivals<'a> {
+    pub fn new(broker: &'a BrokerState, thread: &'a Thread) -> Self {
+        const NETWORK: &Origin<'_> = &Origin { network: true, ..Origin::PLAIN };
+        Self { call: PublishCall::new(broker, thread, NETWORK), callbacks: Vec::new() }
+    }
+
+    /// Shows `visit` each subscription that `channel` matches.
+    pub fn resolve(&self, channel: &[u8], visit: impl FnMut(SubscriptionRef<'_>)) {
+        self.call.resolve(channel, |receivers| receivers.iter().for_each(visit));
+    }
+
+    /// Delivers to the subscriptions that a server sent the message for. If there is no memory for it, it
+    /// counts as dropped for each of them, and this fails so that the transport can report it.
+    pub fn deliver(
+        &mut self,
+        channel: &[u8],
+        data: &[u8],
+        receivers: impl Iterator<Item = SubscriptionRef<'a>>,
+    ) -> Result<()> {
+        let outgoing = Outgoing::new(channel, data);
+        let stored = outgoing.store();
+        self.callbacks.clear();
+        for receiver in receivers {
+            self.call.count(0, 1);
+            if stored.is_err() {
+                receiver.client.dropped.fetch_add(1, Relaxed);
+                self.call.settle_loss(&receiver.client, Offer::Settled { dropped: 1 });
+            } else if receiver.client.destination() == Destination::MAILBOX {
+                self.call.offer_to_mailbox(&outgoing, &receiver, Patience::None);
+            } else {
+                self.callbacks.push(receiver);
+            }
+        }
+        self.call.fill_backlogs(&outgoing, &mut self.callbacks);
+        stored
+    }
+}

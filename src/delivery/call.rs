@@ -1,0 +1,50 @@
+//! One thread's call into one broker. `offers`, `callbacks` and `publish` add its steps.
+
+use super::broker::BrokerState;
+use super::lane::LaneState;
+use super::select::{Receivers, select};
+use super::{ClientState, Origin};
+use crate::ground::Thread;
+use crate::ground::lane::OwnLane;
+use crate::routes::Destination;
+
+#[derive(Clone, Copy)]
+pub(crate) struct PublishCall<'a> {
+    pub(super) broker: &'a BrokerState,
+    pub(super) lane: OwnLane<'a, LaneState>,
+    pub(super) origin: &'a Origin<'a>,
+}
+
+impl<'a> PublishCall<'a> {
+    #[inline(always)]
+    pub fn new(broker: &'a BrokerState, thread: &'a Thread, origin: &'a Origin<'a>) -> Self {
+        Self { broker, lane: broker.lanes.own(thread), origin }
+    }
+
+    /// Shows `look` who a publish to `channel` would reach now.
+    pub fn resolve<R>(&self, channel: &[u8], look: impl FnOnce(&Receivers<'_, ClientState>) -> R) -> R {
+        let pin = self.lane.pin();
+        look(&select::<_, true>(&self.broker.routes, channel, &pin, &self.lane.scratch))
+    }
+
+    /// Adds publishes and deliveries to the broker's totals.
+    pub fn count(&self, published: u64, matched: u64) {
+        self.lane.count(published, matched);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_nested(&self) -> bool {
+        self.lane.busy.get() || self.origin.nested
+    }
+
+    /// Whether this publisher may run callbacks of that destination now. A host must not overtake what its
+    /// own thread has already put in its backlog.
+    #[inline(always)]
+    pub(super) fn may_call(&self, destination: Destination) -> bool {
+        if destination == Destination::ANY_THREAD {
+            return !self.origin.network;
+        }
+        let is_own = |own| Destination::of(own) == destination && !self.lane.goals.borrow().is_waiting_in(own);
+        self.origin.backlog.is_some_and(is_own)
+    }
+}

@@ -1,0 +1,36 @@
+//! What a publisher and a bounded queue say to each other.
+
+use crate::ground::Parker;
+
+/// What became of a message that was offered to a bounded queue.
+#[derive(Clone, Copy)]
+#[must_use]
+pub(super) enum Offer {
+    /// It is queued, or its client has closed. To that end this many were dropped.
+    Settled { dropped: u64 },
+    /// It was dropped, and the client must now lose its subscriptions.
+    Overflowed,
+    /// There is no room yet, and the publisher may wait for some.
+    Full,
+}
+
+impl Offer {
+    pub fn dropped(self) -> u64 {
+        match self {
+            Self::Settled { dropped } => dropped,
+            Self::Overflowed => 1,
+            Self::Full => 0,
+        }
+    }
+}
+
+/// How a publisher meets a full queue whose policy is to block.
+#[derive(Clone, Copy)]
+pub(super) enum Patience<'a> {
+    /// Drop the message.
+    None,
+    /// Answer [`Offer::Full`].
+    Ask,
+    /// Answer [`Offer::Full`], and wake this thread when there may be room.
+    Wait(&'a Parker),
+}

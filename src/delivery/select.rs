@@ -1,0 +1,124 @@
+//! Deciding who receives a message. [`select`] is the one place that does.
+
+use std::cell::Cell;
+
+use crate::ground::ArcRef;
+use crate::ground::reclaim::Pin;
+use crate::pattern;
+use crate::routes::{Destination, Routes, Snapshot, Subscriber, Subscription};
+
+/// The subscribers of one topic that matched, with its text if it is a pattern.
+pub(crate) type Match<'p, C> = (Option<&'p [u8]>, Snapshot<'p, Subscription<C>>);
+
+type List<'p, C> = Vec<ArcRef<'p, Subscription<C>>>;
+
+struct Buffers<'p, C: Subscriber> {
+    index: pattern::Scratch,
+    patterns: Vec<Match<'p, C>>,
+    mailboxes: List<'p, C>,
+    callbacks: List<'p, C>,
+}
+
+/// Buffers that a lane lends to each publish, so that it allocates nothing.
+pub(crate) struct Scratch<C: Subscriber>(Cell<Option<Box<Buffers<'static, C>>>>);
+
+// SAFETY: the lists, whose items are tied to one thread's pin, are empty while they lie here.
+unsafe impl<C: Subscriber> Send for Scratch<C> {}
+
+impl<C: Subscriber> Default for Scratch<C> {
+    fn default() -> Self {
+        Self(Cell::new(None))
+    }
+}
+
+impl<C: Subscriber> Scratch<C> {
+    #[inline]
+    fn take<'p>(&self) -> Box<Buffers<'p, C>> {
+        self.0.take().unwrap_or_else(|| {
+            Box::new(Buffers { index: Default::default(), patterns: vec![], mailboxes: vec![], callbacks: vec![] })
+        })
+    }
+
+    #[inline]
+    fn give_back(&self, mut buffers: Box<Buffers<'_, C>>) {
+        buffers.patterns.clear();
+        buffers.mailboxes.clear();
+        buffers.callbacks.clear();
+        // SAFETY: only the lifetime changes, and nothing borrowed is left.
+        self.0.set(Some(unsafe { std::mem::transmute::<Box<Buffers<'_, C>>, Box<Buffers<'static, C>>>(buffers) }));
+    }
+}
+
+/// The subscriptions that one message matched, fixed at one moment.
+pub(crate) struct Receivers<'p, C: Subscriber> {
+    /// Those to the channel itself.
+    pub channel: Snapshot<'p, Subscription<C>>,
+    buffers: Option<Box<Buffers<'p, C>>>,
+    scratch: &'p Scratch<C>,
+}
+
+/// Finds the receivers of a message to `channel`. A caller that has seen that there are no patterns says so
+/// in `ANY_PATTERNS`, and all that concerns them is compiled away.
+#[inline(always)]
+pub(crate) fn select<'p, C: Subscriber, const ANY_PATTERNS: bool>(
+    routes: &'p Routes<C>,
+    channel: &[u8],
+    pin: &'p Pin<'_>,
+    scratch: &'p Scratch<C>,
+) -> Receivers<'p, C> {
+    let subscribers = routes.channel(channel, pin);
+    let buffers = (ANY_PATTERNS && routes.has_patterns()).then(|| {
+        let mut buffers = scratch.take();
+        let Buffers { index, patterns, .. } = &mut *buffers;
+        routes.patterns(channel, pin, index, |pattern, subscribers| patterns.push((Some(pattern), subscribers)));
+        buffers
+    });
+    Receivers { channel: subscribers, buffers, scratch }
+}
+
+impl<'p, C: Subscriber> Receivers<'p, C> {
+    #[inline(always)]
+    pub fn patterns(&self) -> &[Match<'p, C>] {
+        self.buffers.as_ref().map_or(&[], |buffers| &buffers.patterns)
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.channel.count + self.patterns().iter().map(|(_, subscribers)| subscribers.count).sum::<usize>()
+    }
+
+    /// Whether each topic's subscribers share a destination that passes `test`.
+    #[inline(always)]
+    pub fn all_at(&self, test: impl Fn(Destination) -> bool) -> bool {
+        test(self.channel.destination) && self.patterns().iter().all(|(_, subscribers)| test(subscribers.destination))
+    }
+
+    /// The channel's own subscribers come first.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = ArcRef<'p, Subscription<C>>> {
+        self.channel.iter().chain(self.patterns().iter().flat_map(|(_, subscribers)| subscribers.iter()))
+    }
+
+    /// Lists those with a mailbox, and those with a callback, each in the order of [`iter`](Self::iter).
+    #[inline]
+    pub fn split(&mut self) -> (&mut List<'p, C>, &mut List<'p, C>) {
+        let Buffers { patterns, mailboxes, callbacks, .. } =
+            &mut **self.buffers.get_or_insert_with(|| self.scratch.take());
+        for (_, subscribers) in [(None, self.channel)].iter().chain(&*patterns) {
+            for receiver in subscribers.iter() {
+                let has_mailbox = receiver.client.destination() == Destination::MAILBOX;
+                if has_mailbox { &mut *mailboxes } else { &mut *callbacks }.push(receiver);
+            }
+        }
+        (mailboxes, callbacks)
+    }
+}
+
+impl<C: Subscriber> Drop for Receivers<'_, C> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(buffers) = self.buffers.take() {
+            self.scratch.give_back(buffers);
+        }
+    }
+}

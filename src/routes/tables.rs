@@ -1,0 +1,85 @@
+//! The routes as publishers read them: by channel, and through the pattern index.
+
+use std::hash::{BuildHasher, Hasher};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+
+use super::{Kind, Snapshot, Subscriber, Subscription, Topic};
+use crate::ground::primitives::RandomState;
+use crate::ground::reclaim::{Garbage, Pin};
+use crate::ground::table::Table;
+use crate::ground::{CachePadded, Lock};
+use crate::pattern::{self, Index};
+
+pub(super) type TopicOf<C> = Topic<Subscription<C>>;
+
+/// Readers pin the lanes that are given to [`write`](Self::write), which are always the same.
+pub(crate) struct Routes<C: Subscriber> {
+    hasher: RandomState,
+    channels: Table<TopicOf<C>>,
+    /// Patterns by their text, for the writer.
+    patterns: Table<TopicOf<C>>,
+    /// Patterns by what they match, for publishers.
+    pub(super) index: Index<TopicOf<C>>,
+    /// Changes after every change of the routes, for those who cache them.
+    pub generation: CachePadded<AtomicU32>,
+    /// This is the writer's lock.
+    pub(super) garbage: CachePadded<Lock<Garbage>>,
+}
+
+impl<C: Subscriber> Routes<C> {
+    pub fn new() -> Self {
+        Self {
+            hasher: RandomState::default(),
+            channels: Table::new(),
+            patterns: Table::new(),
+            index: Index::new(),
+            generation: CachePadded::default(),
+            garbage: CachePadded::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn hash(&self, name: &[u8]) -> u32 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(name);
+        hasher.finish() as u32
+    }
+
+    pub(super) fn table(&self, kind: Kind) -> &Table<TopicOf<C>> {
+        if kind.is_pattern() { &self.patterns } else { &self.channels }
+    }
+
+    /// Those subscribed to the channel itself.
+    #[inline(always)]
+    pub fn channel<'a>(&self, channel: &[u8], pin: &'a Pin<'_>) -> Snapshot<'a, Subscription<C>> {
+        // SAFETY: a topic that is found under a pin lives as long as the pin.
+        let topic = |pointer: NonNull<TopicOf<C>>| unsafe { pointer.as_ref() };
+        match self.channels.find(
+            self.hash(channel),
+            pin,
+            #[inline(always)]
+            |pointer| topic(pointer).is_named(channel),
+        ) {
+            Some(pointer) => topic(pointer).subscribers.snapshot(pin),
+            None => Snapshot::NOBODY,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_patterns(&self) -> bool {
+        !self.index.is_empty()
+    }
+
+    /// Calls `found` with the text and the subscribers of each pattern that matches the channel.
+    #[inline]
+    pub fn patterns<'a>(
+        &'a self,
+        channel: &[u8],
+        pin: &'a Pin<'_>,
+        scratch: &mut pattern::Scratch,
+        mut found: impl FnMut(&'a [u8], Snapshot<'a, Subscription<C>>),
+    ) {
+        self.index.find(channel, pin, scratch, |topic| found(topic.name(), topic.subscribers.snapshot(pin)));
+    }
+}

@@ -1,0 +1,159 @@
+//! Changing the routes, and looking at them while they hold still.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::tables::TopicOf;
+use super::{Kind, Routes, Subscriber, Subscription, Topic};
+use crate::Result;
+use crate::ground::lane::AllLanes;
+use crate::ground::reclaim::Garbage;
+use crate::ground::{ArcRef, Locked};
+
+/// Roughly what a subscription and its topic take, beside the name.
+const SUBSCRIPTION_BYTES: usize = 112;
+
+/// The right to change the routes. Dropping it frees what no publisher can still be reading.
+pub(crate) struct Writer<'a, C: Subscriber> {
+    routes: &'a Routes<C>,
+    lanes: &'a AllLanes,
+    garbage: Locked<'a, Garbage>,
+}
+
+impl<C: Subscriber> Routes<C> {
+    pub fn write<'a>(&'a self, lanes: &'a AllLanes) -> Writer<'a, C> {
+        Writer { routes: self, lanes, garbage: self.garbage.lock() }
+    }
+}
+
+impl<C: Subscriber> Drop for Writer<'_, C> {
+    fn drop(&mut self) {
+        self.garbage.collect(self.lanes);
+    }
+}
+
+impl<C: Subscriber> Writer<'_, C> {
+    fn find(&self, kind: Kind, name: &[u8]) -> Option<ArcRef<'_, TopicOf<C>>> {
+        // SAFETY: this is the writer. Tables hold pointers to topics that a subscription's `Arc` keeps alive.
+        unsafe {
+            let is_it = |topic: NonNull<TopicOf<C>>| topic.as_ref().is_named(name) && topic.as_ref().kind() == kind;
+            self.routes.table(kind).find_as_writer(self.routes.hash(name), is_it).map(|topic| ArcRef::from_ptr(topic))
+        }
+    }
+
+    fn changed(&mut self) {
+        let generation = &self.routes.generation;
+        generation.store(generation.load(Relaxed).wrapping_add(1), Release);
+    }
+
+    /// Shows `added` the subscription, unless the client had it already. Like each change, it returns how
+    /// many the client then holds.
+    pub fn subscribe(
+        &mut self,
+        client: &Arc<C>,
+        kind: Kind,
+        name: &[u8],
+        added: impl FnOnce(&Arc<Subscription<C>>),
+    ) -> Result<usize> {
+        let mut holdings = client.holdings().lock();
+        let (topic, is_new) = match self.find(kind, name) {
+            Some(topic) if holdings.holds(&topic) => return Ok(holdings.len()),
+            Some(topic) => (topic.to_arc(), false),
+            None => (Arc::new(Topic::new(kind, name)?), true),
+        };
+        let new = Arc::new(Subscription::new(client.clone(), topic));
+        let (routes, garbage, topic) = (self.routes, &mut *self.garbage, ArcRef::of(&new.topic).as_ptr());
+        // SAFETY: this is the writer. The holdings keep the subscription, and so its topic, until
+        // `unlink` has taken them out again.
+        unsafe {
+            new.topic.subscribers.add(ArcRef::of(&new), garbage);
+            if is_new {
+                routes.table(kind).insert(routes.hash(name), topic, garbage);
+                if kind.is_pattern() {
+                    routes.index.insert(topic, garbage);
+                }
+            }
+        }
+        added(&new);
+        holdings.insert(new);
+        self.changed();
+        Ok(holdings.len())
+    }
+
+    /// Shows `ended` the subscription, if the client had it.
+    pub fn unsubscribe(
+        &mut self,
+        client: &C,
+        kind: Kind,
+        name: &[u8],
+        ended: impl FnMut(&Arc<Subscription<C>>),
+    ) -> usize {
+        let mut holdings = client.holdings().lock();
+        if let Some(old) = self.find(kind, name).and_then(|topic| holdings.remove(&topic)) {
+            self.unlink(old, false, ended);
+        }
+        holdings.len()
+    }
+
+    /// Ends all the client's channels, or else all its patterns of both kinds.
+    pub fn unsubscribe_all(
+        &mut self,
+        client: &C,
+        kind: Kind,
+        is_cut_off: bool,
+        mut ended: impl FnMut(&Arc<Subscription<C>>),
+    ) -> usize {
+        let mut holdings = client.holdings().lock();
+        let mut all = holdings.take(kind);
+        // Each few are looked up first, so that their misses in a large table overlap. Unlinking has
+        // atomic steps, which would take those misses one at a time.
+        while let few @ [Some(_), ..] = std::array::from_fn::<_, 16, _>(|_| all.next()) {
+            for topic in few.iter().flatten().map(|old| ArcRef::of(&old.topic)) {
+                let (table, hash) = (self.routes.table(kind), self.routes.hash(topic.name()));
+                // SAFETY: this is the writer.
+                std::hint::black_box(unsafe { table.find_as_writer(hash, |other| other == topic.as_ptr()) });
+            }
+            few.into_iter().flatten().for_each(|old| self.unlink(old, is_cut_off, &mut ended));
+            if self.garbage.is_due() {
+                self.garbage.collect(self.lanes);
+            }
+        }
+        holdings.len()
+    }
+
+    fn unlink(&mut self, old: Arc<Subscription<C>>, is_cut_off: bool, ended: impl FnOnce(&Arc<Subscription<C>>)) {
+        old.end(is_cut_off);
+        ended(&old);
+        let (routes, garbage, topic) = (self.routes, &mut *self.garbage, ArcRef::of(&old.topic));
+        // SAFETY: this is the writer, and `subscribe` linked all of these.
+        unsafe {
+            if !topic.subscribers.remove(&old, garbage) {
+                routes.table(topic.kind()).remove(routes.hash(topic.name()), topic.as_ptr(), garbage);
+                if topic.kind().is_pattern() {
+                    routes.index.remove(topic.as_ptr(), garbage);
+                }
+            }
+        }
+        let bytes = SUBSCRIPTION_BYTES + topic.name().len();
+        garbage.retire_arc(old, bytes);
+        self.changed();
+    }
+
+    pub fn numsub(&self, channel: &[u8]) -> usize {
+        // SAFETY: this is the writer, and it is borrowed meanwhile.
+        self.find(Kind::Channel, channel).map_or(0, |topic| unsafe { topic.subscribers.snapshot_as_writer() }.count)
+    }
+
+    /// How many channels, or else patterns of both kinds, have a subscriber.
+    pub fn count(&self, kind: Kind) -> usize {
+        // SAFETY: this is the writer.
+        unsafe { self.routes.table(kind).len() }
+    }
+
+    /// The channels, or else the patterns of both kinds, that have a subscriber.
+    pub fn topics(&self, kind: Kind) -> Vec<Arc<TopicOf<C>>> {
+        // SAFETY: as in `find`.
+        unsafe { self.routes.table(kind).entries().map(|topic| ArcRef::from_ptr(topic).to_arc()).collect() }
+    }
+}
