@@ -6,52 +6,37 @@ const { addon } = require('./addon');
 const check = require('./check');
 const { Client, Mailbox } = require('./client');
 const { Handle } = require('./handle');
-const { Inbox } = require('./inbox');
 const { connect } = require('./link');
 const { Listener } = require('./listener');
 const loop = require('./loop');
+const { MailboxState } = require('./mailbox-state');
 const { CHANNEL, PATH, PATTERN, canonical } = require('./names');
+const { defineQueries } = require('./queries');
 const { Server } = require('./server');
 
 /** @import * as api from './index' */
 /** @import { NativeHandle } from './internal' */
 
 const BROKER_OPTIONS = { onError: check.callable };
-const MAILBOX_OPTIONS = {
-  buffer: check.boolean,
-  signal: check.signal,
-  maxMessages: check.limit,
-  maxBytes: check.limit,
-  overflow: check.oneOf('disconnect', 'drop_oldest', 'drop_newest', 'block'),
-  blockTimeout: check.milliseconds,
-};
+const MAILBOX_OPTIONS = { buffer: check.boolean, signal: check.signal, ...check.fromTable(addon.bounds) };
 const CLIENT_OPTIONS = { ...MAILBOX_OPTIONS, once: check.boolean };
-const CONNECT_OPTIONS = {
-  ...BROKER_OPTIONS,
-  onStatus: check.callable,
-  timeout: check.period,
-  caFile: check.string,
-  heartbeat: check.period,
-  maxBufferedBytes: check.limit,
-  closeTimeout: check.milliseconds,
-};
+const CONNECT_OPTIONS = { ...BROKER_OPTIONS, onStatus: check.callable, ...check.fromTable(addon.connectOptions) };
+const LISTEN_OPTIONS = check.fromTable(addon.listenOptions);
 const WAIT_OPTIONS = { timeout: check.milliseconds };
 const WAIT = 10_000;
-const LISTEN_OPTIONS = {
-  password: check.secret,
-  maxConnections: check.limit,
-  maxBytes: check.limit,
-  maxFrameBytes: check.limit,
-  maxSubscriptions: check.limit,
-  authTimeout: check.period,
-};
 
-/** @implements {api.Broker} */
 class Broker {
   #handle;
-  #station;
+  #dispatcher;
   /** @type {object | undefined} */
   #external;
+
+  static {
+    defineQueries(this.prototype, addon.brokerQueries, (broker, query, argument) => {
+      broker.#dispatcher.count();
+      return query(broker.#open.native, argument);
+    });
+  }
 
   /** @param {api.BrokerOptions | Handle} [options] */
   constructor(options) {
@@ -61,7 +46,7 @@ class Broker {
       const { onError } = check.options(options, BROKER_OPTIONS);
       this.#handle = new Handle(addon.newBroker(), onError);
     }
-    this.#station = this.#handle.station;
+    this.#dispatcher = this.#handle.dispatcher;
   }
 
   /**
@@ -71,7 +56,7 @@ class Broker {
    */
   static #exposed(native, onError) {
     const handle = new Handle(native, onError);
-    handle.station.addFeed();
+    handle.dispatcher.addSource();
     return new Broker(handle);
   }
 
@@ -112,7 +97,7 @@ class Broker {
   get handle() {
     if (this.#external === undefined) {
       this.#external = addon.exportBroker(this.#open.native);
-      this.#station.addFeed();
+      this.#dispatcher.addSource();
     }
     return this.#external;
   }
@@ -128,7 +113,7 @@ class Broker {
    */
   publish(channel, data) {
     this.#handle.checkOpen();
-    return this.#station.publish(channel, data);
+    return this.#dispatcher.publish(channel, data);
   }
 
   /**
@@ -139,11 +124,11 @@ class Broker {
    */
   async publishConfirmed(channel, data, options) {
     const { timeout = WAIT } = check.options(options, WAIT_OPTIONS);
-    if (this.#station.outbox === null) return this.publish(channel, data);
+    if (this.#dispatcher.pendingPublishes === null) return this.publish(channel, data);
     const [{ native }, name, payload] = [this.#open, canonical(channel, CHANNEL), check.data(data, 'data')];
-    const answer = loop.request((token) => addon.publishConfirmed(native, name, payload, timeout, loop.port, token));
+    const answer = loop.request((id) => addon.publishConfirmed(native, name, payload, timeout, loop.native, id));
     // The message may still be on its way after the timeout.
-    this.#station.outbox.published();
+    this.#dispatcher.pendingPublishes.published();
     return answer;
   }
 
@@ -151,7 +136,7 @@ class Broker {
   async flush(options) {
     const { timeout = WAIT } = check.options(options, WAIT_OPTIONS);
     const { native } = this.#open;
-    await loop.request((token) => addon.flush(native, timeout, loop.port, token));
+    await loop.request((id) => addon.flush(native, timeout, loop.native, id));
   }
 
   /**
@@ -204,32 +189,10 @@ class Broker {
     return started(this.client(listener, options), (client) => client.pathSubscribe(name));
   }
 
-  /**
-   * @param {api.MailboxOptions} [options]
-   * @returns {api.Mailbox<any>}
-   */
+  /** @param {api.MailboxOptions} [options] */
   mailbox(options) {
     const checked = check.options(options, MAILBOX_OPTIONS);
-    return new Mailbox(new Inbox(this.#open, checked));
-  }
-
-  /** @param {api.Name} [pattern] */
-  channels(pattern) {
-    return addon.channels(this.#open.native, pattern === undefined ? undefined : canonical(pattern, PATTERN));
-  }
-
-  /** @param {api.Name} channel */
-  numsub(channel) {
-    return addon.numsub(this.#open.native, canonical(channel, CHANNEL));
-  }
-
-  numpat() {
-    return addon.numpat(this.#open.native);
-  }
-
-  totals() {
-    this.#station.count();
-    return addon.totals(this.#open.native);
+    return new Mailbox(new MailboxState(this.#open, checked));
   }
 
   get closed() {

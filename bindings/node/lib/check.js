@@ -85,7 +85,7 @@ const period = range('more than 0 milliseconds', (value) => value > 0);
  * @param {string[]} choices
  * @returns {Check}
  */
-function oneOf(...choices) {
+function oneOf(choices) {
   return (value, what) => {
     string(value, what);
     if (choices.includes(value)) return;
@@ -94,11 +94,24 @@ function oneOf(...choices) {
   };
 }
 
+/** @type {Record<string, Check>} */
+const BY_NAME = { boolean, limit, milliseconds, period, secret, string };
+
+/**
+ * The checks of the options that the native half lists.
+ * @param {import('./internal').OptionTable} table
+ */
+function fromTable(table) {
+  /** @param {string | string[]} type */
+  const checkOf = (type) => (typeof type === 'string' ? BY_NAME[type] : oneOf(type));
+  return Object.fromEntries(Object.entries(table).map(([name, type]) => [name, checkOf(type)]));
+}
+
 /**
  * Returns a copy, so that a getter is read once. A misspelt option is refused.
  * @template {object} T
  * @param {T | undefined} given
- * @param {{ [Key in keyof T]-?: Check }} checks
+ * @param {Record<string, Check>} checks
  * @returns {Partial<T>}
  */
 function options(given, checks) {
@@ -116,18 +129,4 @@ function options(given, checks) {
   return copy;
 }
 
-module.exports = {
-  boolean,
-  callable,
-  coded,
-  data,
-  limit,
-  milliseconds,
-  oneOf,
-  options,
-  period,
-  secret,
-  signal,
-  string,
-  wrongType,
-};
+module.exports = { boolean, callable, coded, data, fromTable, milliseconds, options, signal, string, wrongType };

@@ -1,78 +1,75 @@
 'use strict';
 // The public faces of listeners and mailboxes. `index.d.ts` documents them.
 
+const { addon } = require('./addon');
 const check = require('./check');
 const { CHANNEL, PATH, PATTERN } = require('./names');
+const { defineQueries } = require('./queries');
 
 /** @import * as api from './index' */
-/** @import { Inbox } from './inbox' */
-/** @import { AnyMessage, CodedError, Payload } from './internal' */
-/** @import { Member } from './member' */
+/** @import { MailboxState } from './mailbox-state' */
+/** @import { AnyMessage, CodedError } from './internal' */
+/** @import { ClientState } from './client-state' */
 
 const GET_OPTIONS = { timeout: check.milliseconds, signal: check.signal };
 const NO_OPTIONS = {};
 
-/** @implements {api.Client} */
 class Client {
-  #member;
+  #state;
 
-  /** @param {Member} member */
-  constructor(member) {
-    this.#member = member;
+  static {
+    defineQueries(this.prototype, addon.clientQueries, (client, query) => client.#state.ask(query));
+  }
+
+  /** @param {ClientState} state */
+  constructor(state) {
+    this.#state = state;
   }
 
   /** @param {api.Name[]} channels */
   subscribe(...channels) {
-    return this.#member.subscribe(CHANNEL, channels);
+    return this.#state.subscribe(CHANNEL, channels);
   }
 
   /** @param {api.Name[]} patterns */
   psubscribe(...patterns) {
-    return this.#member.subscribe(PATTERN, patterns);
+    return this.#state.subscribe(PATTERN, patterns);
   }
 
   /** @param {api.Name[]} patterns */
   pathSubscribe(...patterns) {
-    return this.#member.subscribe(PATH, patterns);
+    return this.#state.subscribe(PATH, patterns);
   }
 
   /** @param {api.Name[]} channels */
   unsubscribe(...channels) {
-    return this.#member.unsubscribe(CHANNEL, channels);
+    return this.#state.unsubscribe(CHANNEL, channels);
   }
 
   /** @param {api.Name[]} patterns */
   punsubscribe(...patterns) {
-    return this.#member.unsubscribe(PATTERN, patterns);
+    return this.#state.unsubscribe(PATTERN, patterns);
   }
 
   /** @param {api.Name[]} patterns */
   pathUnsubscribe(...patterns) {
-    return this.#member.unsubscribe(PATH, patterns);
+    return this.#state.unsubscribe(PATH, patterns);
   }
 
   channels() {
-    return this.#member.names(CHANNEL);
+    return this.#state.names(CHANNEL);
   }
 
   patterns() {
-    return this.#member.names(PATTERN);
+    return this.#state.names(PATTERN);
   }
 
   pathPatterns() {
-    return this.#member.names(PATH);
-  }
-
-  get dropped() {
-    return this.#member.dropped();
-  }
-
-  get queued() {
-    return this.#member.queued();
+    return this.#state.names(PATH);
   }
 
   get closed() {
-    return this.#member.closed;
+    return this.#state.closed;
   }
 
   ref() {
@@ -84,18 +81,18 @@ class Client {
   }
 
   hasRef() {
-    return this.#member.hasRef;
+    return this.#state.hasRef;
   }
 
   /** @param {boolean} hasRef */
   #setRef(hasRef) {
-    this.#member.hasRef = hasRef;
-    this.#member.updateHold();
+    this.#state.hasRef = hasRef;
+    this.#state.updateHold();
     return this;
   }
 
   close() {
-    this.#member.close();
+    this.#state.close();
   }
 
   [Symbol.dispose]() {
@@ -103,14 +100,13 @@ class Client {
   }
 }
 
-/** @implements {api.Mailbox<Payload>} */
 class Mailbox extends Client {
-  #inbox;
+  #state;
 
-  /** @param {Inbox} inbox */
-  constructor(inbox) {
-    super(inbox);
-    this.#inbox = inbox;
+  /** @param {MailboxState} state */
+  constructor(state) {
+    super(state);
+    this.#state = state;
   }
 
   /**
@@ -118,34 +114,34 @@ class Mailbox extends Client {
    * @returns {Promise<any>}
    */
   async get(options) {
-    return this.#inbox.get(options === undefined ? NO_OPTIONS : check.options(options, GET_OPTIONS));
+    return this.#state.get(options === undefined ? NO_OPTIONS : check.options(options, GET_OPTIONS));
   }
 
   tryGet() {
-    return this.#inbox.take() ?? null;
+    return this.#state.take() ?? null;
   }
 
   /** @returns {AsyncIterableIterator<AnyMessage>} */
   [Symbol.asyncIterator]() {
-    const inbox = this.#inbox;
+    const state = this.#state;
     let done = false;
     // A generator would not do: its `return` waits behind a `next` that may never settle.
     return {
       async next() {
         try {
-          const next = done ? null : inbox.get(NO_OPTIONS);
+          const next = done ? null : state.get(NO_OPTIONS);
           const value = next instanceof Promise ? await next : next;
           if (value !== null) return { value, done: false };
         } catch (error) {
           done = true;
-          inbox.close();
+          state.close();
           if (/** @type {CodedError} */ (error).code !== 'ERR_PUBSUB_CLOSED') throw error;
         }
         return { value: undefined, done: true };
       },
       async return(value) {
         done = true;
-        inbox.close();
+        state.close();
         return { value, done };
       },
       [Symbol.asyncIterator]() {

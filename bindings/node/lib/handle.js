@@ -1,35 +1,32 @@
 'use strict';
 // What a `Broker` owns: one handle to a broker, its error hook, and the clients and servers made through it.
 
-const { addon } = require('./addon');
 const { coded } = require('./check');
 const { throwUncaught } = require('./loop');
-const { Station } = require('./station');
-const { living, weakEntry } = require('./weak');
+const { Dispatcher } = require('./dispatcher');
+const { living, own, release, weakEntry } = require('./lifetime');
 
 /** @import { BrokerOptions } from './index' */
-/** @import { AnyMessage, NativeHandle } from './internal' */
-/** @typedef {{ deref(): { close(): void, updateHold?(): void } | undefined }} Seat */
+/** @import { AnyMessage, Child, NativeHandle } from './internal' */
 
 class Handle {
   closed = false;
-  /** @type {Set<Seat>} */
-  seats = new Set();
+  /**
+   * Its clients and servers.
+   * @type {Set<Child>}
+   */
+  children = new Set();
 
   /**
    * @param {NativeHandle} native
    * @param {BrokerOptions['onError']} onError
    */
   constructor(native, onError) {
-    this.native = native;
+    this.native = own(this, native);
     this.onError = onError;
-    this.station = Station.of(native);
-    this.entry = weakEntry(this.station.handles, this);
-    this.station.handles.add(this.entry);
-  }
-
-  members() {
-    return living(this.seats);
+    this.dispatcher = Dispatcher.of(native);
+    this.entry = weakEntry(this.dispatcher.handles, this);
+    this.dispatcher.handles.add(this.entry);
   }
 
   checkOpen() {
@@ -54,9 +51,9 @@ class Handle {
   close() {
     if (this.closed) return;
     this.closed = true;
-    for (const member of this.members()) member.close();
-    this.station.leave(this);
-    addon.releaseBroker(this.native);
+    for (const child of living(this.children)) child.close();
+    this.dispatcher.leave(this);
+    release(this);
   }
 }
 

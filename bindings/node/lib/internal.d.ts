@@ -1,74 +1,93 @@
-// The functions of the native half, in ../src. None of this is public.
+// The functions of the native half, in ../src, and the types that the modules share. None of this is public.
 
-import type { Bounds, ConnectOptions, Data, ListenOptions, Message, Name, Queued, ServerTotals, Totals } from './index';
+import type { Bounds, BrokerOptions, ConnectOptions, Data, ListenOptions, Message, Name } from './index';
 
 declare const brand: unique symbol;
-type External<Of> = { [brand]: Of };
-export type NativePort = External<'port'>;
-export type NativeHandle = External<'handle'>;
-export type NativeStation = External<'station'>;
-export type NativeClient = External<'client'>;
-export type NativeServer = External<'server'>;
+/** The number of a native object. */
+export type Native<Of = string> = number & { [brand]: Of };
+export type NativeLoop = Native<'loop'>;
+export type NativeHandle = Native<'handle'>;
+export type NativeDispatcher = Native<'dispatcher'>;
+export type NativeClient = Native<'client'>;
+export type NativeServer = Native<'server'>;
 
 export type Payload = string | Buffer;
 export type AnyMessage = Message<Payload>;
 export type CodedError = Error & { code: string };
-export type Receive = (error: CodedError | undefined, value: any) => void;
-export type Deliver = (slot: number, channel?: string, data?: Payload, pattern?: string) => void;
+export type Callback = (error: CodedError | undefined, value: any) => void;
+export type Deliver = (index: number, channel?: string, data?: Payload, pattern?: string) => void;
 export type MakeMessage = (channel: string, data: Payload, pattern?: string) => AnyMessage;
+export type Call = (data: Payload, channel: string, pattern: string | undefined) => unknown;
+export type Query = (object: Native, argument?: string) => any;
+export type Queries = Record<string, Query>;
+/** For each option, the name of its check or its choices. */
+export type OptionTable = Record<string, string | string[]>;
+/** A client or a server, as the handle that made it holds it. */
+export type Child = { deref(): { close(): void; updateHold?(): void } | undefined };
 
-export interface Addon {
-  newPort(dispatch: (token: number, error: CodedError | undefined, value: unknown) => void): NativePort;
-  hold(port: NativePort, more: boolean): void;
-  post(port: NativePort, token: number): void;
+/** What a dispatcher needs of a handle. */
+export interface Handle {
+  native: NativeHandle;
+  entry: WeakRef<Handle>;
+  children: Set<Child>;
+  onError: BrokerOptions['onError'];
+  fail(error: unknown, message: AnyMessage | undefined): void;
+}
+
+/** What a dispatcher needs of a listener. */
+export interface Listener {
+  index: number;
+  buffer: boolean;
+  call: Call;
+  closed: boolean;
+  isOwed: boolean;
+  hasUsed(kind: number): boolean;
+  fail(error: unknown, message: AnyMessage): void;
+  watch(result: unknown, message: AnyMessage): void;
+  noticeOverflow(): void;
+}
+
+export interface Addon extends Record<'bounds' | `${'connect' | 'listen'}Options`, OptionTable> {
+  brokerQueries: Queries;
+  clientQueries: Queries;
+  serverQueries: Queries;
+  release(object: Native): void;
   canonicalName(name: Name): string;
+
+  newLoop(dispatch: (id: number, error: CodedError | undefined, value: unknown) => void): NativeLoop;
+  /** Adds a reason to keep the loop alive, or takes one away. */
+  hold(loop: NativeLoop, more: boolean): void;
+  /** Runs a callback on the loop's next turn, if it has one. */
+  post(loop: NativeLoop, id: number): void;
 
   newBroker(): NativeHandle;
   sharedBroker(name: string): NativeHandle;
   attachBroker(external: object): NativeHandle | undefined;
   exportBroker(handle: NativeHandle): object;
-  releaseBroker(handle: NativeHandle): void;
   brokerId(handle: NativeHandle): string;
-  channels(handle: NativeHandle, pattern?: string): string[];
-  numsub(handle: NativeHandle, channel: string): number;
-  numpat(handle: NativeHandle): number;
-  totals(handle: NativeHandle): Totals;
+  listen(handle: NativeHandle, address: string, options: ListenOptions): NativeServer;
+  closeServer(server: NativeServer): void;
 
-  newStation(handle: NativeHandle, port: NativePort, token: number): NativeStation;
-  releaseStation(station: NativeStation): void;
-  newListener(station: NativeStation, slot: number, asBytes: boolean, bounds: Bounds): NativeClient;
-  releaseListener(station: NativeStation, client: NativeClient): void;
-  publish(station: NativeStation, deliver: Deliver, channel: string, data: Data, flags: number): number;
-  runNested(station: NativeStation, deliver: Deliver): void;
-  drain(station: NativeStation, deliver: Deliver, report: (error: CodedError, again: boolean) => void): boolean;
-  resolve(station: NativeStation, channel: string): (number | string | undefined)[] | undefined;
-  count(station: NativeStation, published: number, matched: number): void;
+  newDispatcher(handle: NativeHandle, loop: NativeLoop, id: number): NativeDispatcher;
+  newListener(dispatcher: NativeDispatcher, index: number, asBytes: boolean, bounds: Bounds): NativeClient;
+  forgetListener(dispatcher: NativeDispatcher, client: NativeClient): void;
+  publish(dispatcher: NativeDispatcher, deliver: Deliver, channel: string, data: Data, flags: number): number;
+  runNested(dispatcher: NativeDispatcher, deliver: Deliver): void;
+  drain(dispatcher: NativeDispatcher, deliver: Deliver, report: (error: CodedError, again: boolean) => void): boolean;
+  resolve(dispatcher: NativeDispatcher, channel: string): (number | string | undefined)[] | undefined;
+  count(dispatcher: NativeDispatcher, published: number, matched: number): void;
 
-  newMailbox(handle: NativeHandle, bounds: Bounds, port: NativePort, token: number): NativeClient;
-  closeMailbox(client: NativeClient): void;
+  newMailbox(handle: NativeHandle, bounds: Bounds, loop: NativeLoop, id: number): NativeClient;
+  closeClient(client: NativeClient): void;
   receive(client: NativeClient, asBytes: boolean, make: MakeMessage): AnyMessage | undefined;
   subscribe(client: NativeClient, kind: number, name: string): number;
   unsubscribe(client: NativeClient, kind: number, name: string): number;
   unsubscribeAll(client: NativeClient, kind: number): number;
   names(client: NativeClient, kind: number): string[];
-  dropped(client: NativeClient): number;
-  queued(client: NativeClient): Queued;
 
-  connect(url: string, options: ConnectOptions, port: NativePort, token: number, hooksToken: number): void;
+  connect(url: string, options: ConnectOptions, loop: NativeLoop, id: number, hooksId: number): void;
   isLinked(handle: NativeHandle): boolean;
-  flush(handle: NativeHandle, timeout: number, port: NativePort, token: number): void;
-  whenIdle(handle: NativeHandle, timeout: number, port: NativePort, token: number): void;
-  publishConfirmed(
-    handle: NativeHandle,
-    channel: string,
-    data: Data,
-    ms: number,
-    port: NativePort,
-    token: number,
-  ): void;
-
-  listen(handle: NativeHandle, address: string, options: ListenOptions): NativeServer;
-  serverPort(server: NativeServer): number | undefined;
-  serverTotals(server: NativeServer): ServerTotals;
-  closeServer(server: NativeServer): void;
+  flush(handle: NativeHandle, timeout: number, loop: NativeLoop, id: number): void;
+  whenIdle(handle: NativeHandle, timeout: number, loop: NativeLoop, id: number): void;
+  publishConfirmed(handle: NativeHandle, channel: string, data: Data, ms: number, loop: NativeLoop, id: number): void;
 }

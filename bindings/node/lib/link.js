@@ -3,11 +3,10 @@
 
 const { addon } = require('./addon');
 const loop = require('./loop');
-const { living } = require('./weak');
+const { living } = require('./lifetime');
 
 /** @import { ConnectOptions } from './index' */
-/** @import { NativeHandle, Receive } from './internal' */
-/** @import { Station } from './station' */
+/** @import { Callback, Handle, NativeHandle } from './internal' */
 
 /**
  * @param {string} url
@@ -15,32 +14,32 @@ const { living } = require('./weak');
  * @returns {Promise<NativeHandle>}
  */
 function connect(url, options) {
-  const hooks = loop.newToken();
+  const hooks = loop.newId();
   const { onError, onStatus } = options;
-  /** @type {Receive} */
+  /** @type {Callback} */
   const receive = (error, news) => {
     try {
       if (error && onError) onError(error, undefined);
       else if (error) process.emitWarning(error);
       else if (news) onStatus?.(news[0], news[1]);
-      else loop.receivers.delete(hooks);
+      else loop.callbacks.delete(hooks);
     } catch (hookError) {
       loop.throwUncaught(hookError);
     }
   };
-  loop.receivers.set(hooks, receive);
-  return loop.request((token) => addon.connect(url, options, loop.port, token, hooks));
+  loop.callbacks.set(hooks, receive);
+  return loop.request((id) => addon.connect(url, options, loop.native, id, hooks));
 }
 
 /** Holds the event loop from a publish until the server has acknowledged it, or it is lost. */
-class Outbox {
+class PendingPublishes {
   #isWaiting = false;
   #hasMore = false;
-  #station;
+  #handles;
 
-  /** @param {Station} station */
-  constructor(station) {
-    this.#station = station;
+  /** @param {Set<WeakRef<Handle>>} handles */
+  constructor(handles) {
+    this.#handles = handles;
   }
 
   published() {
@@ -49,7 +48,7 @@ class Outbox {
   }
 
   #wait() {
-    const [handle] = living(this.#station.handles);
+    const [handle] = living(this.#handles);
     this.#isWaiting = handle !== undefined;
     this.#hasMore = false;
     if (!handle) return;
@@ -61,8 +60,8 @@ class Outbox {
       if (this.#hasMore) this.#wait();
       else this.#isWaiting = false;
     };
-    loop.request((token) => addon.whenIdle(handle.native, Infinity, loop.port, token)).then(done, done);
+    loop.request((id) => addon.whenIdle(handle.native, Infinity, loop.native, id)).then(done, done);
   }
 }
 
-module.exports = { Outbox, connect };
+module.exports = { PendingPublishes, connect };

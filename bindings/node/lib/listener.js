@@ -2,15 +2,15 @@
 // A client that receives through a function.
 
 const { addon } = require('./addon');
-const { Member } = require('./member');
+const { ClientState } = require('./client-state');
 
 /** @import { Handle } from './handle' */
 /** @import { ClientOptions } from './index' */
-/** @import { AnyMessage, Payload } from './internal' */
-/** @typedef {(data: Payload, channel: string, pattern: string | undefined) => unknown} Call */
+/** @import { AnyMessage, Call } from './internal' */
 
-class Listener extends Member {
-  #droppedInAll = 0;
+const { dropped, queued } = addon.clientQueries;
+
+class Listener extends ClientState {
   #disconnects;
 
   /**
@@ -19,17 +19,17 @@ class Listener extends Member {
    * @param {ClientOptions} options
    */
   constructor(handle, call, options) {
-    const { station } = handle;
+    const { dispatcher } = handle;
     const { buffer = false, once, signal } = options;
-    const slot = station.nextSlot;
-    super(handle, addon.newListener(station.native, slot, buffer, options));
-    this.slot = slot;
+    const index = dispatcher.nextIndex;
+    super(handle, addon.newListener(dispatcher.native, index, buffer, options));
+    this.index = index;
     this.buffer = buffer;
     this.#disconnects = options.overflow === 'disconnect';
     /** @type {Call} */
     this.call = once ? (data, channel, pattern) => (this.close(), call(data, channel, pattern)) : call;
-    station.addListener(this);
-    this.sit({ deref: () => this }, signal);
+    dispatcher.addListener(this);
+    this.register({ deref: () => this }, signal);
   }
 
   /**
@@ -50,9 +50,14 @@ class Listener extends Member {
     result.then(undefined, (/** @type {unknown} */ error) => this.fail(error, message));
   }
 
+  /** Whether messages wait for it in the backlog. */
+  get isOwed() {
+    return this.ask(queued).messages > 0;
+  }
+
   /** Lets go of the event loop if an overflow has ended the subscriptions. */
   noticeOverflow() {
-    if (this.#disconnects && this.dropped() > 0 && this.queued().messages === 0) this.setCount(0);
+    if (this.#disconnects && this.ask(dropped) > 0 && !this.isOwed) this.setCount(0);
   }
 
   /**
@@ -61,24 +66,14 @@ class Listener extends Member {
    * @param {string} [name]
    */
   ended(kind, name) {
-    this.handle.station.subscriptionEnded(this, kind, name);
+    this.handle.dispatcher.subscriptionEnded(this, kind, name);
   }
 
   /** @override */
-  dropped() {
-    return this.closed ? this.#droppedInAll : super.dropped();
-  }
-
-  /** @override */
-  queued() {
-    return this.closed ? { messages: 0, bytes: 0 } : super.queued();
-  }
-
-  /** @override */
-  release() {
-    this.#droppedInAll = super.dropped();
-    addon.releaseListener(this.handle.station.native, this.native);
-    this.handle.station.removeListener(this);
+  afterClose() {
+    addon.forgetListener(this.handle.dispatcher.native, this.native);
+    this.release();
+    this.handle.dispatcher.removeListener(this);
   }
 }
 

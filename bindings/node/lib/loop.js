@@ -4,23 +4,23 @@
 const { setImmediate } = require('node:timers');
 const { addon } = require('./addon');
 
-/** @import { NativePort, Receive } from './internal' */
+/** @import { Callback } from './internal' */
 
-/** @type {Map<number, Receive>} */
-const receivers = new Map();
+/** @type {Map<number, Callback>} */
+const callbacks = new Map();
 /** @type {Set<object>} */
 const holders = new Set();
-let lastToken = 0;
+let lastId = 0;
 
-const port = addon.newPort((token, error, value) => receivers.get(token)?.(error, value));
+const native = addon.newLoop((id, error, value) => callbacks.get(id)?.(error, value));
 
-/** A number by which native code, on any thread, can reach `receivers`. */
-function newToken() {
-  return ++lastToken;
+/** A number by which native code, on any thread, can reach `callbacks`. */
+function newId() {
+  return ++lastId;
 }
 
 /**
- * Keeps the loop alive, and `holder` from being collected, or stops doing so.
+ * Keeps the loop alive, and `holder` from being collected, or subscriptions doing so.
  * @param {object} holder
  * @param {boolean} holds
  */
@@ -28,11 +28,11 @@ function hold(holder, holds) {
   if (holds === holders.has(holder)) return;
   if (holds) holders.add(holder);
   else holders.delete(holder);
-  addon.hold(port, holds);
+  addon.hold(native, holds);
 }
 
 /**
- * Makes a receiver that runs `task` once, later in the same turn of the loop. Node dispatches a
+ * Makes a callback that runs `task` once, later in the same turn of the loop. Node dispatches a
  * thousand wake-ups in a row, so doing the work in each could starve timers and I/O.
  * @param {() => void} task
  * @returns {() => void}
@@ -51,16 +51,16 @@ function oncePerTurn(task) {
 
 /**
  * Keeps the loop alive until the one answer to a native call has come.
- * @param {(token: number) => void} start
+ * @param {(id: number) => void} start
  * @returns {Promise<any>}
  */
 function request(start) {
   return new Promise((resolve, reject) => {
-    const token = newToken();
-    start(token);
+    const id = newId();
+    start(id);
     hold(resolve, true);
-    receivers.set(token, (error, value) => {
-      receivers.delete(token);
+    callbacks.set(id, (error, value) => {
+      callbacks.delete(id);
       hold(resolve, false);
       if (error) reject(error);
       else resolve(value);
@@ -75,4 +75,4 @@ function throwUncaught(error) {
   });
 }
 
-module.exports = { hold, newToken, oncePerTurn, port, receivers, request, throwUncaught };
+module.exports = { hold, newId, oncePerTurn, native, callbacks, request, throwUncaught };

@@ -8,15 +8,15 @@
 
 const { CHANNEL, PATH, PATTERN } = require('./names');
 
-/** @import { Listener } from './listener' */
+/** @import { Listener } from './internal' */
 
 /** Roughly in bytes. A cache that reaches this starts afresh. */
 const MOST_WEIGHT = 8 << 20;
 const ROUTE_WEIGHT = 256;
-const STOP_WEIGHT = 64;
+const SUBSCRIPTION_WEIGHT = 64;
 
-/** One delivery along a route. */
-class Stop {
+/** One of the subscriptions that a channel matches. */
+class Subscription {
   /**
    * @param {Listener} listener
    * @param {string | undefined} pattern
@@ -33,14 +33,14 @@ class Stop {
 class Route {
   /**
    * @param {string} channel
-   * @param {Stop[] | null} stops null if the core must deliver
+   * @param {Subscription[] | null} subscriptions null if the core must deliver
    */
-  constructor(channel, stops) {
-    this.stops = stops;
-    this.wantsText = stops?.some((stop) => !stop.buffer) ?? false;
-    this.wantsBytes = stops?.some((stop) => stop.buffer) ?? false;
+  constructor(channel, subscriptions) {
+    this.subscriptions = subscriptions;
+    this.wantsText = subscriptions?.some((subscription) => !subscription.buffer) ?? false;
+    this.wantsBytes = subscriptions?.some((subscription) => subscription.buffer) ?? false;
     this.weight = ROUTE_WEIGHT + 2 * channel.length;
-    for (const stop of stops ?? []) this.weight += STOP_WEIGHT + 2 * (stop.pattern?.length ?? 0);
+    for (const { pattern } of subscriptions ?? []) this.weight += SUBSCRIPTION_WEIGHT + 2 * (pattern?.length ?? 0);
   }
 }
 
@@ -65,20 +65,20 @@ class RouteCache {
 
   /**
    * @param {string} channel
-   * @param {(number | string | undefined)[] | undefined} answer slots and patterns in turn
-   * @param {(Listener | undefined)[]} listeners by slot
+   * @param {(number | string | undefined)[] | undefined} answer indexes and patterns in turn
+   * @param {(Listener | undefined)[]} listeners by index
    */
   learn(channel, answer, listeners) {
-    /** @type {Stop[] | null} */
-    let stops = answer ? [] : null;
-    for (let at = 0; answer && stops && at < answer.length; at += 2) {
+    /** @type {Subscription[] | null} */
+    let subscriptions = answer ? [] : null;
+    for (let at = 0; answer && subscriptions && at < answer.length; at += 2) {
       const listener = /** @type {Listener} */ (listeners[/** @type {number} */ (answer[at])]);
       const pattern = /** @type {string | undefined} */ (answer[at + 1]);
       // The answer does not say which kind of pattern matched, and unsubscribing needs to know.
-      if (pattern !== undefined && listener.hasUsed(PATTERN) && listener.hasUsed(PATH)) stops = null;
-      else stops.push(new Stop(listener, pattern));
+      if (pattern !== undefined && listener.hasUsed(PATTERN) && listener.hasUsed(PATH)) subscriptions = null;
+      else subscriptions.push(new Subscription(listener, pattern));
     }
-    const route = new Route(channel, stops);
+    const route = new Route(channel, subscriptions);
     if (this.#weight + route.weight > MOST_WEIGHT) this.forgetAll();
     this.#weight += route.weight;
     this.routes[channel] = route;
@@ -97,4 +97,4 @@ class RouteCache {
   }
 }
 
-module.exports = { Route, RouteCache, Stop };
+module.exports = { Route, RouteCache, Subscription };

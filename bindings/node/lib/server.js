@@ -2,10 +2,13 @@
 // A listening server. `index.d.ts` documents it.
 
 const { addon } = require('./addon');
+const { own } = require('./lifetime');
 const loop = require('./loop');
+const { defineQueries } = require('./queries');
 
 /** @import * as api from './index' */
-/** @import { Handle, Seat } from './handle' */
+/** @import { Handle } from './handle' */
+/** @import { Child } from './internal' */
 
 /**
  * An open server is not collected, and so neither is its broker.
@@ -13,13 +16,16 @@ const loop = require('./loop');
  */
 const open = new Set();
 
-/** @implements {api.Server} */
 class Server {
   #handle;
   #native;
   #hasRef = true;
-  /** @type {Seat} */
-  #seat = { deref: () => this };
+  /** @type {Child} */
+  #entry = { deref: () => this };
+
+  static {
+    defineQueries(this.prototype, addon.serverQueries, (server, query) => query(server.#native));
+  }
 
   /**
    * @param {Handle} handle
@@ -27,20 +33,12 @@ class Server {
    * @param {api.ListenOptions} options
    */
   constructor(handle, address, options) {
-    this.#native = addon.listen(handle.native, address, options);
+    this.#native = own(this, addon.listen(handle.native, address, options));
     this.#handle = handle;
-    handle.seats.add(this.#seat);
-    handle.station.addFeed();
+    handle.children.add(this.#entry);
+    handle.dispatcher.addSource();
     open.add(this);
     this.ref();
-  }
-
-  get port() {
-    return addon.serverPort(this.#native);
-  }
-
-  totals() {
-    return addon.serverTotals(this.#native);
   }
 
   ref() {
@@ -63,8 +61,8 @@ class Server {
     if (!open.delete(this)) return;
     addon.closeServer(this.#native);
     loop.hold(this, false);
-    this.#handle.seats.delete(this.#seat);
-    this.#handle.station.removeFeed();
+    this.#handle.children.delete(this.#entry);
+    this.#handle.dispatcher.removeSource();
   }
 
   [Symbol.dispose]() {

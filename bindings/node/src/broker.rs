@@ -1,15 +1,32 @@
 //! Handles to brokers: new, shared by name between threads, or passed to and from native code.
 
 use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::sync::{Arc, Weak};
 
 use napi::sys;
 
-use super::js::{Js, Result, Value, check, output};
-use super::text::ROOM;
-use crate::ffi::bridge::Broker;
-use crate::ground::Lock;
-use crate::{Error, Totals};
+use super::js::{Function, Js, Result, Value, check, functions, output};
+use super::options;
+use crate::Error;
+use crate::ffi::bridge::{Broker, Lock, Server};
+
+pub const FUNCTIONS: &[Function] = functions! {
+    c"newBroker" => |js, []| js.wrap(Handle::from(Broker::new())),
+    c"sharedBroker" => shared,
+    c"attachBroker" => attach,
+    c"exportBroker" => export,
+    c"brokerId" => |js, [handle]| js.string(js.unwrap::<Handle>(handle)?.broker.id().to_string()),
+    c"release" => |js, [object]| js.release(object),
+    c"listen" => |js, [handle, address, given]| {
+        let (address, options) = (js.to_string(address)?, options::read(js, given, options::LISTEN)?);
+        js.wrap(js.unwrap::<Handle>(handle)?.broker.listen(&address, &options)?)
+    },
+    c"closeServer" => |js, [server]| {
+        js.unwrap::<Server>(server)?.close();
+        js.undefined()
+    },
+};
 
 /// `PUBSUB_NODE_TYPE_TAG` in pubsub_node.h.
 const TAG: sys::napi_type_tag = sys::napi_type_tag { lower: 0x6c69_6270_7562_7362, upper: 0x9d3f_51c8_e47a_20b6 };
@@ -31,6 +48,7 @@ impl Drop for Named {
     }
 }
 
+/// What one `Broker` object of JavaScript holds.
 pub struct Handle {
     pub broker: Broker,
     named: Option<Arc<Named>>,
@@ -42,12 +60,8 @@ impl From<Broker> for Handle {
     }
 }
 
-pub fn new<'a>(js: Js<'a>, []: [Value<'a>; 0]) -> Result<Value<'a>> {
-    js.wrap(Handle::from(Broker::new()))
-}
-
-pub fn shared<'a>(js: Js<'a>, [name]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    let name = js.to_name(name, &mut { ROOM })?.into_owned();
+fn shared<'a>(js: Js<'a>, [name]: [Value<'a>; 1]) -> Result<Value<'a>> {
+    let name = js.to_name_vec(name)?;
     let fresh = Broker::new();
     let mut shared = SHARED.lock();
     let named = shared.get(&name).and_then(Weak::upgrade).unwrap_or_else(|| {
@@ -60,7 +74,7 @@ pub fn shared<'a>(js: Js<'a>, [name]: [Value<'a>; 1]) -> Result<Value<'a>> {
 }
 
 /// `undefined` if the external is not a broker's.
-pub fn attach<'a>(js: Js<'a>, [external]: [Value<'a>; 1]) -> Result<Value<'a>> {
+fn attach<'a>(js: Js<'a>, [external]: [Value<'a>; 1]) -> Result<Value<'a>> {
     let (env, external) = (js.raw(), external.raw());
     // SAFETY: an external with the tag holds a live broker handle, by pubsub_node.h.
     let broker = unsafe {
@@ -76,49 +90,22 @@ pub fn attach<'a>(js: Js<'a>, [external]: [Value<'a>; 1]) -> Result<Value<'a>> {
 }
 
 /// The external owns a handle of its own, so its pointer is good for as long as it can be reached.
-pub fn export<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
+fn export<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
+    /// # Safety
+    /// `owner` is the box made below, and this is its last use.
+    unsafe extern "C" fn finalize(_: sys::napi_env, _: *mut c_void, owner: *mut c_void) {
+        // SAFETY: nothing else frees the box.
+        drop(unsafe { Box::from_raw(owner.cast::<Broker>()) });
+    }
     let handle = js.unwrap::<Handle>(handle)?;
     // Native code may hold the broker out of our sight from now on, so it keeps its name for good.
     std::mem::forget(handle.named.clone());
-    // SAFETY: the tag promises the pointer that it is given.
+    let owner = Box::new(handle.broker.clone());
+    let (pointer, owner) = (owner.as_ptr(), Box::into_raw(owner).cast());
+    // SAFETY: the external takes over the box if it is made, and its pointer is what the tag promises.
     unsafe {
-        let external = js.external(handle.broker.clone(), Broker::as_ptr)?;
-        check(sys::napi_type_tag_object(js.raw(), external.raw(), &TAG))?;
-        Ok(external)
+        let made = js.make(|env, out| sys::napi_create_external(env, pointer, Some(finalize), owner, out));
+        let external = made.inspect_err(|_| finalize(js.raw(), pointer, owner))?;
+        check(sys::napi_type_tag_object(js.raw(), external.raw(), &TAG)).map(|()| external)
     }
-}
-
-pub fn release<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    js.release(handle)
-}
-
-pub fn id<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    js.string(js.unwrap::<Handle>(handle)?.broker.id().to_string().as_bytes())
-}
-
-pub fn channels<'a>(js: Js<'a>, [handle, pattern]: [Value<'a>; 2]) -> Result<Value<'a>> {
-    let mut room = ROOM;
-    let pattern = js.optional(pattern)?.map(|pattern| js.to_name(pattern, &mut room)).transpose()?;
-    js.names(&js.unwrap::<Handle>(handle)?.broker.channels(pattern.as_deref())?)
-}
-
-pub fn numsub<'a>(js: Js<'a>, [handle, channel]: [Value<'a>; 2]) -> Result<Value<'a>> {
-    js.number(js.unwrap::<Handle>(handle)?.broker.numsub(&js.to_name(channel, &mut { ROOM })?)?)
-}
-
-pub fn numpat<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    js.number(js.unwrap::<Handle>(handle)?.broker.numpat()?)
-}
-
-pub fn totals<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    let Totals { clients, channels, patterns, published, delivered, dropped } =
-        js.unwrap::<Handle>(handle)?.broker.totals()?;
-    js.record(&[
-        (c"clients", clients),
-        (c"channels", channels),
-        (c"patterns", patterns),
-        (c"published", published),
-        (c"delivered", delivered),
-        (c"dropped", dropped),
-    ])
 }

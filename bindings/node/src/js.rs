@@ -1,15 +1,15 @@
 //! The part of Node-API that the binding uses, as safe calls.
 //!
 //! A `#[napi]` function costs three times a raw one, and a publish between threads is little else.
+//!
+//! Invariant: a [`Js`] is this thread's engine and a [`Value`] is live, each for its lifetime. So a
+//! call that takes nothing else is sound: Node-API checks types itself, and answers with a status.
 
-use std::any::Any;
-use std::cell::RefCell;
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{self, null_mut};
-use std::rc::Rc;
+use std::ptr::null_mut;
 use std::time::Duration;
 
 use napi::sys::{self, napi_callback_info, napi_env, napi_status, napi_value};
@@ -23,27 +23,29 @@ pub type Function = (&'static CStr, unsafe extern "C" fn(napi_env, napi_callback
 #[derive(Clone, Copy)]
 pub struct Js<'a>(napi_env, PhantomData<&'a ()>);
 
+/// A JavaScript value.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Value<'a>(napi_value, PhantomData<&'a ()>);
 
-/// What an external points to. Releasing empties it, and calls that are under way keep their share.
-type Slot = RefCell<Option<Rc<dyn Any>>>;
-
-/// Names a `fn(Js, [Value; N]) -> Result<Value>` for [`Js::export`].
-macro_rules! function {
-    ($name:literal, $body:path) => {{
-        unsafe extern "C" fn entry(
-            env: napi::sys::napi_env,
-            info: napi::sys::napi_callback_info,
-        ) -> napi::sys::napi_value {
-            // SAFETY: Node calls this with both.
-            unsafe { Js::new(env).enter(info, $body) }
-        }
-        ($name, entry as _)
-    }};
+/// Names each `fn(Js, [Value; N]) -> Result<Value>` for [`Js::define`].
+macro_rules! functions {
+    ($($name:literal => $body:expr,)*) => {
+        &[$({
+            /// # Safety
+            /// Node calls it, as a function's callback.
+            unsafe extern "C" fn entry(
+                env: napi::sys::napi_env,
+                info: napi::sys::napi_callback_info,
+            ) -> napi::sys::napi_value {
+                // SAFETY: Node passes its engine and the call, and has opened a scope.
+                unsafe { Js::enter(env, info, $body) }
+            }
+            ($name, entry as _)
+        }),*]
+    };
 }
-pub(super) use function;
+pub(super) use functions;
 
 #[inline]
 pub fn check(status: napi_status) -> Result<()> {
@@ -54,14 +56,14 @@ pub fn check(status: napi_status) -> Result<()> {
     if status == sys::Status::napi_ok { Ok(()) } else { Err(failure(status)) }
 }
 
-/// Makes a call that fills an out-parameter.
+/// Makes a call that has an out-parameter.
 ///
 /// # Safety
-/// The call does so if it succeeds.
+/// `call` stores a valid `T` there whenever it returns `napi_ok`.
 #[inline]
 pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> napi_status) -> Result<T> {
     let mut out = MaybeUninit::uninit();
-    // SAFETY: by the caller.
+    // SAFETY: the call succeeded, so it has stored the value.
     check(call(out.as_mut_ptr())).map(|()| unsafe { out.assume_init() })
 }
 
@@ -83,75 +85,66 @@ impl Value<'_> {
 
 impl<'a> Js<'a> {
     /// # Safety
-    /// `env` is this thread's, and a handle scope stays open for `'a`.
-    pub unsafe fn new(env: napi_env) -> Self {
-        Self(env, PhantomData)
+    /// `env` is this thread's, and `value` belongs to a handle scope that stays open for `'a`.
+    pub unsafe fn with_value(env: napi_env, value: napi_value) -> (Self, Value<'a>) {
+        (Self(env, PhantomData), Value(value, PhantomData))
     }
 
     pub fn raw(self) -> napi_env {
         self.0
     }
 
+    /// Makes a call that creates a value.
+    ///
     /// # Safety
-    /// `value` is live for `'a`.
-    pub unsafe fn adopt(self, value: napi_value) -> Value<'a> {
-        Value(value, PhantomData)
-    }
-
-    /// # Safety
-    /// The call stores a value if it succeeds.
+    /// `call` stores a value of the current scope whenever it returns `napi_ok`.
     #[inline]
     pub unsafe fn make(self, call: impl FnOnce(napi_env, *mut napi_value) -> napi_status) -> Result<Value<'a>> {
-        // SAFETY: by the caller.
+        // SAFETY: this function's contract includes that of `output`.
         unsafe { output(|out| call(self.0, out)) }.map(|value| Value(value, PhantomData))
-    }
-
-    /// # Safety
-    /// `exports` is a live object.
-    pub unsafe fn export(self, exports: napi_value, functions: &[Function]) -> Result<()> {
-        // SAFETY: the names end in a NUL, and the functions take no data.
-        functions.iter().try_for_each(|&(name, entry)| unsafe {
-            let len = name.count_bytes() as isize;
-            let function =
-                self.make(|env, out| sys::napi_create_function(env, name.as_ptr(), len, Some(entry), null_mut(), out))?;
-            check(sys::napi_set_named_property(self.0, exports, name.as_ptr(), function.0))
-        })
     }
 
     /// Runs a function's body, and throws its failure or its panic.
     ///
     /// # Safety
-    /// `info` describes the call that is under way.
+    /// `env` and `info` are those of the callback that is under way, which `'a` does not outlast.
     #[inline(always)]
     pub unsafe fn enter<const N: usize>(
-        self,
+        env: napi_env,
         info: napi_callback_info,
         body: impl FnOnce(Self, [Value<'a>; N]) -> Result<Value<'a>>,
     ) -> napi_value {
-        let run = || {
-            let mut count = N;
-            // SAFETY: Node fills all the arguments, the missing ones with `undefined`.
-            let arguments = unsafe {
-                output::<[Value; N]>(|out| {
-                    sys::napi_get_cb_info(self.0, info, &mut count, out.cast(), null_mut(), null_mut())
-                })
-            };
-            body(self, arguments?)
+        let (js, mut count) = (Self(env, PhantomData), N);
+        // SAFETY: the array has `count` places, and Node fills those that lack an argument with `undefined`.
+        let arguments = unsafe {
+            output::<[Value; N]>(|out| sys::napi_get_cb_info(env, info, &mut count, out.cast(), null_mut(), null_mut()))
         };
-        match catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err(Error::Panic.into())) {
+        match catch_unwind(AssertUnwindSafe(|| body(js, arguments?))).unwrap_or_else(|_| Err(Error::Panic.into())) {
             Ok(value) => value.0,
             Err(failure) => {
-                // SAFETY: the error is live. An exception that is already pending stays.
-                let _ = self.error(&failure).map(|error| unsafe { sys::napi_throw(self.0, error.0) });
+                // SAFETY: it takes only a value. An exception that is already pending stays.
+                let _ = js.error(&failure).map(|error| unsafe { sys::napi_throw(env, error.0) });
                 null_mut()
             }
         }
     }
 
+    /// Adds functions to an object.
+    pub fn define(self, object: Value, functions: &[Function]) -> Result<()> {
+        functions.iter().try_for_each(|&(name, entry)| {
+            let (text, len) = (name.as_ptr(), name.count_bytes() as isize);
+            // SAFETY: the name has that length, and the function takes no data.
+            let function = unsafe {
+                self.make(|env, out| sys::napi_create_function(env, text, len, Some(entry), null_mut(), out))
+            };
+            self.set(object, name, function?)
+        })
+    }
+
     /// Runs `body`, and lets go of the values that it made.
     #[inline]
     pub fn scope<T>(self, body: impl FnOnce(Js<'_>) -> Result<T>) -> Result<T> {
-        // SAFETY: the scope is closed in order, and no value outlives it.
+        // SAFETY: the scope is closed in order, and the closure's lifetime keeps its values inside it.
         unsafe {
             let scope = output(|out| sys::napi_open_handle_scope(self.0, out))?;
             let result = body(self);
@@ -164,32 +157,30 @@ impl<'a> Js<'a> {
     #[inline]
     pub fn call(self, function: Value, arguments: &[Value]) -> Result<Value<'a>> {
         let (count, arguments) = (arguments.len(), arguments.as_ptr().cast());
-        // SAFETY: the values are live.
+        // SAFETY: the pointer is a slice of values, which have the layout of `napi_value`.
         unsafe { self.make(|env, out| sys::napi_call_function(env, function.0, function.0, count, arguments, out)) }
     }
 
-    /// False once the thread has been told to stop.
+    /// False once the thread has been told to stop, when it refuses whatever could run a getter.
     pub fn can_run(self) -> bool {
-        // SAFETY: the value is live. Coercion is among the calls that a stopping thread refuses.
-        let coerce = |value: Value| unsafe { self.make(|env, out| sys::napi_coerce_to_bool(env, value.0, out)) };
-        self.undefined().and_then(coerce).is_ok()
+        self.object([]).and_then(|object| self.get(object, c"constructor")).is_ok()
     }
 
     #[inline]
     pub fn undefined(self) -> Result<Value<'a>> {
-        // SAFETY: the call stores a value.
+        // SAFETY: it takes only the engine.
         unsafe { self.make(|env, out| sys::napi_get_undefined(env, out)) }
     }
 
     #[inline]
     pub fn boolean(self, value: bool) -> Result<Value<'a>> {
-        // SAFETY: the call stores a value.
+        // SAFETY: it takes no pointer.
         unsafe { self.make(|env, out| sys::napi_get_boolean(env, value, out)) }
     }
 
     #[inline]
     pub fn number(self, value: impl TryInto<i64>) -> Result<Value<'a>> {
-        // SAFETY: the call stores a value.
+        // SAFETY: neither takes a pointer.
         unsafe {
             match value.try_into().unwrap_or(i64::MAX) {
                 small @ 0..=0x7fff_ffff => self.make(|env, out| sys::napi_create_int32(env, small as i32, out)),
@@ -199,7 +190,7 @@ impl<'a> Js<'a> {
     }
 
     pub fn array(self, items: impl IntoIterator<Item = Result<Value<'a>>>) -> Result<Value<'a>> {
-        // SAFETY: the values are live.
+        // SAFETY: both take only values.
         unsafe {
             let array = self.make(|env, out| sys::napi_create_array(env, out))?;
             for (index, item) in (0..).zip(items) {
@@ -209,50 +200,55 @@ impl<'a> Js<'a> {
         }
     }
 
-    /// An object of counts.
-    pub fn record(self, fields: &[(&CStr, u64)]) -> Result<Value<'a>> {
-        // SAFETY: the values are live, and the names end in a NUL.
-        unsafe {
-            let object = self.make(|env, out| sys::napi_create_object(env, out))?;
-            for &(name, count) in fields {
-                check(sys::napi_set_named_property(self.0, object.0, name.as_ptr(), self.number(count)?.0))?;
-            }
-            Ok(object)
-        }
+    pub fn object(self, fields: impl IntoIterator<Item = (&'static CStr, Result<Value<'a>>)>) -> Result<Value<'a>> {
+        // SAFETY: it takes only the engine.
+        let object = unsafe { self.make(|env, out| sys::napi_create_object(env, out)) }?;
+        fields.into_iter().try_for_each(|(name, value)| self.set(object, name, value?)).map(|()| object)
+    }
+
+    pub fn counts<const N: usize>(self, fields: [(&'static CStr, impl TryInto<i64>); N]) -> Result<Value<'a>> {
+        self.object(fields.map(|(name, count)| (name, self.number(count))))
+    }
+
+    pub fn get(self, object: Value, name: &CStr) -> Result<Value<'a>> {
+        // SAFETY: the name ends in a NUL.
+        unsafe { self.make(|env, out| sys::napi_get_named_property(env, object.0, name.as_ptr(), out)) }
+    }
+
+    pub fn set(self, object: Value, name: &CStr, value: Value) -> Result<()> {
+        // SAFETY: the name ends in a NUL.
+        check(unsafe { sys::napi_set_named_property(self.0, object.0, name.as_ptr(), value.0) })
+    }
+
+    /// What is not UTF-8 becomes U+FFFD.
+    #[inline]
+    pub fn string(self, text: impl AsRef<[u8]>) -> Result<Value<'a>> {
+        self.decode(text.as_ref(), text.as_ref().is_ascii())
+    }
+
+    #[inline]
+    pub fn decode(self, bytes: &[u8], as_latin1: bool) -> Result<Value<'a>> {
+        let create = if as_latin1 { sys::napi_create_string_latin1 } else { sys::napi_create_string_utf8 };
+        // SAFETY: the pointer and the length are a slice's.
+        unsafe { self.make(|env, out| create(env, bytes.as_ptr().cast(), bytes.len() as _, out)) }
     }
 
     pub fn error(self, failure: &Failure) -> Result<Value<'a>> {
-        let (code, text) = (self.string(code(failure.error()).as_bytes())?, self.string(failure.text().as_bytes())?);
-        // SAFETY: both are live strings.
+        let (code, text) = (self.string(code(failure.error()))?, self.string(failure.text())?);
+        // SAFETY: it takes only values.
         unsafe { self.make(|env, out| sys::napi_create_error(env, code.0, text.0, out)) }
     }
 
     /// `None` for `undefined`.
     pub fn optional(self, value: Value<'a>) -> Result<Option<Value<'a>>> {
-        // SAFETY: the value is live.
+        // SAFETY: it takes only a value.
         let kind = unsafe { output(|out| sys::napi_typeof(self.0, value.0, out)) }?;
         Ok((kind != sys::ValueType::napi_undefined).then_some(value))
     }
 
-    /// Gives `set` a property of `options`, unless it is `undefined`.
-    pub fn option<T>(
-        self,
-        options: Value,
-        name: &CStr,
-        target: T,
-        set: impl FnOnce(T, Value<'a>) -> Result<T>,
-    ) -> Result<T> {
-        // SAFETY: the object is live, and the name ends in a NUL.
-        let value = unsafe { self.make(|env, out| sys::napi_get_named_property(env, options.0, name.as_ptr(), out)) }?;
-        match self.optional(value)? {
-            Some(value) => set(target, value),
-            None => Ok(target),
-        }
-    }
-
     #[inline]
     fn to_f64(self, value: Value) -> Result<f64> {
-        // SAFETY: the value is live.
+        // SAFETY: it takes only a value.
         unsafe { output(|out| sys::napi_get_value_double(self.0, value.0, out)) }
     }
 
@@ -268,52 +264,7 @@ impl<'a> Js<'a> {
     }
 
     pub fn to_bool(self, value: Value) -> Result<bool> {
-        // SAFETY: the value is live.
+        // SAFETY: it takes only a value.
         unsafe { output(|out| sys::napi_get_value_bool(self.0, value.0, out)) }
-    }
-
-    /// Gives JavaScript a value that is dropped when it is released or collected, or the thread ends.
-    pub fn wrap<T: 'static>(self, value: T) -> Result<Value<'a>> {
-        // SAFETY: the pointer is used only as the slot that it is.
-        unsafe {
-            self.external::<Slot>(RefCell::new(Some(Rc::new(value))), |slot| ptr::from_ref(slot).cast_mut().cast())
-        }
-    }
-
-    /// An external that owns `owner`, and whose pointer is the one that `pointer` finds in it.
-    ///
-    /// # Safety
-    /// Those who are given the external expect that pointer.
-    pub unsafe fn external<T: 'static>(self, owner: T, pointer: fn(&T) -> *mut c_void) -> Result<Value<'a>> {
-        unsafe extern "C" fn finalize<T>(_: napi_env, _: *mut c_void, owner: *mut c_void) {
-            // SAFETY: it is the box below.
-            drop(unsafe { Box::from_raw(owner.cast::<T>()) });
-        }
-        let owner = Box::into_raw(Box::new(owner));
-        // SAFETY: the call takes over the box if it succeeds.
-        unsafe {
-            self.make(|env, out| {
-                sys::napi_create_external(env, pointer(&*owner), Some(finalize::<T>), owner.cast(), out)
-            })
-            .inspect_err(|_| drop(Box::from_raw(owner)))
-        }
-    }
-
-    #[inline]
-    fn slot(self, value: Value<'a>) -> Result<&'a Slot> {
-        // SAFETY: the package passes only externals from `wrap`, and the live value keeps its slot.
-        unsafe { output(|out| sys::napi_get_value_external(self.0, value.0, out)).map(|slot| &*slot.cast()) }
-    }
-
-    /// What was wrapped, or [`Error::Closed`] once it has been released.
-    #[inline]
-    pub fn unwrap<T: 'static>(self, value: Value<'a>) -> Result<Rc<T>> {
-        let wrapped = self.slot(value)?.borrow().clone().ok_or(Error::Closed)?;
-        Ok(wrapped.downcast().map_err(|_| Error::Invalid)?)
-    }
-
-    pub fn release(self, value: Value<'a>) -> Result<Value<'a>> {
-        drop(self.slot(value)?.take());
-        self.undefined()
     }
 }

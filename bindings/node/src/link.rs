@@ -3,15 +3,29 @@
 use std::sync::Arc;
 
 use super::broker::Handle;
-use super::js::{Js, Result, Value};
-use super::port::Address;
-use super::text::ROOM;
-use crate::ffi::bridge::{Broker, LinkState};
-use crate::ground::limits;
-use crate::{ConnectOptions, Error, Failure, Status};
+use super::event_loop::Callback;
+use super::js::{Function, Js, Result, Value, functions};
+use super::options;
+use super::text::BUFFER;
+use crate::ffi::bridge::{Broker, LinkState, limits, spawn};
+use crate::{Error, Failure, Status};
+
+pub const FUNCTIONS: &[Function] = functions! {
+    c"connect" => connect,
+    c"isLinked" => |js, [handle]| js.boolean(js.unwrap::<Handle>(handle)?.broker.link_state() != LinkState::Embedded),
+    c"flush" => |js, [handle, timeout, event_loop, id]| {
+        js.unwrap::<Handle>(handle)?.broker.flush_then(js.to_duration(timeout)?, answer_to(js, event_loop, id)?);
+        js.undefined()
+    },
+    c"whenIdle" => |js, [handle, timeout, event_loop, id]| {
+        js.unwrap::<Handle>(handle)?.broker.when_idle(js.to_duration(timeout)?, answer_to(js, event_loop, id)?);
+        js.undefined()
+    },
+    c"publishConfirmed" => publish_confirmed,
+};
 
 /// Where a link's hooks send their news. It sends `undefined` once there can be no more.
-struct Hooks(Address);
+struct Hooks(Callback);
 
 impl Drop for Hooks {
     fn drop(&mut self) {
@@ -27,7 +41,7 @@ impl Hooks {
             broker.on_status(move |status, cause| {
                 let (status, cause) =
                     (if status == Status::Connected { "connected" } else { "disconnected" }, cause.to_owned());
-                hooks.0.send(move |js| js.array([js.string(status.as_bytes()), js.string(cause.as_bytes())]));
+                hooks.0.send(move |js| js.array([js.string(status), js.string(cause)]));
             });
         }
         broker.on_error(move |failure| {
@@ -37,20 +51,11 @@ impl Hooks {
     }
 }
 
-fn connect_options<'a>(js: Js<'a>, options: Value<'a>) -> Result<ConnectOptions> {
-    let mut all = ConnectOptions::new();
-    all = js.option(options, c"timeout", all, |to, ms| Ok(to.timeout(js.to_duration(ms)?)))?;
-    all = js.option(options, c"caFile", all, |to, path| Ok(to.ca_file(js.to_string(path)?)))?;
-    all = js.option(options, c"heartbeat", all, |to, ms| Ok(to.heartbeat(js.to_duration(ms)?)))?;
-    all = js.option(options, c"maxBufferedBytes", all, |to, most| Ok(to.max_buffered_bytes(js.to_usize(most)?)))?;
-    js.option(options, c"closeTimeout", all, |to, ms| Ok(to.close_timeout(js.to_duration(ms)?)))
-}
-
 /// Waits on a thread of its own: one of libuv's four would hold up files and DNS, and a worker's exit.
-pub fn connect<'a>(js: Js<'a>, [url, options, port, token, hooks]: [Value<'a>; 5]) -> Result<Value<'a>> {
-    let (answer, hooks) = (Address::new(js, port, token)?, Hooks(Address::new(js, port, hooks)?));
-    let wants_status = js.option(options, c"onStatus", false, |_, _| Ok(true))?;
-    let (url, options) = (js.to_string(url)?, connect_options(js, options)?);
+fn connect<'a>(js: Js<'a>, [url, given, event_loop, id, hooks]: [Value<'a>; 5]) -> Result<Value<'a>> {
+    let (answer, hooks) = (Callback::new(js, event_loop, id)?, Hooks(Callback::new(js, event_loop, hooks)?));
+    let wants_status = js.optional(js.get(given, c"onStatus")?)?.is_some();
+    let (url, options) = (js.to_string(url)?, options::read(js, given, options::CONNECT)?);
     let is_embedded = url.starts_with("memory:");
     let connect = move || {
         let broker = Broker::connect(&url, options);
@@ -62,40 +67,25 @@ pub fn connect<'a>(js: Js<'a>, [url, options, port, token, hooks]: [Value<'a>; 5
     if is_embedded {
         connect();
     } else {
-        let spawned = crate::sys::spawn("pubsub-connect", connect);
+        let spawned = spawn("pubsub-connect", connect);
         spawned.map_err(|error| Failure::new(Error::System, format!("cannot start a thread: {error}")))?;
     }
     js.undefined()
 }
 
-pub fn is_linked<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    js.boolean(js.unwrap::<Handle>(handle)?.broker.link_state() != LinkState::Embedded)
+fn answer_to(js: Js, event_loop: Value, id: Value) -> Result<impl FnOnce(Result<usize>) + Send + use<>> {
+    let callback = Callback::new(js, event_loop, id)?;
+    Ok(move |answer: Result<usize>| callback.send(|js| js.number(answer?)))
 }
 
-fn answer_to(address: Address) -> impl FnOnce(Result<usize>) + Send + 'static {
-    move |answer| address.send(|js| js.number(answer?))
-}
-
-pub fn flush<'a>(js: Js<'a>, [handle, timeout, port, token]: [Value<'a>; 4]) -> Result<Value<'a>> {
-    let done = answer_to(Address::new(js, port, token)?);
-    js.unwrap::<Handle>(handle)?.broker.flush_then(js.to_duration(timeout)?, done);
-    js.undefined()
-}
-
-pub fn when_idle<'a>(js: Js<'a>, [handle, timeout, port, token]: [Value<'a>; 4]) -> Result<Value<'a>> {
-    let done = answer_to(Address::new(js, port, token)?);
-    js.unwrap::<Handle>(handle)?.broker.when_idle(js.to_duration(timeout)?, done);
-    js.undefined()
-}
-
-pub fn publish_confirmed<'a>(
+fn publish_confirmed<'a>(
     js: Js<'a>,
-    [handle, channel, data, timeout, port, token]: [Value<'a>; 6],
+    [handle, channel, data, timeout, event_loop, id]: [Value<'a>; 6],
 ) -> Result<Value<'a>> {
-    let (mut channel_room, mut data_room) = (ROOM, ROOM);
-    let channel = js.to_name(channel, &mut channel_room)?;
-    let data = js.to_bytes(data, &mut data_room, limits::PAYLOAD)?;
-    let done = answer_to(Address::new(js, port, token)?);
+    let (mut channel_buffer, mut data_buffer) = (BUFFER, BUFFER);
+    let channel = js.to_name(channel, &mut channel_buffer)?;
+    let data = js.to_bytes(data, &mut data_buffer, limits::PAYLOAD)?;
+    let done = answer_to(js, event_loop, id)?;
     js.unwrap::<Handle>(handle)?.broker.publish_confirmed_then(&channel, &data, js.to_duration(timeout)?, done);
     js.undefined()
 }

@@ -11,7 +11,8 @@ use std::slice;
 use napi::sys;
 
 use super::js::{Js, Result, Value, check, output};
-use crate::ground::limits::{self, Limit};
+use crate::Error;
+use crate::ffi::bridge::{Limit, limits};
 
 /// A `Buffer` made here costs ten short strings. JavaScript makes small ones from its pool.
 const POOLED: usize = 4 << 10;
@@ -20,37 +21,27 @@ const SURELY_A_STRING: usize = 128 << 20;
 const ESCAPE: u16 = 0xDC00;
 
 /// Room on the stack for a usual name or payload.
-pub type Room = [MaybeUninit<u8>; 1024];
-pub const ROOM: Room = [MaybeUninit::uninit(); 1024];
+pub type Buffer = [MaybeUninit<u8>; 1024];
+pub const BUFFER: Buffer = [MaybeUninit::uninit(); 1024];
+
+/// An empty vector with a capacity that the user's input decides.
+fn try_vec<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    vector.try_reserve_exact(capacity).map_err(|_| Error::OutOfMemory)?;
+    Ok(vector)
+}
 
 impl<'a> Js<'a> {
-    /// What is not UTF-8 becomes U+FFFD.
-    #[inline]
-    pub fn string(self, bytes: &[u8]) -> Result<Value<'a>> {
-        if bytes.is_ascii() {
-            return self.latin1(bytes);
-        }
-        // SAFETY: the pointer is a slice.
-        unsafe { self.make(|env, out| sys::napi_create_string_utf8(env, bytes.as_ptr().cast(), bytes.len() as _, out)) }
-    }
-
-    #[inline]
-    fn latin1(self, bytes: &[u8]) -> Result<Value<'a>> {
-        let (pointer, len) = (bytes.as_ptr().cast(), bytes.len() as _);
-        // SAFETY: the pointer is a slice.
-        unsafe { self.make(|env, out| sys::napi_create_string_latin1(env, pointer, len, out)) }
-    }
-
     pub fn name(self, bytes: &[u8]) -> Result<Value<'a>> {
         if str::from_utf8(bytes).is_ok() {
             return self.string(bytes);
         }
-        let mut units = Vec::new();
+        let mut units = try_vec(bytes.len())?;
         for chunk in bytes.utf8_chunks() {
             units.extend(chunk.valid().encode_utf16());
             units.extend(chunk.invalid().iter().map(|&byte| ESCAPE + u16::from(byte)));
         }
-        // SAFETY: the pointer is a slice.
+        // SAFETY: the pointer and the length are a slice's.
         unsafe { self.make(|env, out| sys::napi_create_string_utf16(env, units.as_ptr(), units.len() as _, out)) }
     }
 
@@ -67,9 +58,9 @@ impl<'a> Js<'a> {
     #[inline]
     pub fn payload(self, data: &[u8], as_bytes: bool) -> Result<Value<'a>> {
         match (as_bytes, data.len()) {
-            (true, ..POOLED) => self.latin1(data),
+            (true, ..POOLED) => self.decode(data, true),
             (false, ..SURELY_A_STRING) => self.string(data),
-            // SAFETY: the pointer is a slice.
+            // SAFETY: the pointer and the length are a slice's.
             (_, len) => unsafe {
                 self.make(|env, out| sys::napi_create_buffer_copy(env, len, data.as_ptr().cast(), null_mut(), out))
             },
@@ -78,13 +69,13 @@ impl<'a> Js<'a> {
 
     /// The bytes of a string or a `Uint8Array`. They are a copy, which no listener can change or free.
     #[inline]
-    pub fn to_bytes<'r>(self, value: Value, room: &'r mut Room, limit: Limit) -> Result<Cow<'r, [u8]>> {
-        let (env, value, start) = (self.raw(), value.raw(), room.as_mut_ptr().cast::<u8>());
+    pub fn to_bytes<'r>(self, value: Value, buffer: &'r mut Buffer, limit: Limit) -> Result<Cow<'r, [u8]>> {
+        let (env, value, start) = (self.raw(), value.raw(), buffer.as_mut_ptr().cast::<u8>());
         let mut len = 0;
         // SAFETY: each call is given the size of its buffer, and says how much of it was written.
         // No JavaScript runs while the array's memory is borrowed.
         unsafe {
-            let status = sys::napi_get_value_string_utf8(env, value, start.cast(), room.len(), &mut len);
+            let status = sys::napi_get_value_string_utf8(env, value, start.cast(), buffer.len(), &mut len);
             if status == sys::Status::napi_string_expected {
                 let none = null_mut();
                 let data = output(|out| {
@@ -92,20 +83,22 @@ impl<'a> Js<'a> {
                 })?;
                 limit.check(len)?;
                 let bytes = if len == 0 { &[] } else { slice::from_raw_parts(data.cast::<u8>(), len) };
-                if len > room.len() {
-                    return Ok(Cow::Owned(bytes.to_vec()));
+                if len > buffer.len() {
+                    let mut copy = try_vec(len)?;
+                    copy.extend_from_slice(bytes);
+                    return Ok(Cow::Owned(copy));
                 }
                 start.copy_from_nonoverlapping(bytes.as_ptr(), len);
                 return Ok(Cow::Borrowed(slice::from_raw_parts(start, len)));
             }
             check(status)?;
             // With room for one more character and a NUL, nothing was cut off.
-            if len + 5 <= room.len() {
+            if len + 5 <= buffer.len() {
                 return Ok(Cow::Borrowed(slice::from_raw_parts(start, len)));
             }
             check(sys::napi_get_value_string_utf8(env, value, null_mut(), 0, &mut len))?;
             limit.check(len)?;
-            let mut bytes = Vec::<u8>::with_capacity(len + 1);
+            let mut bytes = try_vec::<u8>(len + 1)?;
             check(sys::napi_get_value_string_utf8(env, value, bytes.as_mut_ptr().cast(), len + 1, &mut len))?;
             bytes.set_len(len);
             Ok(Cow::Owned(bytes))
@@ -114,43 +107,40 @@ impl<'a> Js<'a> {
 
     /// Like [`to_bytes`](Self::to_bytes), but escaped bytes are restored.
     #[inline]
-    pub fn to_name<'r>(self, value: Value, room: &'r mut Room) -> Result<Cow<'r, [u8]>> {
+    pub fn to_name<'r>(self, value: Value, buffer: &'r mut Buffer) -> Result<Cow<'r, [u8]>> {
         // An escaped byte reads as the three of U+FFFD. The broker applies the name's own limit.
-        let bytes = self.to_bytes(value, room, limits::PAYLOAD)?;
-        Ok(if bytes.is_ascii() { bytes } else { self.unescape(value).map_or(bytes, Cow::Owned) })
+        let bytes = self.to_bytes(value, buffer, limits::PAYLOAD)?;
+        Ok(if bytes.is_ascii() { bytes } else { self.unescape(value, bytes.len())?.map_or(bytes, Cow::Owned) })
+    }
+
+    pub fn to_name_vec(self, value: Value) -> Result<Vec<u8>> {
+        Ok(self.to_name(value, &mut { BUFFER })?.into_owned())
     }
 
     pub fn to_vec(self, value: Value) -> Result<Vec<u8>> {
-        Ok(self.to_bytes(value, &mut { ROOM }, limits::PAYLOAD)?.into_owned())
+        Ok(self.to_bytes(value, &mut { BUFFER }, limits::PAYLOAD)?.into_owned())
     }
 
     pub fn to_string(self, value: Value) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.to_vec(value)?).into_owned())
     }
 
-    /// `None` if the value is not a string.
-    fn unescape(self, value: Value) -> Option<Vec<u8>> {
-        let (env, value) = (self.raw(), value.raw());
-        // SAFETY: the second call is given the size of its buffer.
-        let units = unsafe {
-            let mut len = output(|out| sys::napi_get_value_string_utf16(env, value, null_mut(), 0, out)).ok()?;
-            let mut units = vec![0; len + 1];
-            check(sys::napi_get_value_string_utf16(env, value, units.as_mut_ptr(), units.len(), &mut len)).ok()?;
-            units.truncate(len);
-            units
-        };
-        let mut bytes = Vec::with_capacity(units.len());
+    /// `None` if the value is not a string. Its UTF-8 takes `most` bytes, which bounds its units and the result.
+    fn unescape(self, value: Value, most: usize) -> Result<Option<Vec<u8>>> {
+        let (mut units, mut bytes) = (try_vec(most + 1)?, try_vec(most)?);
+        // SAFETY: the call is given the size of the vector's memory, and says how much of it was written.
+        unsafe {
+            let read =
+                |out| sys::napi_get_value_string_utf16(self.raw(), value.raw(), units.as_mut_ptr(), most + 1, out);
+            let Ok(len) = output(read) else { return Ok(None) };
+            units.set_len(len);
+        }
         for decoded in char::decode_utf16(units) {
             match decoded.map_err(|lone| lone.unpaired_surrogate().wrapping_sub(ESCAPE)) {
                 Err(byte @ 0x80..=0xFF) => bytes.push(byte as u8),
                 other => bytes.extend(other.unwrap_or(char::REPLACEMENT_CHARACTER).encode_utf8(&mut [0; 4]).bytes()),
             }
         }
-        Some(bytes)
+        Ok(Some(bytes))
     }
-}
-
-/// The one string that stands for a name's bytes.
-pub fn canonical_name<'a>(js: Js<'a>, [name]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    js.name(&js.to_name(name, &mut { ROOM })?)
 }

@@ -2,15 +2,15 @@
 // A client whose messages wait in the core until they are asked for.
 //
 // Invariant: while anyone waits, either the last receive found nothing, so the core will wake the
-// token, or a turn of the loop has been asked for. Waiters are served in order.
+// loop, or a turn of the loop has been asked for. Waiters are served in order.
 
 const { performance } = require('node:perf_hooks');
 const { clearTimeout, setImmediate, setTimeout } = require('node:timers');
 const { addon } = require('./addon');
 const loop = require('./loop');
-const { Member } = require('./member');
+const { ClientState } = require('./client-state');
 const { asBytes, asText } = require('./payload');
-const { weakEntry } = require('./weak');
+const { weakEntry } = require('./lifetime');
 
 /** @import { Handle } from './handle' */
 /** @import { GetOptions, MailboxOptions } from './index' */
@@ -26,11 +26,11 @@ const textMessage = (channel, raw, pattern) => ({ channel, data: asText(raw), pa
 /** @type {MakeMessage} */
 const bytesMessage = (channel, raw, pattern) => ({ channel, data: asBytes(raw), pattern });
 
-class Inbox extends Member {
+class MailboxState extends ClientState {
   /** @type {Set<Waiter>} */
   #waiters = new Set();
   #turnEnds = 0;
-  #token;
+  #id;
   #buffer;
 
   /**
@@ -38,12 +38,12 @@ class Inbox extends Member {
    * @param {MailboxOptions} options
    */
   constructor(handle, options) {
-    const token = loop.newToken();
-    super(handle, addon.newMailbox(handle.native, options, loop.port, token));
-    this.#token = token;
+    const id = loop.newId();
+    super(handle, addon.newMailbox(handle.native, options, loop.native, id));
+    this.#id = id;
     this.#buffer = options.buffer ?? false;
-    // A mailbox that nobody can read any more is collected, and so stops filling.
-    this.sit(weakEntry(handle.seats, this), options.signal);
+    // A mailbox that nobody can read any more is collected, and so subscriptions filling.
+    this.register(weakEntry(handle.children, this), options.signal);
   }
 
   /** The next message, if one waits. */
@@ -81,7 +81,7 @@ class Inbox extends Member {
         clearTimeout(timer);
         signal?.removeEventListener('abort', abort);
         this.#waiters.delete(waiter);
-        if (this.#waiters.size === 0) loop.receivers.delete(this.#token);
+        if (this.#waiters.size === 0) loop.callbacks.delete(this.#id);
       };
       /** @type {Waiter} */
       const waiter = { resolve: (message) => (leave(), resolve(message)), reject: (error) => (leave(), reject(error)) };
@@ -100,7 +100,7 @@ class Inbox extends Member {
       };
 
       this.#waiters.add(waiter);
-      loop.receivers.set(this.#token, this.#wake);
+      loop.callbacks.set(this.#id, this.#wake);
       signal?.addEventListener('abort', abort);
       if (timeout !== Infinity) startTimer();
     });
@@ -129,10 +129,9 @@ class Inbox extends Member {
   }
 
   /** @override */
-  release() {
-    addon.closeMailbox(this.native);
+  afterClose() {
     this.#serve();
   }
 }
 
-module.exports = { Inbox };
+module.exports = { MailboxState };

@@ -11,10 +11,23 @@ use std::sync::atomic::Ordering::AcqRel;
 
 use napi::sys::{self, napi_env, napi_threadsafe_function, napi_value};
 
-use super::js::{Js, Result, Value, output};
-use crate::ground::{Lock, ThreadId};
+use super::js::{Function, Js, Result, Value, functions, output};
+use super::objects;
+use crate::ffi::bridge::{Lock, ThreadId};
 
-pub struct Port {
+pub const FUNCTIONS: &[Function] = functions! {
+    c"newLoop" => new,
+    c"hold" => |js, [event_loop, more]| {
+        js.unwrap::<Arc<EventLoop>>(event_loop)?.hold(js.to_bool(more)?);
+        js.undefined()
+    },
+    c"post" => |js, [event_loop, id]| {
+        Callback::new(js, event_loop, id)?.post(false, Box::new(|js| js.undefined()));
+        js.undefined()
+    },
+};
+
+struct EventLoop {
     thread: ThreadId,
     state: Lock<Option<Open>>,
 }
@@ -44,26 +57,26 @@ impl Open {
 type MakeValue = Box<dyn for<'a> FnOnce(Js<'a>) -> Result<Value<'a>> + Send>;
 
 struct Event {
-    token: usize,
+    id: usize,
     holds_loop: bool,
     value: MakeValue,
 }
 
-/// Whatever JavaScript has registered under a token.
+/// A function that JavaScript has registered with its event loop, which any thread can have called.
 #[derive(Clone)]
-pub struct Address {
-    port: Arc<Port>,
-    token: usize,
+pub struct Callback {
+    event_loop: Arc<EventLoop>,
+    id: usize,
 }
 
-impl Address {
-    pub fn new<'a>(js: Js<'a>, port: Value<'a>, token: Value<'a>) -> Result<Self> {
-        Ok(Self { port: Arc::clone(&*js.unwrap::<Arc<Port>>(port)?), token: js.to_usize(token)? })
+impl Callback {
+    pub fn new(js: Js, event_loop: Value, id: Value) -> Result<Self> {
+        Ok(Self { event_loop: Arc::clone(&*js.unwrap::<Arc<EventLoop>>(event_loop)?), id: js.to_usize(id)? })
     }
 
     /// Never waits. A loop does not end before it has had what its own thread sent.
     pub fn send(&self, value: impl for<'a> FnOnce(Js<'a>) -> Result<Value<'a>> + Send + 'static) {
-        self.post(self.port.thread == ThreadId::current(), Box::new(value));
+        self.post(self.event_loop.thread == ThreadId::current(), Box::new(value));
     }
 
     pub fn wake(&self) {
@@ -76,7 +89,7 @@ impl Address {
         // One that does not hold the loop cannot stand for one that does.
         let on_its_way = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
         move || {
-            let holds_loop = self.port.thread == ThreadId::current();
+            let holds_loop = self.event_loop.thread == ThreadId::current();
             let on_its_way = &on_its_way[usize::from(holds_loop)];
             if !on_its_way.swap(true, AcqRel) {
                 let on_its_way = on_its_way.clone();
@@ -89,8 +102,8 @@ impl Address {
     }
 
     fn post(&self, holds_loop: bool, value: MakeValue) {
-        let event = Box::into_raw(Box::new(Event { token: self.token, holds_loop, value }));
-        let mut state = self.port.state.lock();
+        let event = Box::into_raw(Box::new(Event { id: self.id, holds_loop, value }));
+        let mut state = self.event_loop.state.lock();
         if let Some(open) = &mut *state {
             let mode = sys::ThreadsafeFunctionCallMode::nonblocking;
             // SAFETY: the function has not been freed, and its queue has no bound to wait for.
@@ -110,7 +123,7 @@ impl Address {
     }
 }
 
-impl Port {
+impl EventLoop {
     fn hold(&self, more: bool) {
         if let Some(open) = &mut *self.state.lock() {
             open.hold(more);
@@ -118,39 +131,44 @@ impl Port {
     }
 }
 
-/// Calls `dispatch(token, error, value)`.
-unsafe extern "C" fn arrive(env: napi_env, dispatch: napi_value, port: *mut c_void, event: *mut c_void) {
-    // SAFETY: it is the box from `post`.
-    let Event { token, holds_loop, value } = *unsafe { Box::from_raw(event.cast()) };
+/// Calls `dispatch(id, error, value)`.
+///
+/// # Safety
+/// Node calls it for the thread-safe function of [`new`], once for each box that `post` queued.
+unsafe extern "C" fn arrive(env: napi_env, dispatch: napi_value, event_loop: *mut c_void, event: *mut c_void) {
+    // SAFETY: `post` gave up the box, and each comes here once.
+    let Event { id, holds_loop, value } = *unsafe { Box::from_raw(event.cast()) };
     if env.is_null() {
         return;
     }
-    // SAFETY: Node has opened a scope, and the port lives until `finalize`, after which `env` is null.
-    let (js, port) = unsafe { (Js::new(env), &*port.cast::<Port>()) };
+    // SAFETY: Node has opened a scope, and the event_loop lives until `finalize`, after which `env` is null.
+    let ((js, dispatch), event_loop) = unsafe { (Js::with_value(env, dispatch), &*event_loop.cast::<EventLoop>()) };
     if holds_loop {
-        port.hold(false);
+        event_loop.hold(false);
     }
     let call = || {
         let (error, value) = match value(js) {
             Ok(value) => (js.undefined()?, value),
             Err(failure) => (js.error(&failure)?, js.undefined()?),
         };
-        // SAFETY: the function is live in this scope.
-        js.call(unsafe { js.adopt(dispatch) }, &[js.number(token)?, error, value])
+        js.call(dispatch, &[js.number(id)?, error, value])
     };
     // It fails only on a thread that is stopping.
     let _ = call();
 }
 
-unsafe extern "C" fn finalize(_: napi_env, port: *mut c_void, _: *mut c_void) {
-    // SAFETY: it is the reference that `new` gave away.
-    *unsafe { Arc::from_raw(port.cast::<Port>()) }.state.lock() = None;
+/// # Safety
+/// Node calls it once, on the loop's thread as that ends, with the reference that [`new`] gave away.
+unsafe extern "C" fn finalize(env: napi_env, event_loop: *mut c_void, _: *mut c_void) {
+    // SAFETY: nothing else takes that reference back.
+    *unsafe { Arc::from_raw(event_loop.cast::<EventLoop>()) }.state.lock() = None;
+    objects::release_all(env);
 }
 
-pub fn new<'a>(js: Js<'a>, [dispatch]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    let port = Arc::new(Port { thread: ThreadId::current(), state: Lock::new(None) });
-    let (env, name) = (js.raw(), js.string(b"libpubsub")?.raw());
-    let shared = Arc::into_raw(port.clone()).cast_mut().cast();
+fn new<'a>(js: Js<'a>, [dispatch]: [Value<'a>; 1]) -> Result<Value<'a>> {
+    let event_loop = Arc::new(EventLoop { thread: ThreadId::current(), state: Lock::new(None) });
+    let (env, name) = (js.raw(), js.string("libpubsub")?.raw());
+    let shared = Arc::into_raw(event_loop.clone()).cast_mut().cast();
     // SAFETY: the values are live, and `finalize` takes back the reference.
     let function = unsafe {
         output(|out| {
@@ -170,19 +188,7 @@ pub fn new<'a>(js: Js<'a>, [dispatch]: [Value<'a>; 1]) -> Result<Value<'a>> {
             )
         })?
     };
-    *port.state.lock() = Some(Open { env, function, holds: 1 });
-    port.hold(false);
-    js.wrap(port)
-}
-
-/// Adds a reason to keep the loop alive, or takes one away.
-pub fn hold<'a>(js: Js<'a>, [port, more]: [Value<'a>; 2]) -> Result<Value<'a>> {
-    js.unwrap::<Arc<Port>>(port)?.hold(js.to_bool(more)?);
-    js.undefined()
-}
-
-/// Wakes a token on the loop's next turn, if it has one.
-pub fn post<'a>(js: Js<'a>, [port, token]: [Value<'a>; 2]) -> Result<Value<'a>> {
-    Address::new(js, port, token)?.post(false, Box::new(|js| js.undefined()));
-    js.undefined()
+    *event_loop.state.lock() = Some(Open { env, function, holds: 1 });
+    event_loop.hold(false);
+    js.wrap(event_loop)
 }

@@ -3,23 +3,28 @@
 
 const { addon } = require('./addon');
 const { coded } = require('./check');
+const { own, release } = require('./lifetime');
 const loop = require('./loop');
 const { CHANNEL, PATH, PATTERN, canonical } = require('./names');
 
-/** @import { Handle, Seat } from './handle' */
+/** @import { Handle } from './handle' */
 /** @import { MailboxOptions } from './index' */
-/** @import { NativeClient } from './internal' */
+/** @import { Child, NativeClient, Query } from './internal' */
 
-class Member {
+const QUERIES = Object.values(addon.clientQueries);
+
+class ClientState {
   closed = false;
   hasRef = true;
   #count = 0;
   /** A bit for each kind of subscription that it has ever had. */
   #kinds = 0;
-  /** @type {Seat | undefined} */
-  #seat;
+  /** @type {Child | undefined} */
+  #entry;
   /** @type {(() => void) | undefined} */
   #ignoreSignal;
+  /** @type {Map<Query, unknown> | undefined} */
+  #lastAnswers;
 
   /**
    * @param {Handle} handle
@@ -27,16 +32,16 @@ class Member {
    */
   constructor(handle, native) {
     this.handle = handle;
-    this.native = native;
+    this.native = own(this, native);
   }
 
   /**
    * Joins the handle's clients, until it is closed or `signal` aborts.
-   * @param {Seat} seat
+   * @param {Child} entry
    * @param {MailboxOptions['signal']} signal
    */
-  sit(seat, signal) {
-    this.handle.seats.add((this.#seat = seat));
+  register(entry, signal) {
+    this.handle.children.add((this.#entry = entry));
     if (signal?.aborted) {
       this.close();
     } else if (signal) {
@@ -103,7 +108,7 @@ class Member {
    * @param {string} [name] all that are held, if there is none
    */
   #forgetRoutes(kind, name) {
-    const { cache } = this.handle.station;
+    const { cache } = this.handle.dispatcher;
     if (cache === null || cache.isEmpty) return;
     if (kind === CHANNEL) for (const channel of name === undefined ? this.names(kind) : [name]) cache.forget(channel);
     else if (this.hasUsed(PATTERN) || this.hasUsed(PATH)) cache.forgetAll();
@@ -114,12 +119,9 @@ class Member {
     return this.closed ? [] : addon.names(this.native, kind);
   }
 
-  dropped() {
-    return addon.dropped(this.native);
-  }
-
-  queued() {
-    return addon.queued(this.native);
+  /** @param {Query} query */
+  ask(query) {
+    return this.#lastAnswers ? this.#lastAnswers.get(query) : query(this.native);
   }
 
   /** @param {number} count of subscriptions */
@@ -129,7 +131,7 @@ class Member {
   }
 
   updateHold() {
-    loop.hold(this, this.#count > 0 && this.hasRef && this.handle.station.isFed);
+    loop.hold(this, this.#count > 0 && this.hasRef && this.handle.dispatcher.hasSources);
   }
 
   #checkOpen() {
@@ -142,13 +144,19 @@ class Member {
     this.#forgetRoutes(PATTERN);
     this.closed = true;
     this.setCount(0);
-    this.release();
-    if (this.#seat) this.handle.seats.delete(this.#seat);
+    addon.closeClient(this.native);
+    this.afterClose();
+    if (this.#entry) this.handle.children.delete(this.#entry);
     this.#ignoreSignal?.();
   }
 
-  /** Closes the native client. */
-  release() {}
+  afterClose() {}
+
+  /** Frees the native client, which has closed. */
+  release() {
+    this.#lastAnswers = new Map(QUERIES.map((query) => [query, query(this.native)]));
+    release(this);
+  }
 }
 
-module.exports = { Member };
+module.exports = { ClientState };

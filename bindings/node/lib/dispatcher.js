@@ -1,6 +1,5 @@
 'use strict';
-// One thread's place in a broker, shared by all the handles that the thread has to it: publishing,
-// and running listeners.
+// Publishing, and running listeners: one thread's state for a broker, shared by all its handles to it.
 //
 // Invariant: listeners run only while `busy`. A publish made then goes to the core's queue, and that
 // queue is emptied before `busy` ends, whether the core or a cached route began the fan-out.
@@ -9,18 +8,16 @@ const { Buffer } = require('node:buffer');
 const { setImmediate } = require('node:timers');
 const { addon } = require('./addon');
 const check = require('./check');
-const { Outbox } = require('./link');
+const { PendingPublishes } = require('./link');
 const loop = require('./loop');
 const { CHANNEL, canonical } = require('./names');
 const { asBytes, asText } = require('./payload');
 const { RouteCache } = require('./routes');
-const { living } = require('./weak');
+const { living, own, release } = require('./lifetime');
 
 /** @import { Data } from './index' */
-/** @import { CodedError, Deliver, NativeHandle, Payload } from './internal' */
-/** @import { Handle } from './handle' */
-/** @import { Listener } from './listener' */
-/** @import { Route, Stop } from './routes' */
+/** @import { CodedError, Deliver, Handle, Listener, NativeHandle, Payload } from './internal' */
+/** @import { Route, Subscription } from './routes' */
 
 // The flags of `addon.publish`.
 const HAS_CHANNEL = 1;
@@ -33,15 +30,15 @@ const SURELY_ALLOWED = 128 << 20;
 const MOST_UNCOUNTED = 1 << 28;
 
 /**
- * The stations of brokers that this thread could be given another handle to.
- * @type {Map<string, WeakRef<Station>>}
+ * The dispatchers of brokers that this thread could be given another handle to.
+ * @type {Map<string, WeakRef<Dispatcher>>}
  */
 const exposed = new Map();
-const collected = new FinalizationRegistry((/** @type {string} */ id) => {
-  if (!exposed.get(id)?.deref()) exposed.delete(id);
+const collected = new FinalizationRegistry((/** @type {string} */ brokerId) => {
+  if (!exposed.get(brokerId)?.deref()) exposed.delete(brokerId);
 });
 
-class Station {
+class Dispatcher {
   /**
    * Null once other threads, native code or the network can reach the broker.
    * @type {RouteCache | null}
@@ -67,7 +64,7 @@ class Station {
   /** @type {(Listener | undefined)[]} */
   #listeners = [];
   /** @type {number[]} */
-  #freeSlots = [];
+  #freeIndexes = [];
 
   // The message that the core is delivering.
   #channel = '';
@@ -76,53 +73,53 @@ class Station {
   /** @type {Payload} */
   #bytes = '';
 
-  #token = loop.newToken();
+  #id = loop.newId();
   #hasOverflowed = false;
-  #feeds = 0;
-  #id;
+  #sources = 0;
+  #brokerId;
   /** Null unless the broker is on a server. */
-  outbox;
+  pendingPublishes;
   native;
 
   /** @param {NativeHandle} handle */
   constructor(handle) {
-    this.#id = addon.brokerId(handle);
-    this.native = addon.newStation(handle, loop.port, this.#token);
-    this.outbox = addon.isLinked(handle) ? new Outbox(this) : null;
+    this.#brokerId = addon.brokerId(handle);
+    this.native = own(this, addon.newDispatcher(handle, loop.native, this.#id));
+    this.pendingPublishes = addon.isLinked(handle) ? new PendingPublishes(this.handles) : null;
   }
 
   /** @param {NativeHandle} handle */
   static of(handle) {
-    return exposed.get(addon.brokerId(handle))?.deref() ?? new Station(handle);
+    return exposed.get(addon.brokerId(handle))?.deref() ?? new Dispatcher(handle);
   }
 
   /** Whether a message could come from outside this thread's JavaScript. */
-  get isFed() {
-    return this.#feeds > 0;
+  get hasSources() {
+    return this.#sources > 0;
   }
 
   /** From now on, others may publish and subscribe unseen. */
-  addFeed() {
+  addSource() {
     if (this.cache !== null) {
       this.count();
       this.cache = null;
-      exposed.set(this.#id, new WeakRef(this));
-      collected.register(this, this.#id);
+      exposed.set(this.#brokerId, new WeakRef(this));
+      collected.register(this, this.#brokerId);
       this.#listenForWakes();
     }
-    if (++this.#feeds === 1) this.#updateHolds();
+    if (++this.#sources === 1) this.#updateHolds();
   }
 
-  /** A server has stopped. Nobody can tell when the other feeds have. */
-  removeFeed() {
+  /** A server has stopped. Nobody can tell when the other sources have. */
+  removeSource() {
     // What it accepted is still owed to the listeners, and can take many turns of the loop.
-    const isOwed = this.#feeds === 1 && this.#listeners.some((listener) => listener?.queued().messages);
-    if (isOwed) setImmediate(() => this.removeFeed());
-    else if (--this.#feeds === 0) this.#updateHolds();
+    const isOwed = this.#sources === 1 && this.#listeners.some((listener) => listener?.isOwed);
+    if (isOwed) setImmediate(() => this.removeSource());
+    else if (--this.#sources === 0) this.#updateHolds();
   }
 
   #updateHolds() {
-    for (const handle of living(this.handles)) for (const member of handle.members()) member.updateHold?.();
+    for (const handle of living(this.handles)) for (const child of living(handle.children)) child.updateHold?.();
   }
 
   /** @param {Handle} handle has closed its clients */
@@ -131,9 +128,9 @@ class Station {
     this.handles.delete(handle.entry);
     if (this.handles.size > 0) return;
     this.cache?.forgetAll();
-    exposed.delete(this.#id);
+    exposed.delete(this.#brokerId);
     // What closing listeners have queued may be owed to other threads.
-    if (!this.#busy) addon.releaseStation(this.native);
+    if (!this.#busy) release(this);
   }
 
   /** Tells the core of the publishes that it did not see. */
@@ -142,25 +139,25 @@ class Station {
     this.#published = this.#matched = 0;
   }
 
-  /** The slot that `addListener` will fill. */
-  get nextSlot() {
-    return this.#freeSlots.at(-1) ?? this.#listeners.length;
+  /** The index that `addListener` will fill. */
+  get nextIndex() {
+    return this.#freeIndexes.at(-1) ?? this.#listeners.length;
   }
 
   /** @param {Listener} listener */
   addListener(listener) {
-    this.#freeSlots.pop();
-    this.#listeners[listener.slot] = listener;
+    this.#freeIndexes.pop();
+    this.#listeners[listener.index] = listener;
     this.#listenForWakes();
   }
 
   /** @param {Listener} listener */
   removeListener(listener) {
-    this.#listeners[listener.slot] = undefined;
-    if (this.#freeSlots.push(listener.slot) === this.#listeners.length) {
+    this.#listeners[listener.index] = undefined;
+    if (this.#freeIndexes.push(listener.index) === this.#listeners.length) {
       this.#listeners = [];
-      this.#freeSlots = [];
-      loop.receivers.delete(this.#token);
+      this.#freeIndexes = [];
+      loop.callbacks.delete(this.#id);
     }
     if (this.#onCachedRoute) this.#ended ??= new Set();
   }
@@ -182,12 +179,12 @@ class Station {
   publish(channel, data) {
     if (this.cache !== null && !this.#busy && typeof channel === 'string' && typeof data === 'string') {
       const route = this.cache.routes[channel];
-      if (route !== undefined && route.stops !== null && !route.wantsBytes && data.length <= SURELY_ALLOWED) {
-        return this.#deliverAlong(route.stops, channel, data, '');
+      if (route !== undefined && route.subscriptions !== null && !route.wantsBytes && data.length <= SURELY_ALLOWED) {
+        return this.#deliverAlong(route.subscriptions, channel, data, '');
       }
     }
     const count = this.#publishAnything(canonical(channel, CHANNEL), check.data(data, 'data'));
-    this.outbox?.published();
+    this.pendingPublishes?.published();
     return count;
   }
 
@@ -201,11 +198,11 @@ class Station {
       return addon.publish(this.native, this.#deliver, channel, data, NESTED);
     }
     const route = this.cache !== null && data.length <= SURELY_ALLOWED ? this.#route(this.cache, channel) : null;
-    if (route === null || route.stops === null) return this.#publishThroughCore(channel, data);
+    if (route === null || route.subscriptions === null) return this.#publishThroughCore(channel, data);
     // The publisher may reuse its array, so listeners get a copy.
     const bytes = route.wantsBytes || (route.wantsText && typeof data !== 'string') ? Buffer.from(data) : '';
     const text = route.wantsText ? asText(typeof data === 'string' ? data : bytes) : '';
-    return this.#deliverAlong(route.stops, channel, text, bytes);
+    return this.#deliverAlong(route.subscriptions, channel, text, bytes);
   }
 
   /**
@@ -218,26 +215,26 @@ class Station {
   }
 
   /**
-   * @param {Stop[]} stops
+   * @param {Subscription[]} subscriptions
    * @param {string} channel
    * @param {Payload} text
    * @param {Payload} bytes
    */
-  #deliverAlong(stops, channel, text, bytes) {
-    const count = stops.length;
+  #deliverAlong(subscriptions, channel, text, bytes) {
+    const count = subscriptions.length;
     if ((++this.#published | (this.#matched += count)) >= MOST_UNCOUNTED) this.count();
     this.#busy = this.#onCachedRoute = true;
     try {
       for (let at = 0; at < count; at++) {
-        const stop = stops[at];
-        if (this.#ended !== null && hasEnded(this.#ended, stop, channel)) continue;
-        const { call, pattern } = stop;
-        const data = stop.buffer ? bytes : text;
+        const subscription = subscriptions[at];
+        if (this.#ended !== null && hasEnded(this.#ended, subscription, channel)) continue;
+        const { call, pattern } = subscription;
+        const data = subscription.buffer ? bytes : text;
         try {
           const result = call(data, channel, pattern);
-          if (result !== undefined) stop.listener.watch(result, { channel, data, pattern });
+          if (result !== undefined) subscription.listener.watch(result, { channel, data, pattern });
         } catch (error) {
-          stop.listener.fail(error, { channel, data, pattern });
+          subscription.listener.fail(error, { channel, data, pattern });
         }
       }
     } finally {
@@ -276,8 +273,8 @@ class Station {
   }
 
   /** @type {Deliver} */
-  #deliver = (slot, newChannel, raw, pattern) => {
-    const listener = /** @type {Listener} */ (this.#listeners[slot]);
+  #deliver = (index, newChannel, raw, pattern) => {
+    const listener = /** @type {Listener} */ (this.#listeners[index]);
     const channel = (this.#channel = newChannel ?? this.#channel);
     const { call } = listener;
     let data = listener.buffer ? (this.#bytes = raw ?? this.#bytes) : (this.#text = raw ?? this.#text);
@@ -290,12 +287,12 @@ class Station {
     }
   };
 
-  /** While the loop knows the station, it is not collected. */
+  /** While the loop knows the dispatcher, it is not collected. */
   #listenForWakes() {
-    if (this.cache !== null || this.#listeners.length === 0 || loop.receivers.has(this.#token)) return;
-    loop.receivers.set(this.#token, this.#wake);
+    if (this.cache !== null || this.#listeners.length === 0 || loop.callbacks.has(this.#id)) return;
+    loop.callbacks.set(this.#id, this.#wake);
     // The core sends one wake-up for each drain, and the last may have found nobody.
-    addon.post(loop.port, this.#token);
+    addon.post(loop.native, this.#id);
   }
 
   #wake = loop.oncePerTurn(() => {
@@ -307,7 +304,7 @@ class Station {
     } finally {
       this.#busy = false;
       this.#text = this.#bytes = '';
-      if (more) addon.post(loop.port, this.#token);
+      if (more) addon.post(loop.native, this.#id);
     }
     if (this.#hasNested) this.#runNested();
     if (this.#hasOverflowed && !more) {
@@ -334,12 +331,12 @@ class Station {
  * @param {string} [name]
  */
 function subscriptionKey(listener, kind, name) {
-  return name === undefined ? `${listener.slot} ${kind}` : `${listener.slot} ${kind} ${name}`;
+  return name === undefined ? `${listener.index} ${kind}` : `${listener.index} ${kind} ${name}`;
 }
 
 /**
  * @param {Set<string>} ended
- * @param {Stop} stop
+ * @param {Subscription} subscription
  * @param {string} channel
  */
 function hasEnded(ended, { listener, kind, pattern }, channel) {
@@ -348,4 +345,4 @@ function hasEnded(ended, { listener, kind, pattern }, channel) {
   return ended.has(subscriptionKey(listener, kind)) || ended.has(subscriptionKey(listener, kind, pattern ?? channel));
 }
 
-module.exports = { Station };
+module.exports = { Dispatcher };
