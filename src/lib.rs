@@ -19,7 +19,10 @@
 //! ```
 
 // The layers, from the bottom. Each imports only those before it.
-#[cfg_attr(pubsub_model, allow(dead_code, unused_imports, reason = "the models stand in for its fence and its thread key"))]
+#[cfg_attr(
+    pubsub_model,
+    allow(dead_code, unused_imports, reason = "the models stand in for its fence and its thread key")
+)]
 mod sys;
 
 mod ground;
@@ -56,7 +59,7 @@ pub use api::mailbox::Mailbox;
 pub use delivery::broker::Totals;
 pub use delivery::message::{Message, OwnedMessage};
 pub use delivery::options::{MailboxOptions, Overflow, Queued};
-pub use delivery::transport::Status;
+pub use delivery::transport::{LinkTotals, Status};
 pub use ground::error::{Error, Failure, Result};
 pub use ground::limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
 pub use ground::teardown::Freed;

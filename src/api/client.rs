@@ -3,13 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crate::delivery::broker::BrokerState;
 use crate::delivery::callback::{Callback, UserData};
+use crate::delivery::transport::{Completion, Request, Transport};
 use crate::delivery::{Backlog, ClientState, Inbox, Queue};
 use crate::ground::Lock;
 use crate::routes::{Kind, Subscriber};
-use crate::{Error, Freed, MailboxOptions, Queued, Result};
+use crate::{Error, Failure, Freed, MailboxOptions, OwnedMessage, Queued, Result};
 
 /// A set of subscriptions with one receiver. Dropping it is [`free`](Self::free).
 ///
@@ -103,6 +105,21 @@ impl Client {
         self.state.dropped.load(Relaxed)
     }
 
+    /// How many times the client may have missed messages that [`dropped`](Self::dropped) cannot count, as in an
+    /// outage. On an embedded broker it stays 0.
+    pub fn gaps(&self) -> u64 {
+        self.state.gaps.load(Relaxed)
+    }
+
+    /// Waits until this client's subscriptions hold for publishers everywhere. Unlike
+    /// [the broker's](crate::Broker::flush), it does not fail for anybody's lost publishes. On an embedded
+    /// broker it returns at once. `Duration::MAX` waits for ever.
+    pub fn flush(&self, timeout: Duration) -> Result<(), Failure> {
+        self.state.check_open()?;
+        let request = Request::Subscriptions(&self.state);
+        self.broker.transport().map_or(Ok(()), |transport| transport.ask(request, timeout).map(drop))
+    }
+
     /// Ends every subscription for good, without waiting. What is in a mailbox stays readable.
     pub fn close(&self) {
         self.broker.dismiss(&self.state, Error::Closed);
@@ -160,6 +177,27 @@ impl Client {
         match &self.state.inbox {
             Inbox::Mailbox(queue) => Ok(queue),
             Inbox::Callback | Inbox::Hosted(_) => Err(Error::NotMailbox),
+        }
+    }
+
+    /// Hands `take` between one and `most` of a mailbox's messages, waiting up to `timeout` for the first.
+    /// `take` runs under a lock, and only stores them.
+    #[inline]
+    pub(crate) fn take_messages(
+        &self,
+        timeout: Option<Duration>,
+        most: usize,
+        take: impl FnMut(OwnedMessage),
+    ) -> Result<usize> {
+        self.queue()?.receive(self.broker.transport().and_then(Transport::source), timeout, most, take)
+    }
+
+    /// Like [`flush`](Self::flush), without waiting. What needs no transport is answered on this thread.
+    #[allow(dead_code, reason = "the function table is about to use it")]
+    pub(crate) fn flush_then(&self, timeout: Duration, done: Completion) {
+        match self.broker.transport().filter(|_| self.state.check_open().is_ok()) {
+            Some(transport) => transport.ask_then(Request::Subscriptions(&self.state), timeout, done),
+            None => done(self.flush(timeout).map(|()| 0)),
         }
     }
 

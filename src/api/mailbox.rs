@@ -58,7 +58,7 @@ impl Mailbox {
 
     fn receive_one(&self, timeout: Option<Duration>) -> Result<OwnedMessage> {
         let mut received = None;
-        self.queue().receive(timeout, 1, |message| received = Some(message))?;
+        self.take_messages(timeout, 1, |message| received = Some(message))?;
         Ok(received.expect("a receive that succeeds takes a message"))
     }
 
@@ -70,7 +70,7 @@ impl Mailbox {
         most: usize,
         timeout: Option<Duration>,
     ) -> Result<usize> {
-        self.queue().receive(timeout, most, |message| batch.push(message))
+        self.take_messages(timeout, most, |message| batch.push(message))
     }
 
     /// Sets or removes the waker. It is woken now if a receive would not wait, and then each time

@@ -36,20 +36,29 @@ impl<'a> Arrivals<'a> {
         receivers: impl Iterator<Item = SubscriptionRef<'a>>,
     ) -> Result<()> {
         let outgoing = Outgoing::new(channel, data);
-        let stored = outgoing.store();
+        if let Err(error) = outgoing.store() {
+            self.lose(receivers);
+            return Err(error);
+        }
         self.callbacks.clear();
         for receiver in receivers {
             self.call.count(0, 1);
-            if stored.is_err() {
-                receiver.client.dropped.fetch_add(1, Relaxed);
-                self.call.settle_loss(&receiver.client, Offer::Settled { dropped: 1 });
-            } else if receiver.client.destination() == Destination::MAILBOX {
+            if receiver.client.destination() == Destination::MAILBOX {
                 self.call.offer_to_mailbox(&outgoing, &receiver, Patience::None);
             } else {
                 self.callbacks.push(receiver);
             }
         }
         self.call.fill_backlogs(&outgoing, &mut self.callbacks);
-        stored
+        Ok(())
+    }
+
+    /// Counts one message as dropped for each of `receivers`.
+    pub fn lose<'r>(&self, receivers: impl Iterator<Item = SubscriptionRef<'r>>) {
+        for receiver in receivers {
+            self.call.count(0, 1);
+            receiver.client.dropped.fetch_add(1, Relaxed);
+            self.call.settle_loss(&receiver.client, Offer::Settled { dropped: 1 });
+        }
     }
 }

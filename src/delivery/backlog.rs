@@ -162,7 +162,7 @@ impl DrainGoals {
 
 impl State {
     /// Whether a client that blocks lacks room for its deliveries of this message.
-    fn must_wait(&self, outgoing: &Outgoing<'_>, receivers: &[SubscriptionRef<'_>]) -> bool {
+    fn must_wait(&self, outgoing: &Outgoing<'_>, receivers: &[SubscriptionRef<'_>], patience: Patience<'_>) -> bool {
         let mut claimed: Option<HashMap<usize, Queued>> = None;
         let mut blocking =
             receivers.iter().filter(|receiver| receiver.client.options.overflow == Some(Overflow::Block));
@@ -177,7 +177,8 @@ impl State {
             }
             !receiver.client.options.admits(queued, bytes)
         });
-        lacks_room && self.last_drainer != Some(ThreadId::current()) && self.drained_in.is_current()
+        let may_wait = || self.last_drainer != Some(ThreadId::current()) && self.drained_in.is_current();
+        lacks_room && (matches!(patience, Patience::Later) || may_wait())
     }
 
     fn add(&mut self, outgoing: &Outgoing<'_>, receiver: SubscriptionRef<'_>, publish: u64) -> Offer {
@@ -328,7 +329,7 @@ impl Backlog {
         if state.host.is_none() {
             return true;
         }
-        if !matches!(patience, Patience::None) && state.must_wait(outgoing, receivers) {
+        if !matches!(patience, Patience::None) && state.must_wait(outgoing, receivers, patience) {
             if let Patience::Wait(parker) = patience {
                 state.publishers.add(parker);
             }

@@ -1,24 +1,24 @@
 //! The state that a broker's handles and clients share.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use super::hook::{ErrorHook, Hook};
 use super::lane::LaneState;
-use super::transport::{StatusFn, Transport};
+use super::transport::{StatusFn, Transport, Transports};
 use super::{Backlog, ClientState, Inbox, Subscription};
 use crate::ground::lane::Lanes;
 use crate::ground::primitives::atomic::{AtomicU64, AtomicUsize};
-use crate::ground::{CachePadded, Lock, Thread, fork, teardown};
-use crate::routes::{Kind, Routes, Topic, Writer};
-use crate::{Error, Freed, Result};
+use crate::ground::{CachePadded, Lock, Thread, fork, inherited, teardown};
+use crate::routes::{Kind, Routes, Subscriber, Topic, Writer};
+use crate::{Error, Failure, Freed, Result};
 
 /// It closes with the last broker handle, and stays in memory for as long as a client does.
 pub(crate) struct BrokerState {
     pub(super) routes: Routes<ClientState>,
     pub(super) lanes: Lanes<LaneState>,
-    transport: OnceLock<Box<dyn Transport>>,
+    transports: Transports,
     pub on_error: ErrorHook,
     pub on_status: Hook<StatusFn>,
     /// Where plain callbacks wait when the publisher is a network thread.
@@ -57,7 +57,7 @@ impl BrokerState {
         let broker = Arc::new(Self {
             routes: Routes::new(),
             lanes: Lanes::new(),
-            transport: OnceLock::new(),
+            transports: Transports::default(),
             on_error: Hook::new(),
             on_status: Hook::new(),
             backlog: CachePadded::default(),
@@ -71,6 +71,10 @@ impl BrokerState {
 
     pub fn add_handle(&self) {
         self.handles.fetch_add(1, Relaxed);
+    }
+
+    pub fn add_handle_if_open(&self) -> bool {
+        self.handles.fetch_update(Relaxed, Relaxed, |handles| (handles > 0).then_some(handles + 1)).is_ok()
     }
 
     pub fn drop_handle(self: &Arc<Self>) {
@@ -97,18 +101,48 @@ impl BrokerState {
 
     #[inline(always)]
     pub(super) fn has_transport(&self) -> bool {
-        self.transport.get().is_some()
+        !self.transports.is_empty()
     }
 
     #[inline]
     pub fn transport(&self) -> Option<&dyn Transport> {
-        self.transport.get().map(|transport| &**transport)
+        self.transports.current()
     }
 
     /// Call it once, before the broker has a client.
     #[cfg(feature = "redis")]
     pub fn set_transport(&self, transport: Box<dyn Transport>) {
-        self.transport.get_or_init(|| transport);
+        self.transports.push(transport);
+    }
+
+    /// In a forked child, replaces the parent's transport. Clients keep their subscriptions, and lose what waited.
+    pub fn rejoin(&self) -> Result<(), Failure> {
+        let orphan = || self.transport().filter(|transport| transport.check().is_err());
+        let Some(new) = orphan().map(Transport::rejoin).transpose()? else { return Ok(()) };
+        let routes = self.write_routes();
+        if orphan().is_none() {
+            // Another thread was faster.
+            drop(routes);
+            return new.close();
+        }
+        self.transports.push(new);
+        let transport = self.transport().expect("it was just set");
+        for client in self.clients() {
+            match &client.inbox {
+                Inbox::Mailbox(queue) => queue.reopen(),
+                Inbox::Callback => self.backlog.remove(&client),
+                Inbox::Hosted(backlog) => backlog.remove(&client),
+            }
+            client.holdings().lock().iter().for_each(|subscription| transport.subscribed(subscription));
+        }
+        drop(routes);
+        self.add_gap();
+        Ok(())
+    }
+
+    /// Notes that every client that has a subscription may have missed messages.
+    pub fn add_gap(&self) {
+        self.clients().iter().filter(|client| client.holdings().lock().len() > 0).for_each(|client| client.add_gap());
     }
 
     pub(super) fn write_routes(&self) -> Writer<'_, ClientState> {
@@ -137,8 +171,13 @@ impl BrokerState {
 
     /// In a forked child a connected broker hears nothing more, so no receive may wait for it.
     fn end_if_orphaned(&self, client: &ClientState) {
-        if let (Some(Err(error)), Inbox::Mailbox(queue)) = (self.transport().map(Transport::check), &client.inbox) {
+        let check = || self.transport().map(Transport::check);
+        if let (Some(Err(error)), Inbox::Mailbox(queue)) = (check(), &client.inbox) {
             queue.end(error);
+            // Another thread may have rejoined meanwhile.
+            if check() == Some(Ok(())) {
+                queue.reopen();
+            }
         }
     }
 
@@ -239,6 +278,7 @@ impl Drop for BrokerState {
 }
 
 fn repair_after_fork() {
+    inherited::close_descriptors();
     let thread = Thread::current();
     teardown::forget_other_threads(&thread);
     for &address in BROKERS.lock().iter() {

@@ -47,6 +47,8 @@ pub(crate) struct ClientOf<B> {
     overflowed: AtomicBool,
     pub options: MailboxOptions,
     pub dropped: AtomicU64,
+    /// How often it may have missed messages that `dropped` cannot count.
+    pub gaps: std::sync::atomic::AtomicU64,
     /// Its place in the broker's list of open clients.
     pub position: AtomicUsize,
     holdings: Lock<Holdings<Self>>,
@@ -110,6 +112,7 @@ impl<B> ClientOf<B> {
             overflowed: false.into(),
             options,
             dropped: 0.into(),
+            gaps: 0.into(),
             position: 0.into(),
             holdings: Lock::default(),
         }
@@ -133,6 +136,10 @@ impl<B> ClientOf<B> {
     pub(super) unsafe fn call(&self, message: &Message) {
         // SAFETY: teardown waits for such a lane before it destroys the data.
         abort_on_unwind(|| unsafe { (self.call)(message.as_view(), self.data) });
+    }
+
+    pub fn add_gap(&self) {
+        self.gaps.fetch_add(1, Relaxed);
     }
 
     pub fn set_ended(&self, reason: Error) {

@@ -31,6 +31,8 @@ pub(super) enum Patience<'a> {
     None,
     /// Answer [`Offer::Full`].
     Ask,
+    /// Answer [`Offer::Full`] even to the queue's own reader: the publisher does not wait, but comes back later.
+    Later,
     /// Answer [`Offer::Full`], and wake this thread when there may be room.
     Wait(&'a Parker),
 }

@@ -11,7 +11,7 @@ use hashbrown::HashSet;
 
 use super::offer::{Offer, Patience};
 use super::spool::Outgoing;
-use super::{Backlog, ClientState, Inbox, PublishCall, Subscription, SubscriptionRef};
+use super::{Backlog, ClientState, Inbox, Origin, PublishCall, Subscription, SubscriptionRef};
 use crate::ground::fork::ForkGuard;
 use crate::ground::{Deadline, Parker};
 use crate::routes::{Destination, Subscriber};
@@ -40,7 +40,11 @@ impl Wait {
 
 impl PublishCall<'_> {
     fn patience(&self) -> Patience<'static> {
-        if self.origin.network { Patience::None } else { Patience::Ask }
+        match self.origin {
+            Origin { holds: true, .. } => Patience::Later,
+            Origin { network: true, .. } => Patience::None,
+            _ => Patience::Ask,
+        }
     }
 
     /// Acts on a loss that its client has counted.

@@ -18,11 +18,13 @@ pub(crate) struct Origin<'a> {
     pub nested: bool,
     /// A network thread runs no callback and never waits.
     pub network: bool,
+    /// The network thread keeps a message that finds no room under `block`, and offers it again.
+    pub holds: bool,
 }
 
 impl Origin<'_> {
     /// A program's own thread, on behalf of no host.
-    pub const PLAIN: Self = Self { backlog: None, note: 0, nested: false, network: false };
+    pub const PLAIN: Self = Self { backlog: None, note: 0, nested: false, network: false, holds: false };
 
     /// Sleeps, perhaps for less than until `deadline`. Returns false if the host wants the wait to end.
     pub fn sleep(&self, parker: &Parker, deadline: Deadline) -> bool {

@@ -12,7 +12,7 @@ use super::spool::Outgoing;
 use super::{ClientState, Origin, PublishCall, Subscription, SubscriptionRef};
 use crate::Result;
 use crate::ground::{Thread, limits, rare};
-use crate::routes::Subscriber;
+use crate::routes::{Destination, Subscriber};
 
 /// Publishes on the calling thread, and returns how many subscriptions matched.
 #[inline(always)]
@@ -37,9 +37,18 @@ fn publish_in_general(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &
     let (thread, mut keep_alive) = (Thread::current(), None);
     let call = PublishCall::new(broker, &thread, origin);
     if let Some(transport) = broker.transport() {
-        transport.publish(channel, data)?;
-        call.count(1, 0);
-        return Ok(call.resolve(channel, |receivers| receivers.count()));
+        let echoes = transport.echoes();
+        if !echoes && call.is_nested() {
+            // Other members must not get a message that is then refused here.
+            let outgoing = Outgoing::new(channel, data);
+            let has_callback = |to: &SubscriptionRef<'_>| to.client.destination() != Destination::MAILBOX;
+            call.check_nested_limits(&outgoing, call.resolve(channel, |all| all.iter().filter(has_callback).count()))?;
+        }
+        transport.publish(&thread, origin, channel, data)?;
+        if echoes {
+            call.count(1, 0);
+            return Ok(call.resolve(channel, |receivers| receivers.count()));
+        }
     }
     call.deliver::<true>(channel, data, &mut keep_alive)
 }

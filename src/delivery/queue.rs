@@ -29,6 +29,15 @@ const LOOK_EVERY: Duration = Duration::from_micros(1);
 /// stream, leaves this long between swaps.
 const GATHER: Duration = Duration::from_micros(10);
 
+/// A transport from which a reader that waits can fetch messages itself, without waiting for another thread to.
+pub(crate) trait Source {
+    /// Delivers what has arrived, to whichever clients it is for. It does not wait.
+    fn fetch(&self);
+
+    /// The reader is going to sleep, so the transport's own thread must do the fetching.
+    fn hand_back(&self);
+}
+
 #[derive(Default)]
 pub(crate) struct Queue {
     intake: CachePadded<Lock<Intake>>,
@@ -139,6 +148,7 @@ impl Queue {
                     intake.ended = Some(Error::Overflow);
                     return Offer::Overflowed;
                 }
+                (Overflow::Block, Patience::Later) => return Offer::Full,
                 (Overflow::Block, Patience::Ask) if may_wait => return Offer::Full,
                 (Overflow::Block, Patience::Wait(parker)) if may_wait => {
                     outlet.publishers.add(parker);
@@ -161,14 +171,32 @@ impl Queue {
     /// Hands `take` between one and `most` messages, waiting up to `timeout` for the first.
     /// `take` runs under a lock, and only stores them.
     #[inline]
-    pub fn receive(&self, timeout: Option<Duration>, most: usize, mut take: impl FnMut(OwnedMessage)) -> Result<usize> {
-        self.receive_in_place(timeout, most, |front| take(front.to_owned()))
+    pub fn receive(
+        &self,
+        source: Option<&dyn Source>,
+        timeout: Option<Duration>,
+        most: usize,
+        mut take: impl FnMut(OwnedMessage),
+    ) -> Result<usize> {
+        self.receive_from(source, timeout, most, |front| take(front.to_owned()))
     }
 
     /// Like [`receive`](Self::receive), for a reader that copies the bytes elsewhere anyway.
+    #[cfg(feature = "server")]
     #[inline]
     pub fn receive_in_place(
         &self,
+        timeout: Option<Duration>,
+        most: usize,
+        take: impl FnMut(&Front<'_, ()>),
+    ) -> Result<usize> {
+        self.receive_from(None, timeout, most, take)
+    }
+
+    #[inline]
+    fn receive_from(
+        &self,
+        source: Option<&dyn Source>,
         timeout: Option<Duration>,
         most: usize,
         mut take: impl FnMut(&Front<'_, ()>),
@@ -183,16 +211,23 @@ impl Queue {
             outlet = self.outlet.lock();
         }
         match self.try_receive(outlet, most, &mut take, None) {
-            Err(Error::Timeout) if may_wait => self.wait(timeout, most, &mut take),
+            Err(Error::Timeout) if may_wait => self.wait(source, timeout, most, &mut take),
             result => result,
         }
     }
 
-    fn wait(&self, timeout: Option<Duration>, most: usize, take: &mut dyn FnMut(&Front<'_, ()>)) -> Result<usize> {
+    fn wait(
+        &self,
+        source: Option<&dyn Source>,
+        timeout: Option<Duration>,
+        most: usize,
+        take: &mut dyn FnMut(&Front<'_, ()>),
+    ) -> Result<usize> {
         let deadline = Deadline::after(timeout);
-        self.spin();
+        self.spin(source);
         let mut result = self.try_receive(self.outlet.lock(), most, take, None);
         if result == Err(Error::Timeout) {
+            source.inspect(|source| source.hand_back());
             let parker = Parker::default();
             loop {
                 let is_last_try = deadline.has_passed();
@@ -207,11 +242,17 @@ impl Queue {
         result
     }
 
-    fn spin(&self) {
+    fn spin(&self, source: Option<&dyn Source>) {
         let start = Instant::now();
         let mut next_look = LOOK_EVERY;
         while next_look <= SPIN {
             std::hint::spin_loop();
+            if let Some(source) = source {
+                source.fetch();
+                if self.stirred.load(Relaxed) {
+                    return;
+                }
+            }
             if start.elapsed() >= next_look {
                 if self.stirred.load(Relaxed) {
                     return;
@@ -308,6 +349,18 @@ impl Queue {
             std::mem::forget(flag);
         }
         drop((spools, waker));
+    }
+
+    /// In a forked child that rejoins, empties the mailbox and undoes the end that the fork gave it.
+    pub fn reopen(&self) {
+        let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
+        if intake.ended.take_if(|reason| *reason == Error::Forked).is_some() {
+            (outlet.spool, intake.spool, intake.in_outlet) = Default::default();
+            self.stirred.store(false, Relaxed);
+            intake.flag().map(PollFlag::lower);
+            // The parent's descriptor is not ours to close, and the child may ask for one of its own.
+            std::mem::forget(intake.flag.take_if(|(_, generation)| !generation.is_current()));
+        }
     }
 
     pub fn queued(&self) -> Queued {

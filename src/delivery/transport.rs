@@ -1,11 +1,13 @@
 //! What the core knows of whatever carries a broker's messages beyond its process.
 
-#![cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only the link implements this"))]
+#![allow(dead_code, reason = "each transport, and each build, uses a part")]
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::Subscription;
+use super::queue::Source;
+use super::{ClientState, Origin, Subscription};
+use crate::ground::Thread;
 use crate::{Failure, Result};
 
 /// A change in a connected broker's link to its server.
@@ -20,13 +22,27 @@ pub enum Status {
 
 pub(crate) type StatusFn = dyn Fn(Status, &str) + Send + Sync;
 
-/// Something that takes an answer from the server.
+/// A connected broker's counts. They start again from 0 in a forked child that rejoins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkTotals {
+    /// How often the link has come back after an outage. On a bus, how often a stalled member has read again.
+    pub reconnects: u64,
+    /// What waits for the server's acknowledgement, or for other members to take it, as `max_buffered_bytes` counts it.
+    pub buffered_bytes: u64,
+    /// Publishes that an outage may have lost. On a bus, messages that were dropped for stalled members.
+    pub possibly_lost: u64,
+}
+
+/// Something that takes an answer from the server, or from the other members.
 #[derive(Clone, Copy)]
 pub(crate) enum Request<'a> {
     /// Everything before this is acknowledged. It fails if anything was refused or lost.
     Flush,
     /// Like a flush, but it leaves such a failure for the next flush to tell.
     Idle,
+    /// This client's subscriptions hold. It fails only if one of them is refused.
+    Subscriptions(&'a Arc<ClientState>),
     /// Publishes, and gives the server's count.
     Publish { channel: &'a [u8], data: &'a [u8] },
 }
@@ -34,14 +50,22 @@ pub(crate) enum Request<'a> {
 pub(crate) type Answer = Result<usize, Failure>;
 pub(crate) type Completion = Box<dyn FnOnce(Answer) + Send>;
 
-/// Takes publishes and changes of subscription, in call order, and brings messages back through
-/// `Arrivals`.
+/// Takes publishes and changes of subscription, in call order. It brings messages back through `Arrivals`.
 pub(crate) trait Transport: Send + Sync {
     /// Fails in a forked child.
     fn check(&self) -> Result<()>;
 
-    /// Queues a publish, without waiting.
-    fn publish(&self, channel: &[u8], data: &[u8]) -> Result<()>;
+    /// Whether the broker's own clients get its publishes back from a server. If not, the broker delivers to them.
+    fn echoes(&self) -> bool;
+
+    /// Whether a publish to `channel` would go anywhere.
+    fn wants(&self, _thread: &Thread, _channel: &[u8]) -> bool {
+        true
+    }
+
+    /// Sends or queues a message. If it fails, nobody gets it. Where it would wait for room and `origin` may
+    /// not, it fails with `BufferFull`.
+    fn publish(&self, thread: &Thread, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()>;
 
     /// The routes' writer calls this for each new subscription, so it must not wait.
     fn subscribed(&self, subscription: &Arc<Subscription>);
@@ -49,8 +73,13 @@ pub(crate) trait Transport: Send + Sync {
     /// The routes' writer calls this once for each subscription that has ended.
     fn unsubscribed(&self, subscription: &Arc<Subscription>);
 
+    /// Where a reader that waits can fetch messages for itself.
+    fn source(&self) -> Option<&dyn Source> {
+        None
+    }
+
     /// Waits for the answer.
-    fn ask(&self, request: Request<'_>, timeout: Duration) -> Result<usize, Failure>;
+    fn ask(&self, request: Request<'_>, timeout: Duration) -> Answer;
 
     /// Gives `done` the answer, on a thread that may run user code.
     fn ask_then(&self, request: Request<'_>, timeout: Duration, done: Completion);
@@ -58,9 +87,48 @@ pub(crate) trait Transport: Send + Sync {
     /// The latest status.
     fn status(&self) -> Status;
 
-    /// How many publishes the server has yet to acknowledge.
+    /// How many publishes closing would have to wait for.
     fn pending(&self) -> usize;
 
-    /// Flushes for a bounded time, and ends the link. It fails if a publish may be lost.
+    fn totals(&self) -> LinkTotals;
+
+    /// How many members a bus has.
+    fn members(&self) -> Option<usize> {
+        None
+    }
+
+    /// In a forked child, makes a transport like this one that connects in the background. It has no subscriptions.
+    fn rejoin(&self) -> Result<Box<dyn Transport>, Failure>;
+
+    /// Flushes for a bounded time, and ends the transport. It fails if a publish may be lost.
     fn close(&self) -> Result<(), Failure>;
+}
+
+/// A broker's transport, after those of the processes that it was forked from. They stay, because a thread
+/// may have been borrowing one when the next came.
+#[derive(Default)]
+pub(super) struct Transports(OnceLock<Box<(Box<dyn Transport>, Transports)>>);
+
+impl Transports {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.get().is_none()
+    }
+
+    #[inline(always)]
+    pub fn current(&self) -> Option<&dyn Transport> {
+        let mut last = self.0.get()?;
+        while let Some(next) = last.1.0.get() {
+            last = next;
+        }
+        Some(&*last.0)
+    }
+
+    /// Only the routes' writer calls this.
+    pub fn push(&self, transport: Box<dyn Transport>) {
+        match self.0.get() {
+            Some(older) => older.1.push(transport),
+            None => drop(self.0.set(Box::new((transport, Self::default())))),
+        }
+    }
 }

@@ -123,6 +123,7 @@ impl Stated<'_, pubsub_connect_options> {
             heartbeat: duration(c.heartbeat_ms)?,
             max_buffered_bytes: c.max_buffered_bytes,
             close_timeout: duration(c.close_timeout_ms)?,
+            ..ConnectOptions::new()
         })
     }
 }

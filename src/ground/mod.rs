@@ -5,6 +5,8 @@ mod arc_ref;
 pub(crate) mod error;
 pub(crate) mod fork;
 mod hints;
+#[allow(dead_code, reason = "an embedded broker has no use for most of it")]
+pub(crate) mod inherited;
 pub(crate) mod lane;
 pub(crate) mod limits;
 mod lock;

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use crate::delivery::transport::{Completion, Request, StatusFn, Transport};
 use crate::ground::limits;
-use crate::{Broker, ConnectOptions, Error, Failure, Result, Status};
+use crate::{Broker, ConnectOptions, Failure, LinkTotals, Result, Status};
 
 impl Broker {
     /// Makes a broker whose messages go through a Redis or Valkey server, or for `memory://` an
-    /// embedded one.
+    /// embedded one. All who connect to `memory://NAME` share one.
     ///
     /// The URL is `redis://[[user]:password@]host[:port]`, the same with `rediss://` for TLS, or
     /// `unix:///path[?user=...&pass=...]`. These need the `redis` feature. The first connection is
@@ -35,16 +35,36 @@ impl Broker {
     /// Like [`connect`](Self::connect), with options. An embedded broker has no use for them.
     pub fn connect_with(url: impl AsRef<str>, options: ConnectOptions) -> Result<Self, Failure> {
         options.check()?;
-        match url.as_ref().split_once("://") {
-            Some((scheme, "")) if scheme.eq_ignore_ascii_case("memory") => Ok(Self::new()),
-            Some((scheme, _)) if scheme.eq_ignore_ascii_case("memory") => {
-                Err(Failure::new(Error::Address, "nothing may follow memory://: each such broker is a new one"))
-            }
+        let url = url.as_ref().trim();
+        let (scheme, rest) = url.split_once("://").unwrap_or_default();
+        match (&*scheme.to_ascii_lowercase(), rest.trim_end_matches('/')) {
+            ("memory", "") => Ok(Self::new()),
+            ("memory", name) => Ok(Self::shared(name)),
             #[cfg(feature = "redis")]
-            _ => crate::net::link::connect(url.as_ref(), options),
+            _ => crate::net::link::connect(url, options),
             #[cfg(not(feature = "redis"))]
-            _ => Err(Failure::new(Error::Unsupported, "without the redis feature, the only URL is memory://")),
+            _ => {
+                Err(Failure::new(crate::Error::Unsupported, "this URL needs the redis feature, which this build lacks"))
+            }
         }
+    }
+
+    /// In a forked child, connects anew in the background. Clients keep the subscriptions that they inherited,
+    /// with nothing waiting for them, and what is published meanwhile waits.
+    ///
+    /// It does nothing to an embedded broker, or to one that this process has connected or rejoined.
+    pub fn rejoin(&self) -> Result<(), Failure> {
+        self.state.rejoin()
+    }
+
+    /// How many members the bus has, this one included. An embedded broker is alone, and on a server it is not known.
+    pub fn members(&self) -> Option<usize> {
+        self.state.transport().map_or(Some(1), Transport::members)
+    }
+
+    /// The link's counts. On an embedded broker they stay 0.
+    pub fn link_totals(&self) -> LinkTotals {
+        self.state.transport().map(Transport::totals).unwrap_or_default()
     }
 
     /// Waits until the server has acknowledged every earlier publish and change of subscription.
@@ -58,7 +78,7 @@ impl Broker {
 
     /// Publishes, waits for the server, and returns its count of the subscriptions that matched.
     ///
-    /// After [`Error::Timeout`] the message may still be sent. On an embedded broker this is `publish`.
+    /// After [`Error::Timeout`](crate::Error::Timeout) the message may still be sent. On an embedded broker this is `publish`.
     pub fn publish_confirmed(
         &self,
         channel: impl AsRef<[u8]>,
@@ -97,7 +117,7 @@ impl Broker {
                 transport.ask(request, timeout)
             }
             (None, Request::Publish { channel, data }) => Ok(self.publish(channel, data)?),
-            (None, Request::Flush | Request::Idle) => Ok(0),
+            (None, Request::Flush | Request::Idle | Request::Subscriptions(_)) => Ok(0),
         }
     }
 

@@ -3,6 +3,9 @@
 mod connect;
 #[cfg(feature = "redis")]
 mod link;
+mod memory;
+#[cfg(feature = "redis")]
+mod notices;
 pub(crate) mod options;
 #[cfg(any(feature = "redis", feature = "server"))]
 mod runtime;

@@ -21,6 +21,9 @@ pub struct ConnectOptions {
     pub(crate) heartbeat: Duration,
     pub(crate) max_buffered_bytes: usize,
     pub(crate) close_timeout: Duration,
+    pub(crate) cert_file: Option<PathBuf>,
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) wait: bool,
 }
 
 impl ConnectOptions {
@@ -32,6 +35,9 @@ impl ConnectOptions {
             heartbeat: Duration::from_secs(5),
             max_buffered_bytes: 64 << 20,
             close_timeout: Duration::from_secs(2),
+            cert_file: None,
+            key_file: None,
+            wait: true,
         }
     }
 
@@ -43,6 +49,21 @@ impl ConnectOptions {
     /// A PEM file of the authorities that a `rediss://` server may be certified by, in place of the system's.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self { ca_file: Some(path.into()), ..self }
+    }
+
+    /// A PEM file of the certificate, and its chain, to show a `rediss://` server that asks for one.
+    pub fn cert_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { cert_file: Some(path.into()), ..self }
+    }
+
+    /// A PEM file of that certificate's private key, unless it is in the certificate's own file.
+    pub fn key_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { key_file: Some(path.into()), ..self }
+    }
+
+    /// With `false`, connecting returns at once, and a server that is not up yet is an outage.
+    pub fn wait(self, wait: bool) -> Self {
+        Self { wait, ..self }
     }
 
     /// How often a quiet link is tested. A silent server is given up within three of these. Not zero.

@@ -4,14 +4,13 @@
 //! runs user code. In a forked child the thread is gone: nothing may be sent to its tasks, and none
 //! of tokio's values may be dropped, because either would write to an inherited descriptor.
 
-use std::mem::ManuallyDrop;
 use std::sync::{Arc, Weak};
 
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
 use crate::ground::Lock;
-use crate::ground::fork::ForkGeneration;
+use crate::ground::inherited::ThisProcess;
 use crate::{Error, Failure, Result};
 
 /// A share in the network thread. A task that must run to its end holds a clone.
@@ -48,27 +47,5 @@ impl Runtime {
 
     pub fn handle(&self) -> Result<&Handle> {
         Ok(&self.0.get()?.handle)
-    }
-}
-
-/// A value that a forked child can neither use nor drop.
-pub(crate) struct ThisProcess<T>(ManuallyDrop<T>, ForkGeneration);
-
-impl<T> ThisProcess<T> {
-    pub fn new(value: T) -> Self {
-        Self(ManuallyDrop::new(value), ForkGeneration::current())
-    }
-
-    pub fn get(&self) -> Result<&T> {
-        if self.1.is_current() { Ok(&self.0) } else { Err(Error::Forked) }
-    }
-}
-
-impl<T> Drop for ThisProcess<T> {
-    fn drop(&mut self) {
-        if self.1.is_current() {
-            // SAFETY: the value is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.0) };
-        }
     }
 }

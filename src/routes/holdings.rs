@@ -60,7 +60,11 @@ impl<C> Holdings<C> {
         if kind.is_pattern() { &mut self.patterns } else { &mut self.channels }
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Subscription<C>>> {
+        self.channels.iter().chain(&self.patterns)
+    }
+
+    pub fn len(&self) -> usize {
         self.channels.len() + self.patterns.len()
     }
 

@@ -65,8 +65,7 @@ fn with_login(server: &RedisServer, login: &str) -> String {
 fn a_malformed_url_or_option_is_refused_without_showing_the_password() {
     let server = RedisServer::start(&[]);
     let at = format!("127.0.0.1:{}", server.port());
-    let urls =
-        ["", "sesame", "redis://", "memory://sesame", "unix:sesame", "http://:sesame@AT", "redis://:sesame@AT/db"];
+    let urls = ["", "sesame", "redis://", "unix:sesame", "http://:sesame@AT", "redis://:sesame@AT/db"];
     for url in urls.into_iter().chain(["redis://AT#sesame@AT", "redis://AT?sesame@AT", "rediss://AT/#insecure"]) {
         assert_refused(&url.replace("AT", &at), ConnectOptions::new(), Error::Address, "");
     }

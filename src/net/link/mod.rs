@@ -10,7 +10,6 @@
 mod batch;
 mod endpoint;
 mod mirror;
-mod notices;
 mod outbox;
 mod session;
 mod socket;
@@ -22,14 +21,15 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use self::endpoint::Endpoint;
-use self::notices::Notices;
 use self::outbox::Outbox;
 use self::session::Session;
 use crate::delivery::broker::BrokerState;
 use crate::delivery::transport::{Answer, Completion, Request, Transport};
 use crate::delivery::{Origin, PublishCall, Subscription, start_delivery_thread};
+use crate::ground::inherited::ThisProcess;
 use crate::ground::{Deadline, Lock, Parker};
-use crate::net::runtime::{Runtime, ThisProcess};
+use crate::net::notices::Notices;
+use crate::net::runtime::Runtime;
 use crate::{Broker, ConnectOptions, Error, Failure, Result, Status};
 
 /// How long past its timeout a caller waits for the network thread to say that the time is up.
@@ -129,7 +129,19 @@ impl Transport for Link {
         self.0.get().map(drop)
     }
 
-    fn publish(&self, channel: &[u8], data: &[u8]) -> Result<()> {
+    fn echoes(&self) -> bool {
+        true
+    }
+
+    fn totals(&self) -> crate::LinkTotals {
+        Default::default()
+    }
+
+    fn rejoin(&self) -> Result<Box<dyn Transport>, Failure> {
+        Err(Error::Unsupported.into())
+    }
+
+    fn publish(&self, _: &crate::ground::Thread, _: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
         self.0.get()?.outbox.publish(channel, data)
     }
 

@@ -189,7 +189,7 @@ impl Outbox {
                 let entry = Entry::Flush(state.flushes, reply);
                 self.push(state, entry);
             }
-            Request::Idle => self.push(self.state.lock(), Entry::Idle(reply)),
+            Request::Idle | Request::Subscriptions(_) => self.push(self.state.lock(), Entry::Idle(reply)),
         }
         Ok(())
     }

@@ -18,12 +18,12 @@ use tokio::time::{Instant, sleep};
 use super::batch::{Batch, Ledger, Purpose};
 use super::endpoint::{Connection, Endpoint, NOT_RESP};
 use super::mirror::Mirror;
-use super::notices::Notices;
 use super::outbox::{Entry, Load, Outbox};
 use super::trouble::{Trouble, words};
 use crate::delivery::broker::BrokerState;
 use crate::delivery::hook::quoted;
 use crate::delivery::transport::Completion;
+use crate::net::notices::Notices;
 use crate::{Error, Failure, Result, Status};
 
 /// How much may be sent and unacknowledged. An outage can cost that much, and the server's output

@@ -2,8 +2,8 @@
 
 use redis::ServerError;
 
-use super::notices::Notices;
 use super::outbox::{Outbox, Reply};
+use crate::net::notices::Notices;
 use crate::{Error, Failure};
 
 pub(super) struct Trouble {

@@ -59,7 +59,7 @@ impl Broker {
     /// Like [`listen`](Self::listen), with a password or other limits.
     pub fn listen_with(&self, address: &str, options: ListenOptions) -> Result<Server, Failure> {
         options.check()?;
-        if self.state.transport().is_some() {
+        if self.state.transport().is_some_and(|transport| transport.echoes()) {
             return Err(Failure::new(Error::Listen, "a connected broker cannot listen: join its server instead"));
         }
         let address = Address::parse(address)?;

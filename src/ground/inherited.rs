@@ -1,0 +1,98 @@
+//! What a forked child must leave alone, and what it must let go of.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use super::Lock;
+use super::error::{Error, Result};
+use super::fork::ForkGeneration;
+
+/// A value that a forked child can neither use nor drop.
+pub(crate) struct ThisProcess<T>(ManuallyDrop<T>, ForkGeneration);
+
+impl<T> ThisProcess<T> {
+    pub fn new(value: T) -> Self {
+        Self(ManuallyDrop::new(value), ForkGeneration::current())
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Result<&T> {
+        if self.1.is_current() { Ok(&self.0) } else { Err(Error::Forked) }
+    }
+}
+
+impl<T> Drop for ThisProcess<T> {
+    fn drop(&mut self) {
+        if self.1.is_current() {
+            // SAFETY: the value is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
+        }
+    }
+}
+
+static DESCRIPTORS: Lock<BTreeSet<RawFd>> = Lock::new(BTreeSet::new());
+
+/// The owner of one descriptor, which a forked child closes at once, so that it keeps no socket of its parent's
+/// alive. The child must not use the value, and dropping it there does nothing.
+pub(crate) struct CloseOnFork<T: AsRawFd>(Option<T>, ForkGeneration);
+
+impl<T: AsRawFd> CloseOnFork<T> {
+    /// `open` runs under a lock, so that no fork comes between, and must not wait.
+    pub fn new(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
+        let mut descriptors = DESCRIPTORS.lock();
+        let value = open()?;
+        descriptors.insert(value.as_raw_fd());
+        Ok(Self(Some(value), ForkGeneration::current()))
+    }
+
+    /// Gives the descriptor another owner, on the terms of [`new`](Self::new).
+    pub fn map<U: AsRawFd>(mut self, convert: impl FnOnce(T) -> io::Result<U>) -> io::Result<CloseOnFork<U>> {
+        let _guard = super::fork::ForkGuard::enter();
+        DESCRIPTORS.lock().remove(&self.as_raw_fd());
+        let value = self.0.take().expect("only this and `drop` take it");
+        CloseOnFork::new(|| convert(value))
+    }
+}
+
+impl<T: AsRawFd> Drop for CloseOnFork<T> {
+    fn drop(&mut self) {
+        match self.0.take() {
+            Some(value) if self.1.is_current() => {
+                let _guard = super::fork::ForkGuard::enter();
+                DESCRIPTORS.lock().remove(&value.as_raw_fd());
+                drop(value);
+            }
+            value => std::mem::forget(value),
+        }
+    }
+}
+
+impl<T: AsRawFd> std::ops::Deref for CloseOnFork<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only `map` and `drop` take it")
+    }
+}
+
+impl<T: AsRawFd> std::ops::DerefMut for CloseOnFork<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("only `map` and `drop` take it")
+    }
+}
+
+impl<T: AsRawFd> AsRawFd for CloseOnFork<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        T::as_raw_fd(self)
+    }
+}
+
+/// In a forked child, closes the descriptor of each [`CloseOnFork`].
+pub(crate) fn close_descriptors() {
+    for fd in std::mem::take(&mut *DESCRIPTORS.lock()) {
+        // SAFETY: its owner is of another generation, so it neither uses nor closes it.
+        drop(unsafe { OwnedFd::from_raw_fd(fd) });
+    }
+}
