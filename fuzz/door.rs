@@ -2,7 +2,9 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
+use std::task::Waker;
 
+use super::pace::{Pace, Pause};
 use super::peer::Ending;
 use super::session::Session;
 use super::state::ServerState;
@@ -18,7 +20,8 @@ impl Broker {
         gulp: usize,
     ) -> Option<Vec<u8>> {
         let server = Arc::new(ServerState::new(self.state.clone(), options, None));
-        let mut session = Session::admit(&server).unwrap();
+        let mut session = Session::admit(&server, Waker::noop().clone()).unwrap();
+        let mut pace = Pace::new(&server.options);
         let mut read = Vec::new();
         while !session.is_over() {
             if session.wants_input() {
@@ -27,7 +30,12 @@ impl Broker {
                     None => session.peer.end(Ending::Done),
                 }
             }
-            session.advance();
+            session.run_commands(&mut pace);
+            while session.pause.is_some_and(|pause| pause != Pause::Peer) {
+                pace.start_round();
+                session.run_commands(&mut pace);
+            }
+            session.take_messages();
             let before = read.len();
             for slice in session.peer.output.slices(&mut [IoSlice::new(&[]); 4]) {
                 read.extend_from_slice(&slice[..slice.len().min(gulp - (read.len() - before))]);

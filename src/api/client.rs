@@ -154,6 +154,11 @@ impl Client {
         Self { data: Lock::default(), state: broker.admit(ClientState::with_mailbox(options)), broker: broker.clone() }
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn state(&self) -> &ClientState {
+        &self.state
+    }
+
     pub(crate) fn subscribe_to(&self, kind: Kind, name: &[u8]) -> Result<usize> {
         self.broker.subscribe(&self.state, kind, name)
     }

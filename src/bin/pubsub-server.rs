@@ -22,6 +22,8 @@ ADDRESS is a port on loopback (6379 by default; 0 picks a free one), HOST:PORT,
 Options:
       --max-connections N     connections at one time [10000]
       --max-bytes N           bytes that may wait for one subscriber [33554432]
+      --max-total-bytes N     bytes that may wait for all connections together
+                              [536870912, or 4 times --max-bytes if more]
       --max-frame-bytes N     bytes in one command [537001984]
       --max-subscriptions N   channels and patterns of one connection [1000000]
       --auth-timeout SECONDS  time to give the password [10]
@@ -60,6 +62,7 @@ fn parse_arguments() -> Result<Request, lexopt::Error> {
         match argument {
             Long("max-connections") => options = options.max_connections(parser.value()?.parse()?),
             Long("max-bytes") => options = options.max_bytes(parser.value()?.parse()?),
+            Long("max-total-bytes") => options = options.max_total_bytes(parser.value()?.parse()?),
             Long("max-frame-bytes") => options = options.max_frame_bytes(parser.value()?.parse()?),
             Long("max-subscriptions") => options = options.max_subscriptions(parser.value()?.parse()?),
             Long("auth-timeout") => options = options.auth_timeout(parser.value()?.parse_with(seconds)?),

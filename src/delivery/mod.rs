@@ -12,12 +12,16 @@ mod client;
 pub(crate) mod hook;
 mod lane;
 mod lent;
+#[cfg(feature = "server")]
+mod memory;
 pub(crate) mod message;
 mod offer;
 mod offers;
 pub(crate) mod options;
 mod origin;
 mod pending;
+#[cfg(feature = "server")]
+mod post;
 mod publish;
 mod queue;
 mod select;
@@ -32,7 +36,7 @@ pub(crate) use client::Inbox;
 pub(crate) use origin::Origin;
 pub(crate) use publish::publish;
 pub(crate) use queue::Queue;
-#[cfg(feature = "server")]
-pub(crate) use spool::Front;
 #[cfg(any(feature = "redis", feature = "server"))]
 pub(crate) use thread::start_delivery_thread;
+#[cfg(feature = "server")]
+pub(crate) use {memory::Memory, post::post, spool::Front};

@@ -368,6 +368,13 @@ impl Queue {
         outlet.spool.queued().plus(intake.spool.queued())
     }
 
+    /// It looks at every message.
+    #[cfg(feature = "server")]
+    pub fn memory(&self) -> super::memory::Memory {
+        let (outlet, intake) = (self.outlet.lock(), self.intake.lock());
+        outlet.spool.memory().plus(intake.spool.memory())
+    }
+
     /// Calls `waker` if the mailbox is readable now, and then each time that it becomes readable
     /// after a receive has found it empty.
     pub fn set_waker(&self, waker: Option<Waker>) {

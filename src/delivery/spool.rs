@@ -103,6 +103,13 @@ impl<'a, T> Front<'a, T> {
         self.body.split_at(self.channel_len)
     }
 
+    /// The channel and payload, if they are stored once for all receivers.
+    #[cfg(feature = "server")]
+    #[inline]
+    pub fn shared(&self) -> Option<&'a SharedBytes> {
+        self.shared
+    }
+
     #[inline]
     pub(super) fn outgoing(&self) -> Outgoing<'a> {
         let (channel, data) = self.channel_and_data();
@@ -230,6 +237,16 @@ impl<T: Copy> Spool<T> {
             self.queued.messages -= messages;
             self.queued.bytes -= bytes;
         }
+    }
+
+    /// It looks at every message.
+    #[cfg(feature = "server")]
+    pub fn memory(&self) -> super::memory::Memory {
+        use super::memory::Memory;
+        self.chunks.iter().flat_map(|chunk| &chunk.records).fold(Memory::default(), |memory, record| {
+            let shared = record.shared.as_ref().map_or_else(Memory::default, Memory::share_of);
+            memory.plus(Memory::of(OVERHEAD + record.len_in_chunk())).plus(shared)
+        })
     }
 
     /// Gives back what an empty spool kept from a burst.

@@ -1,6 +1,8 @@
 //! Every system call that the standard library does not wrap. Each of Linux's own is beside its portable alternative.
 
 mod fence;
+#[cfg(feature = "server")]
+mod file_lock;
 mod flag;
 mod fork;
 #[cfg(feature = "server")]
@@ -9,6 +11,8 @@ mod stderr;
 mod thread;
 
 pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
+#[cfg(feature = "server")]
+pub(crate) use file_lock::open_and_try_lock;
 pub(crate) use flag::PollFlag;
 pub(crate) use fork::at_fork;
 #[cfg(feature = "server")]

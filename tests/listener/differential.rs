@@ -50,6 +50,16 @@ const FIXED: &[&str] = &[
     "command info nothing",
     "command count x",
     "reset x",
+    "exec",
+    "exec x",
+    "discard",
+    "multi x",
+    "client reply",
+    "client reply x",
+    "ssubscribe",
+    "sunsubscribe",
+    "spublish a",
+    "pubsub shardchannels a b",
 ];
 /// These only ever open a pipeline: Redis 8.8 does not answer one while it owes another reply.
 const WRONG_LOGINS: [&str; 3] = ["auth wrong", "auth nobody x", "hello 3 auth nobody x"];
@@ -61,7 +71,7 @@ fn words(text: &str) -> Words {
 }
 
 fn command(rng: &mut Rng) -> Words {
-    let (name, pool, count) = match rng.u8(..20) {
+    let (name, pool, count) = match rng.u8(..27) {
         0..=1 => ("subscribe", CHANNELS, rng.usize(1..4)),
         2 => ("psubscribe", PATTERNS, rng.usize(1..3)),
         3..=4 => ("unsubscribe", CHANNELS, rng.usize(..4)),
@@ -69,16 +79,53 @@ fn command(rng: &mut Rng) -> Words {
         7 => ("pubsub numsub", CHANNELS, rng.usize(..3)),
         8 => ("pubsub channels", PATTERNS, rng.usize(..2)),
         9..=13 => ("publish", CHANNELS, 1),
+        14 => ("ssubscribe", CHANNELS, rng.usize(1..4)),
+        15..=16 => ("sunsubscribe", CHANNELS, rng.usize(..4)),
+        17 => ("pubsub shardnumsub", CHANNELS, rng.usize(..3)),
+        18 => ("pubsub shardchannels", PATTERNS, rng.usize(..2)),
+        19..=20 => ("spublish", CHANNELS, 1),
         _ => (rng.choice(FIXED).unwrap().to_owned(), CHANNELS, 0),
     };
     let mut command = words(name);
     command[0].iter_mut().filter(|_| rng.bool()).for_each(|byte| byte.make_ascii_uppercase());
     command.extend((0..count).map(|_| rng.choice(pool).unwrap().to_vec()));
-    if name == "publish" {
+    if name.ends_with("publish") {
         let size = if rng.u8(..20) == 0 { rng.usize(..12_000) } else { rng.usize(..20) };
         command.push((0..size).map(|_| rng.u8(..)).collect());
     }
     command
+}
+
+/// A transaction, on a connection that it first takes out of all subscriptions: Redis before 7.2
+/// counts a publisher's own messages among the replies to `EXEC`. For the same reason it either
+/// subscribes or publishes, and names one channel at a time.
+fn transaction(rng: &mut Rng) -> Vec<Words> {
+    let mut commands = ["unsubscribe", "punsubscribe", "sunsubscribe", "multi"].map(words).to_vec();
+    let publishes = rng.bool();
+    for _ in 0..rng.usize(..6) {
+        let mut command = if rng.u8(..10) == 0 { words("multi") } else { command(rng) };
+        let name = command[0].to_ascii_lowercase();
+        if name.ends_with(b"subscribe") {
+            command.resize(2, b"a".to_vec());
+        }
+        let is_left_out = name.ends_with(if publishes { b"subscribe" } else { b"publish" });
+        // The reply to EXEC is compared as it is, so it must hold no list in an open order.
+        let is_list = command.get(1).is_some_and(|word| word.ends_with(b"channels") || word == b"reply");
+        if !is_left_out && !is_list {
+            commands.push(command);
+        }
+    }
+    commands.push(words(if rng.u8(..5) == 0 { "discard" } else { "exec" }));
+    commands
+}
+
+/// Silences some of `commands`, and leaves replies on.
+fn silence(commands: &mut Vec<Words>, rng: &mut Rng) {
+    for _ in 0..rng.usize(1..4) {
+        let mode = rng.choice(["client reply off", "client reply skip", "client reply SKIP", "client reply on"]);
+        commands.insert(rng.usize(..=commands.len()), words(mode.unwrap()));
+    }
+    commands.extend(["unsubscribe", "punsubscribe", "sunsubscribe", "client reply on"].map(words));
 }
 
 fn inline(command: &Words, rng: &mut Rng) -> Vec<u8> {
@@ -123,7 +170,7 @@ fn canonical(mut replies: Vec<Reply>) -> Vec<Reply> {
     }
     // Redis 7.2 moved a publisher's own messages from before its reply to after it.
     let is_count = |reply: &Reply| matches!(reply, Reply::Integer(_));
-    for run in replies.split_mut(|reply| !is_count(reply) && !is_named(reply, &["message", "pmessage"])) {
+    for run in replies.split_mut(|reply| !is_count(reply) && !is_named(reply, &["message", "pmessage", "smessage"])) {
         run.sort_by_key(is_count);
     }
     // The order among the patterns that match one publish.
@@ -133,7 +180,9 @@ fn canonical(mut replies: Vec<Reply>) -> Vec<Reply> {
     replies.chunk_by_mut(same_publish).for_each(sort);
     // The order in which a bare UNSUBSCRIBE names what it ends. The counts stay where they are.
     let both_end = |a: &Reply, b: &Reply| {
-        ["unsubscribe", "punsubscribe"].iter().any(|kind| [a, b].iter().all(|reply| is_named(reply, &[kind])))
+        ["unsubscribe", "punsubscribe", "sunsubscribe"]
+            .iter()
+            .any(|kind| [a, b].iter().all(|reply| is_named(reply, &[kind])))
     };
     for run in replies.chunk_by_mut(both_end).filter(|run| run.len() > 1) {
         let mut names: Vec<_> = run.iter().map(|reply| reply.items()[1].clone()).collect();
@@ -194,11 +243,13 @@ fn streams_agree(protocols: &[u8], password: Option<&str>) {
         }
         for _ in 0..100 {
             let mut commands: Vec<_> = (0..rng.usize(1..8)).map(|_| command(rng)).collect();
-            match rng.u8(..8) {
+            match rng.u8(..12) {
                 // By itself, because Redis drops an unauthenticated connection that is owed much.
                 0 => commands = ["reset", "ping", "subscribe a", &hello(rng)].map(words).to_vec(),
                 1 => commands.push(words(&hello(rng))),
                 2 => commands.insert(0, words(rng.choice(WRONG_LOGINS).unwrap())),
+                3 | 4 => commands = transaction(rng),
+                5 => silence(&mut commands, rng),
                 _ => {}
             }
             let encoded = commands.iter().flat_map(|words| if rng.bool() { encode(words) } else { inline(words, rng) });
@@ -250,6 +301,11 @@ fn odd_and_malformed_input_gets_the_servers_replies() {
         "echo 'a\\'b\\n'\necho \"\\x4g\\q\\x41\\a\\b\"\necho a\"b c\"\necho \"\"\nquit\n",
         "\"a\\r\\nb\" c\r\npubsub channels a b\r\nquit\r\n",
         "POST / HTTP/1.1\r\n",
+        "multi\nping\nreset\nexec\nmulti\nping\nquit\n",
+        "multi\n\nping\n*0\r\nmulti\necho a\nexec\nmulti\nexec\nmulti\nping\n*x\r\n",
+        "multi\nsubscribe a b\nping\npublish c d\nunsubscribe a b\nexec\nquit\n",
+        "client reply off\nreset\nclient reply skip\nreset\nclient reply skip\n\nping\nquit\n",
+        "client reply skip\nmulti\nping\nclient reply\nexec\nclient reply off\nmulti\nsubscribe a\nexec\n*x\r\n",
         &long,
     ];
     for input in inputs {

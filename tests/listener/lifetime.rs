@@ -159,6 +159,40 @@ fn an_abandoned_socket_is_replaced_and_no_other_file_is() {
     fs::remove_file(&path).unwrap();
 }
 
+#[test]
+fn of_those_who_find_the_same_abandoned_socket_only_one_takes_it() {
+    if !is_alone() {
+        return;
+    }
+    let (broker, path) = (Broker::new(), socket_path("race"));
+    let lock = PathBuf::from(format!("{}.pubsub-lock", path.display()));
+    // As a process leaves it that is killed while it starts.
+    fs::write(&lock, "").unwrap();
+    for _ in 0..200 {
+        drop(UnixListener::bind(&path).unwrap());
+        let start = std::sync::Barrier::new(4);
+        let listen = || (start.wait(), listen_on(&broker, &path)).1;
+        let outcomes = thread::scope(|scope| [(); 4].map(|()| scope.spawn(listen)).map(|rival| rival.join().unwrap()));
+        assert_eq!(outcomes.iter().flatten().count(), 1, "{outcomes:?}");
+        assert_eq!(converse(&path, "PING\n"), "+PONG\r\n");
+        assert!(!lock.exists());
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_socket_waits_for_one_that_is_being_made_and_says_if_that_never_ends() {
+    use std::os::fd::AsRawFd;
+    let path = socket_path("locked");
+    let lock = format!("{}.pubsub-lock", path.display());
+    let held = fs::File::create(&lock).unwrap();
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::flock(held.as_raw_fd(), libc::LOCK_EX) }, 0);
+    let failure = listen_on(&Broker::new(), &path).unwrap_err();
+    assert!(failure.text().ends_with(&format!("another process keeps {lock:?} locked")), "{failure}");
+    fs::remove_file(lock).unwrap();
+}
+
 /// A forked child, which lives until [`wait`](Self::wait) and then fails if `work` did.
 struct Child {
     pid: libc::pid_t,

@@ -173,6 +173,7 @@ fn options_out_of_range_are_refused_by_name() {
         (new().password([b'x'; 4097]), "the password is longer than 4 KiB"),
         (new().max_connections(0), "max_connections must be more than zero"),
         (new().max_bytes(0), "max_bytes must be more than zero"),
+        (new().max_total_bytes(0), "max_total_bytes must be more than zero"),
         (new().max_frame_bytes(0), "max_frame_bytes must be more than zero"),
         (new().max_subscriptions(0), "max_subscriptions must be more than zero"),
         (new().auth_timeout(Duration::ZERO), "auth_timeout must be more than zero"),

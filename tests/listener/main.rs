@@ -4,12 +4,16 @@
 mod clients;
 mod delivery;
 mod differential;
+mod fairness;
 mod lifetime;
 mod limits;
 mod link;
+mod memory;
 mod program;
+mod shards;
 #[path = "../support/mod.rs"]
 mod support;
+mod transactions;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

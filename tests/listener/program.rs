@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use super::*;
 
-fn program(arguments: &[&str]) -> Command {
+pub fn program(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pubsub-server"));
     command.args(arguments).env_remove("PUBSUB_PASSWORD");
     command
@@ -25,8 +25,15 @@ impl Running {
         (&mut self.1).lines().next().expect("it prints another line").unwrap()
     }
 
-    fn port(&mut self) -> u16 {
+    pub fn port(&mut self) -> u16 {
         self.line().strip_prefix("listening on 127.0.0.1:").unwrap().parse().unwrap()
+    }
+
+    /// One of the sizes that Linux gives for it.
+    #[cfg(target_os = "linux")]
+    pub fn mebibytes(&self, field: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
+        status.split_whitespace().skip_while(|word| *word != field).nth(1).unwrap().parse::<u64>().unwrap() >> 10
     }
 
     fn stop_with(&mut self, signal: i32) {
@@ -97,11 +104,7 @@ fn it_outlasts_running_out_of_descriptors() {
 fn declared_lengths_and_shared_payloads_take_no_memory_for_each_connection() {
     let mut server = Running::start(&mut program(&["0"]));
     let port = server.port();
-    let mebibytes = || {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", server.0.id())).unwrap();
-        let data = status.split_whitespace().skip_while(|word| *word != "VmData:").nth(1);
-        data.unwrap().parse::<u64>().unwrap() >> 10
-    };
+    let mebibytes = || server.mebibytes("VmData:");
     let mut publisher = Connection::open(port);
     publisher.call(&["PING"]);
     let before = mebibytes();

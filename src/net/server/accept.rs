@@ -8,16 +8,14 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
+use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::address::Listener;
-use super::connection;
-use super::session::Session;
+use super::connection::Stream;
+use super::scheduler::Scheduler;
 use super::state::ServerState;
 use crate::net::runtime::Runtime;
 use crate::{Error, Mailbox};
@@ -26,6 +24,8 @@ use crate::{Error, Mailbox};
 const GRACE: Duration = Duration::from_secs(1);
 /// With no descriptor to spare, newcomers are left in the system's queue this long.
 const RETRY: Duration = Duration::from_millis(50);
+/// The most that are accepted before the connections have their next turn.
+const NEWCOMERS: usize = 64;
 
 /// How a server is told to stop, and how it tells that it has.
 pub(super) struct Shutdown {
@@ -42,25 +42,23 @@ pub(super) struct Acceptor {
 
 impl Acceptor {
     pub async fn run(self, listener: AsyncFd<Listener>) {
-        let mut connections = JoinSet::new();
-        // Of tokio's ways to tell every connection, this one is the smallest to wait on.
-        let open = Arc::new(Semaphore::new(0));
-        let mut closed = std::pin::pin!(self.closed());
-        loop {
-            tokio::select! {
-                biased;
-                () = &mut closed => break,
-                Some(_) = connections.join_next() => {}
-                socket = accept(&listener) => match Session::admit(&self.server) {
-                    Some(session) => drop(connections.spawn(connection::serve(socket, session, open.clone()))),
-                    None => drop(socket.send(b"-ERR max number of clients reached\r\n")),
-                },
-            }
+        let mut scheduler = Scheduler::new(self.server.clone());
+        let (entrance, mut newcomers) = mpsc::channel(NEWCOMERS);
+        let accept_all = async move { while entrance.send(accept(&listener).await).await.is_ok() {} };
+        tokio::select! {
+            biased;
+            () = self.closed() => {}
+            () = accept_all => {}
+            () = scheduler.run(&mut newcomers) => {}
         }
-        drop(listener);
-        open.close();
-        let _ = timeout(GRACE, async { while connections.join_next().await.is_some() {} }).await;
-        connections.shutdown().await;
+        while newcomers.try_recv().is_ok() {}
+        scheduler.close();
+        let finish = async {
+            scheduler.run(&mut newcomers).await;
+            while scheduler.departing.join_next().await.is_some() {}
+        };
+        let _ = timeout(GRACE, finish).await;
+        scheduler.departing.shutdown().await;
     }
 
     /// Ends when the server or its broker is closed.
@@ -82,10 +80,10 @@ impl Drop for Acceptor {
     }
 }
 
-async fn accept(listener: &AsyncFd<Listener>) -> Socket {
+async fn accept(listener: &AsyncFd<Listener>) -> Stream {
     loop {
-        match listener.async_io(Interest::READABLE, Listener::accept).await {
-            Ok(socket) => return socket,
+        match listener.async_io(Interest::READABLE, Listener::accept).await.and_then(Stream::new) {
+            Ok(stream) => return stream,
             Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
             Err(_) => sleep(RETRY).await,
         }

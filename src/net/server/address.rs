@@ -4,12 +4,13 @@ use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
+use super::lock_file::{LockFile, identity};
 use crate::delivery::hook::quoted;
 use crate::{Error, Failure};
 
@@ -81,9 +82,10 @@ pub(super) struct Listener {
 impl Listener {
     pub fn bind(address: &Address) -> Result<Self, Failure> {
         let bind = || {
-            let listener = match address {
-                Address::Tcp(address) => Self::bind_tcp(*address)?,
-                Address::Unix(path) => Self::bind_unix(path)?,
+            // Until it listens, a new socket looks as abandoned as an old one, so the lock lasts that long.
+            let (_lock, listener) = match address {
+                Address::Tcp(address) => (None, Self::bind_tcp(*address)?),
+                Address::Unix(path) => (Some(LockFile::beside(path)?), Self::bind_unix(path)?),
             };
             listener.socket.set_nonblocking(true)?;
             listener.socket.listen(BACKLOG)?;
@@ -153,10 +155,6 @@ fn is_abandoned(path: &Path, address: &SockAddr) -> io::Result<bool> {
 struct SocketFile {
     path: PathBuf,
     identity: (u64, u64),
-}
-
-fn identity(path: &Path) -> io::Result<(u64, u64)> {
-    fs::symlink_metadata(path).map(|file| (file.dev(), file.ino()))
 }
 
 impl Drop for SocketFile {

@@ -24,6 +24,11 @@ impl Buffer {
         &self.bytes[self.start..]
     }
 
+    /// How much of its allocation is written to.
+    pub fn used(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// The vector to append to, with space for `room` more bytes, unless there is no memory for them.
     #[inline]
     pub fn with_room(&mut self, room: usize) -> Option<&mut Vec<u8>> {

@@ -1,135 +1,207 @@
 //! Moves bytes between one socket and its session.
 //!
-//! Invariant: a turn reads and writes a bounded amount, and then lets other tasks run. A connection
-//! sleeps only when its socket, its mailbox or a timer is sure to wake it for whatever is left.
+//! Invariant: a turn reads and writes a bounded amount. What it does not name as [`Left`], its
+//! socket, its mailbox or a timer is sure to wake it for.
 
-use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use socket2::Socket;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
-use tokio::sync::Semaphore;
 use tokio::task::yield_now;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::peer::Ending;
+use super::output::Output;
+use super::pace::{Pace, Pause};
+use super::peer::{Ending, Transaction};
 use super::request::Violation;
 use super::session::Session;
+use super::state::ServerState;
+use super::wakes::Cause;
 
 /// The most that one turn reads.
 const READ_BYTES: usize = 64 << 10;
-/// A mailbox that is not being read wakes nobody when it overflows, so it is looked at this often.
-const OVERFLOW_CHECK: Duration = Duration::from_millis(200);
+/// What one turn may write, beyond what the round's publishers can have sent it.
+const WRITE_BYTES: usize = 512 << 10;
 /// How long a peer that broke the protocol may go on sending. Closing on unread bytes resets the
 /// connection, which could cost the peer the error that says what it did.
 const LINGER: Duration = Duration::from_secs(5);
 /// Nothing signals that a peer has taken the last byte, so a closing server looks this often.
 const TAKEN_CHECK: Duration = Duration::from_millis(5);
 
-/// Serves a connection to its end. `open` has no permits, and closes with the server.
-pub(super) async fn serve(socket: Socket, mut session: Session, open: Arc<Semaphore>) {
-    // SAFETY: the socket owns its one descriptor.
-    let Ok(socket) = (unsafe { AsyncFd::register(socket) }) else { return };
-    session.peer.subscriptions.waker = Some(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
-    let mut connection = Connection { session, socket: Stream(socket), auth: Timer(None), check: Timer(None) };
-    tokio::select! {
-        biased;
-        () = connection.run() => return,
-        _ = open.acquire() => connection.session.peer.end(Ending::Done),
-    }
-    connection.run().await;
-    Box::pin(connection.socket.wait_until_taken()).await;
+pub(super) struct Connection {
+    /// Dropped first, so that a peer that sees the end finds its subscriptions and its place gone.
+    pub session: Session,
+    stream: Stream,
+    waker: Waker,
+    /// Runs while the peer has yet to give the password.
+    auth_timer: Option<Pin<Box<Sleep>>>,
+    is_server_closing: bool,
+    /// Whether a write has failed. The commands that were read still run, so no transaction is cut short.
+    is_broken: bool,
 }
 
-struct Connection {
-    /// Dropped first, so that a peer that sees the end finds its subscriptions and its place gone.
-    session: Session,
-    socket: Stream,
-    auth: Timer,
-    check: Timer,
+/// What a connection has left to do after a turn.
+pub(super) struct Left {
+    pub commands: Option<Pause>,
+    pub messages: bool,
 }
 
 impl Connection {
-    async fn run(&mut self) {
-        while let Ok(true) = poll_fn(|context| self.turn(context)).await {
-            yield_now().await;
+    /// Tells the peer if the server has no place for it.
+    pub fn admit(server: &Arc<ServerState>, stream: Stream, waker: impl Fn(Cause) -> Waker) -> Option<Self> {
+        let Some(session) = Session::admit(server, waker(Cause::Message)) else {
+            let _ = stream.0.get_ref().send(b"-ERR max number of clients reached\r\n");
+            return None;
+        };
+        let (auth_timer, is_server_closing, is_broken) = Default::default();
+        Some(Self { session, stream, waker: waker(Cause::Event), auth_timer, is_server_closing, is_broken })
+    }
+
+    /// Makes it end as soon as it has what it is owed.
+    pub fn close(&mut self) {
+        self.is_server_closing = true;
+    }
+
+    /// Does what it was woken for. `None` if the connection is over.
+    pub fn turn(&mut self, cause: Cause, pace: &mut Pace) -> Option<Left> {
+        let may_have_input = match cause {
+            Cause::Event => self.run_commands(pace).ok()?,
+            Cause::Message => false,
+        };
+        let messages = self.send(pace.delivered().saturating_mul(2).saturating_add(WRITE_BYTES));
+        let session = &mut self.session;
+        if session.is_over() || (self.is_broken && session.pause.is_none()) {
+            return None;
         }
-        if self.session.peer.ending == Some(Ending::Malformed) {
-            // Boxed, so that its timer takes no room in every idle connection.
-            let _ = Box::pin(timeout(LINGER, self.socket.linger())).await;
+        session.shrink();
+        let commands = match session.pause {
+            Some(Pause::Peer) if session.has_room_for_replies() => Some(Pause::NextSlice),
+            None if may_have_input => Some(Pause::NextSlice),
+            pause => pause,
+        };
+        Some(Left { commands, messages })
+    }
+
+    /// Returns whether there may be more to read; if not, the socket wakes the connection.
+    fn run_commands(&mut self, pace: &mut Pace) -> io::Result<bool> {
+        let context = &mut Context::from_waker(&self.waker);
+        let session = &mut self.session;
+        if session.wants_input() && !self.is_server_closing {
+            self.stream.read(session, context)?;
+        }
+        if !self.is_server_closing || session.peer.transaction == Transaction::Running {
+            session.run_commands(pace);
+        }
+        if self.is_server_closing && session.peer.transaction != Transaction::Running {
+            session.pause = None;
+            if session.peer.ending.is_none() {
+                session.peer.end(Ending::Done);
+            }
+        }
+        match session.time_to_authenticate() {
+            Some(limit) => {
+                if self.auth_timer.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(context).is_ready() {
+                    session.peer.end(Ending::Refused);
+                }
+            }
+            None => self.auth_timer = None,
+        }
+        Ok(session.wants_input() && self.stream.0.poll_read_ready(context).is_ready())
+    }
+
+    /// Sends replies and messages, up to about `quota` bytes. Returns whether that alone stopped it.
+    fn send(&mut self, mut quota: usize) -> bool {
+        let context = &mut Context::from_waker(&self.waker);
+        loop {
+            let more = self.session.take_messages();
+            let output = &mut self.session.peer.output;
+            while output.len() > 0 && !self.is_broken {
+                if quota == 0 {
+                    return true;
+                }
+                match self.stream.write(output, context) {
+                    Poll::Ready(Ok(sent)) => quota = quota.saturating_sub(sent),
+                    Poll::Ready(Err(_)) => self.is_broken = true,
+                    Poll::Pending => return false,
+                }
+            }
+            if self.is_broken {
+                output.consume(output.len());
+            }
+            if !more || self.is_broken {
+                return false;
+            }
         }
     }
 
-    /// Ready with whether the connection goes on.
-    fn turn(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
-        let wanted_input = self.session.wants_input();
-        let mut again = wanted_input && self.read(context)?;
-        let held_back = self.session.advance();
-        again |= !wanted_input && self.session.wants_input();
-        let is_stuck = !self.write(context)?;
-        again |= held_back && !is_stuck;
+    /// What remains to be waited for before the socket of a connection that is over may close.
+    pub fn depart(self: Box<Self>) -> Option<impl Future<Output = ()>> {
+        let (lingers, waits) = match self.session.peer.ending {
+            Some(Ending::Malformed) => (true, false),
+            Some(Ending::Done) => (false, self.is_server_closing),
+            Some(Ending::Refused | Ending::Overflowed) | None => (false, false),
+        };
+        (lingers || waits).then_some(async move {
+            // The whole connection is kept, so that it still counts.
+            let this = self;
+            if lingers {
+                let _ = timeout(LINGER, this.stream.linger()).await;
+            } else {
+                this.stream.wait_until_taken().await;
+            }
+        })
+    }
+}
 
-        if self.auth.has_passed(self.session.time_to_authenticate(), context) {
-            self.session.peer.end(Ending::Refused);
-        }
-        again |= self
-            .check
-            .has_passed((is_stuck && self.session.peer.subscriptions.len() > 0).then_some(OVERFLOW_CHECK), context);
-        if again || self.session.is_over() {
-            return Poll::Ready(Ok(!self.session.is_over()));
-        }
-        self.session.shrink();
-        Poll::Pending
+/// A connection's socket.
+pub(super) struct Stream(AsyncFd<Socket>);
+
+impl Stream {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        // SAFETY: the socket owns its one descriptor.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
     }
 
-    /// Reads once. Returns whether there may be more; if not, the socket wakes the task.
-    fn read(&mut self, context: &mut Context<'_>) -> io::Result<bool> {
-        let Poll::Ready(mut ready) = self.socket.0.poll_read_ready(context)? else { return Ok(false) };
-        let Some(input) = self.session.input.with_room(READ_BYTES) else {
-            self.session.refuse(Violation::OutOfMemory);
-            return Ok(false);
+    /// Reads once, if there is anything to read.
+    fn read(&self, session: &mut Session, context: &mut Context<'_>) -> io::Result<()> {
+        let Poll::Ready(mut ready) = self.0.poll_read_ready(context)? else { return Ok(()) };
+        let Some(input) = session.input.with_room(READ_BYTES) else {
+            session.refuse(Violation::OutOfMemory);
+            return Ok(());
         };
         let Ok(count) = ready.try_io(|socket| socket.get_ref().recv(&mut input.spare_capacity_mut()[..READ_BYTES]))
         else {
-            return Ok(true);
+            return Ok(());
         };
         let count = count?;
         // SAFETY: `recv` has filled that much of the spare capacity.
         unsafe { input.set_len(input.len() + count) };
         if count == 0 {
-            self.session.peer.end(Ending::Done);
+            session.peer.end(Ending::Done);
         } else if count < READ_BYTES {
             // A short read has emptied the socket, which saves the call that would say so.
             ready.clear_ready_matching(Ready::READABLE);
         }
-        Ok(self.socket.0.poll_read_ready(context).is_ready())
+        Ok(())
     }
 
-    /// Returns whether everything went; if not, the socket wakes the task.
-    fn write(&mut self, context: &mut Context<'_>) -> io::Result<bool> {
-        let output = &mut self.session.peer.output;
-        while output.len() > 0 {
-            let Poll::Ready(mut ready) = self.socket.0.poll_write_ready(context)? else { return Ok(false) };
-            let mut slices = [IoSlice::new(&[]); 32];
-            let slices = output.slices(&mut slices);
-            if let Ok(sent) = ready.try_io(|socket| socket.get_ref().send_vectored(slices)) {
-                output.consume(sent?);
-            }
-        }
-        Ok(true)
+    /// Writes once, and returns how much went.
+    fn write(&self, output: &mut Output, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let mut ready = std::task::ready!(self.0.poll_write_ready(context))?;
+        let mut slices = [IoSlice::new(&[]); 32];
+        let slices = output.slices(&mut slices);
+        let sent = ready.try_io(|socket| socket.get_ref().send_vectored(slices)).unwrap_or(Ok(0))?;
+        output.consume(sent);
+        Poll::Ready(Ok(sent))
     }
-}
 
-struct Stream(AsyncFd<Socket>);
-
-impl Stream {
     /// Says that nothing more comes, and discards what the peer sends until it says the same.
     async fn linger(&self) -> io::Result<()> {
         self.0.get_ref().shutdown(Shutdown::Write)?;
@@ -154,21 +226,5 @@ impl Drop for Stream {
     /// Closing is not enough while a forked child holds the descriptor too.
     fn drop(&mut self) {
         let _ = self.0.get_ref().shutdown(Shutdown::Both);
-    }
-}
-
-/// Measures how long a condition has held, and takes no memory while it does not.
-struct Timer(Option<Pin<Box<Sleep>>>);
-
-impl Timer {
-    /// Whether `limit` has been given on every call for that long. It then starts over.
-    fn has_passed(&mut self, limit: Option<Duration>, context: &mut Context<'_>) -> bool {
-        let passed = limit.is_some_and(|limit| {
-            self.0.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(context).is_ready()
-        });
-        if passed || limit.is_none() {
-            self.0 = None;
-        }
-        passed
     }
 }

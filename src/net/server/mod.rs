@@ -1,10 +1,12 @@
 //! Serves a broker over Redis's wire protocol.
 //!
 //! A [`session`] turns one connection's bytes into replies and knows nothing of sockets. A
-//! [`connection`] moves those bytes, and [`accept`] owns the connections, on the network thread.
+//! [`connection`] moves those bytes, and the [`scheduler`] gives the connections their turns, on the
+//! network thread.
 
 mod accept;
 mod address;
+mod budget;
 mod buffer;
 mod commands;
 mod connection;
@@ -12,15 +14,20 @@ mod connection;
 #[path = "../../../fuzz/door.rs"]
 mod door;
 mod inline;
+mod lock_file;
 mod options;
 mod output;
+mod pace;
 mod peer;
 mod request;
+mod scheduler;
 mod session;
+mod shards;
 mod state;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
+mod wakes;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};

@@ -22,6 +22,8 @@ pub struct ListenOptions {
     pub(crate) password: Option<Password>,
     pub(crate) max_connections: usize,
     pub(crate) max_bytes: usize,
+    /// `None` follows `max_bytes`.
+    pub(crate) max_total_bytes: Option<usize>,
     pub(crate) max_frame_bytes: usize,
     pub(crate) max_subscriptions: usize,
     pub(crate) auth_timeout: Duration,
@@ -34,6 +36,7 @@ impl ListenOptions {
             password: None,
             max_connections: 10_000,
             max_bytes: MailboxOptions::new().max_bytes,
+            max_total_bytes: None,
             max_frame_bytes: MAX_PAYLOAD_LEN + 2 * MAX_CHANNEL_LEN,
             max_subscriptions: 1_000_000,
             auth_timeout: Duration::from_secs(10),
@@ -56,6 +59,14 @@ impl ListenOptions {
         Self { max_bytes, ..self }
     }
 
+    /// The bound of all connections' mailboxes and buffers together; by default 512 MiB, or four times
+    /// [`max_bytes`](Self::max_bytes) if that is more. Past it, those furthest behind are closed.
+    ///
+    /// A payload that is stored once counts once, and the largest single message does not count.
+    pub fn max_total_bytes(self, max_total_bytes: usize) -> Self {
+        Self { max_total_bytes: Some(max_total_bytes), ..self }
+    }
+
     /// The largest command, as sent. By default the largest payload fits, on the longest channel.
     pub fn max_frame_bytes(self, max_frame_bytes: usize) -> Self {
         Self { max_frame_bytes, ..self }
@@ -71,10 +82,15 @@ impl ListenOptions {
         Self { auth_timeout, ..self }
     }
 
+    pub(super) fn total_bytes(&self) -> usize {
+        self.max_total_bytes.unwrap_or(self.max_bytes.saturating_mul(4).max(512 << 20))
+    }
+
     pub(crate) fn check(&self) -> Result<(), Failure> {
         let limits = [
             ("max_connections", self.max_connections == 0),
             ("max_bytes", self.max_bytes == 0),
+            ("max_total_bytes", self.max_total_bytes == Some(0)),
             ("max_frame_bytes", self.max_frame_bytes == 0),
             ("max_subscriptions", self.max_subscriptions == 0),
             ("auth_timeout", self.auth_timeout.is_zero()),

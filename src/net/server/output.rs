@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use super::buffer::Buffer;
-use crate::OwnedMessage;
-use crate::delivery::Front;
+use super::shards::SHARD_MARK;
+use crate::delivery::message::SharedBytes;
+use crate::delivery::{Front, Memory};
 
 /// A larger payload is sent from where it lies, so it stays stored once for all its subscribers.
 const MAX_COPIED: usize = 8 << 10;
@@ -15,12 +16,16 @@ const HEADER_BYTES: usize = 23;
 #[derive(Default)]
 pub(super) struct Output {
     pub resp3: bool,
+    /// Whether replies are left out. Messages and acknowledgements never are.
+    pub is_muted: bool,
     buffer: Buffer,
     large: VecDeque<Large>,
     /// How many of the buffer's bytes go before the last large payload.
     before_large: usize,
     /// The unsent bytes of the large payloads.
     large_bytes: usize,
+    /// The longest string among the replies, since the buffer was last empty.
+    longest_reply: usize,
     /// Whether something was left out, for want of memory.
     is_torn: bool,
 }
@@ -28,7 +33,9 @@ pub(super) struct Output {
 struct Large {
     /// How many of the buffer's bytes go between the previous payload and this one.
     gap: usize,
-    message: OwnedMessage,
+    /// A channel, and then the payload.
+    bytes: SharedBytes,
+    /// Where the unsent part of the payload starts.
     sent: usize,
 }
 
@@ -47,10 +54,27 @@ fn put_header(bytes: &mut Vec<u8>, kind: u8, number: usize) {
     }
 }
 
+#[inline(always)]
+fn put_bulk(bytes: &mut Vec<u8>, data: &[u8]) {
+    put_header(bytes, b'$', data.len());
+    bytes.extend_from_slice(data);
+    bytes.extend_from_slice(b"\r\n");
+}
+
 impl Output {
     #[inline]
     pub fn len(&self) -> usize {
         self.buffer.bytes().len() + self.large_bytes
+    }
+
+    /// At least its [`memory`](Self::memory), and quick to find.
+    pub fn used(&self) -> usize {
+        self.buffer.used() + self.large_bytes + self.large.front().map_or(0, |large| large.sent)
+    }
+
+    pub fn memory(&self) -> Memory {
+        let buffer = Memory { bytes: self.buffer.used(), largest: self.longest_reply };
+        self.large.iter().fold(buffer, |memory, large| memory.plus(Memory::share_of(&large.bytes)))
     }
 
     /// Fills `slices` with what is to be sent next.
@@ -63,7 +87,7 @@ impl Output {
                 break;
             };
             pair[0] = IoSlice::new(&rest[..next.gap]);
-            pair[1] = IoSlice::new(&next.message.data()[next.sent..]);
+            pair[1] = IoSlice::new(&next.bytes[next.sent..]);
             rest = &rest[next.gap..];
             count += 2;
         }
@@ -74,14 +98,14 @@ impl Output {
     pub fn consume(&mut self, mut count: usize) {
         while let Some(next) = self.large.front_mut() {
             let of_gap = count.min(next.gap);
-            let of_payload = (count - of_gap).min(next.message.data().len() - next.sent);
+            let of_payload = (count - of_gap).min(next.bytes.len() - next.sent);
             self.buffer.consume(of_gap);
             next.gap -= of_gap;
             self.before_large -= of_gap;
             next.sent += of_payload;
             self.large_bytes -= of_payload;
             count -= of_gap + of_payload;
-            if next.sent < next.message.data().len() {
+            if next.sent < next.bytes.len() {
                 return;
             }
             self.large.pop_front();
@@ -91,6 +115,7 @@ impl Output {
 
     pub fn shrink(&mut self) {
         self.buffer.shrink();
+        self.longest_reply = self.longest_reply.min(self.buffer.used());
         if self.large.is_empty() {
             self.large.shrink_to_fit();
         }
@@ -103,7 +128,9 @@ impl Output {
 
     #[inline(always)]
     fn append(&mut self, room: usize, write: impl FnOnce(&mut Vec<u8>)) {
-        self.buffer.with_room(room).map_or_else(|| self.is_torn = true, write);
+        if !self.is_muted {
+            self.buffer.with_room(room).map_or_else(|| self.is_torn = true, write);
+        }
     }
 
     #[inline]
@@ -141,11 +168,8 @@ impl Output {
     #[inline]
     pub fn bulk(&mut self, data: impl AsRef<[u8]>) {
         let data = data.as_ref();
-        self.append(HEADER_BYTES + data.len() + 2, |bytes| {
-            put_header(bytes, b'$', data.len());
-            bytes.extend_from_slice(data);
-            bytes.extend_from_slice(b"\r\n");
-        });
+        self.longest_reply = self.longest_reply.max(data.len());
+        self.append(HEADER_BYTES + data.len() + 2, |bytes| put_bulk(bytes, data));
     }
 
     pub fn bulk_or_null(&mut self, data: Option<&[u8]>) {
@@ -179,31 +203,40 @@ impl Output {
 
     /// The answer for one name of a command that subscribes or unsubscribes.
     pub fn acknowledge(&mut self, command: &str, name: Option<&[u8]>, held: usize) {
+        let was_muted = std::mem::take(&mut self.is_muted);
         self.raw(if self.resp3 { b">3\r\n" } else { b"*3\r\n" });
         self.bulk(command);
         self.bulk_or_null(name);
         self.count(held);
+        self.is_muted = was_muted;
     }
 
     #[inline]
     pub fn message(&mut self, message: &Front<'_, ()>) {
         let (channel, data) = message.channel_and_data();
-        if let Some(pattern) = message.pattern {
-            self.raw(if self.resp3 { b">4\r\n$8\r\npmessage\r\n" } else { b"*4\r\n$8\r\npmessage\r\n" });
-            self.bulk(pattern);
-        } else {
-            self.raw(if self.resp3 { b">3\r\n$7\r\nmessage\r\n" } else { b"*3\r\n$7\r\nmessage\r\n" });
+        let shared = message.shared().filter(|_| data.len() > MAX_COPIED);
+        let copied = if shared.is_some() { &[] } else { data };
+        let room = 5 * HEADER_BYTES + message.pattern.map_or(0, <[u8]>::len) + channel.len() + copied.len();
+        let Some(bytes) = self.buffer.with_room(room) else { return self.is_torn = true };
+        let start = bytes.len();
+        match message.pattern {
+            None => bytes.extend_from_slice(b"*3\r\n$7\r\nmessage\r\n"),
+            Some(SHARD_MARK) => bytes.extend_from_slice(b"*3\r\n$8\r\nsmessage\r\n"),
+            Some(pattern) => {
+                bytes.extend_from_slice(b"*4\r\n$8\r\npmessage\r\n");
+                put_bulk(bytes, pattern);
+            }
         }
-        self.bulk(channel);
-        let len = data.len();
-        if len <= MAX_COPIED {
-            return self.bulk(data);
+        if self.resp3 {
+            bytes[start] = b'>';
         }
-        self.header(b'$', len);
-        let gap = self.buffer.bytes().len() - self.before_large;
-        self.large.push_back(Large { gap, message: message.to_owned(), sent: 0 });
+        put_bulk(bytes, channel);
+        let Some(shared) = shared else { return put_bulk(bytes, data) };
+        put_header(bytes, b'$', data.len());
+        bytes.extend_from_slice(b"\r\n");
+        let gap = self.buffer.bytes().len() - 2 - self.before_large;
+        self.large.push_back(Large { gap, bytes: shared.clone(), sent: channel.len() });
         self.before_large += gap;
-        self.large_bytes += len;
-        self.raw(b"\r\n");
+        self.large_bytes += data.len();
     }
 }

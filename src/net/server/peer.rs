@@ -1,6 +1,7 @@
 //! What the server knows of one connection, which is what commands act on.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use super::output::Output;
 use super::state::ServerState;
@@ -20,6 +21,26 @@ pub(super) enum Ending {
     Overflowed,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Transaction {
+    #[default]
+    None,
+    /// After `MULTI`, with this many commands queued.
+    Open(usize),
+    /// A command could not be queued, so `EXEC` will run none.
+    Spoiled,
+    /// `EXEC` is running the commands.
+    Running,
+}
+
+/// What `CLIENT REPLY` has asked for the next command.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Replies {
+    On,
+    Off,
+    Skip,
+}
+
 pub(super) struct Peer {
     pub server: Arc<ServerState>,
     pub id: u64,
@@ -27,14 +48,30 @@ pub(super) struct Peer {
     pub subscriptions: Subscriptions,
     pub authenticated: bool,
     pub name: Box<[u8]>,
+    pub transaction: Transaction,
+    pub replies: Replies,
+    /// The last round in which it published.
+    pub round: u64,
+    /// Whether its next publish runs even if the round is spent.
+    pub may_overspend: bool,
     pub ending: Option<Ending>,
 }
 
 impl Peer {
-    pub fn admit(server: &Arc<ServerState>) -> Option<Self> {
-        let (id, authenticated) = (server.admit()?, server.options.password.is_none());
-        let (output, subscriptions, name, ending) = Default::default();
-        Some(Self { server: server.clone(), id, output, subscriptions, authenticated, name, ending })
+    pub fn admit(server: &Arc<ServerState>, waker: Waker) -> Option<Self> {
+        Some(Self {
+            id: server.admit()?,
+            server: server.clone(),
+            output: Output::default(),
+            subscriptions: Subscriptions::new(server.clone(), waker),
+            authenticated: server.options.password.is_none(),
+            name: Box::default(),
+            transaction: Transaction::None,
+            replies: Replies::On,
+            round: 0,
+            may_overspend: false,
+            ending: None,
+        })
     }
 
     /// Whether it is in RESP2's subscribed mode, where a reply must not be mistaken for a message.

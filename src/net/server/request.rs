@@ -187,6 +187,11 @@ impl Parser {
         Ok(true)
     }
 
+    /// The memory that it takes to know where an unfinished command's words are.
+    pub fn used(&self) -> usize {
+        size_of_val(&*self.spans)
+    }
+
     /// Gives up the memory that no unfinished command needs.
     pub fn shrink(&mut self) {
         self.unquoted = Vec::new();

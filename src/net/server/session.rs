@@ -1,13 +1,18 @@
 //! One connection's side of the protocol: bytes in, replies and messages out. It does no I/O.
+//!
+//! The commands of a transaction stay where they are in the input, and `EXEC` reads them again.
 
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use super::buffer::Buffer;
 use super::commands;
-use super::peer::{Ending, Peer};
+use super::pace::{Pace, Pause};
+use super::peer::{Ending, Peer, Transaction};
 use super::request::{Limits, Parser, Violation};
 use super::state::ServerState;
+use crate::delivery::Memory;
 
 /// Messages stay in the mailbox, under its bound, while this much is waiting to be sent.
 const SEND_BYTES: usize = 96 << 10;
@@ -15,60 +20,88 @@ const SEND_BYTES: usize = 96 << 10;
 pub(super) struct Session {
     /// What the peer has sent.
     pub input: Buffer,
+    /// How much of the input waits for `EXEC`.
+    queued: usize,
     parser: Parser,
-    /// Whether the input may hold whole commands, which wait for the peer to read.
-    is_paused: bool,
+    /// What the next command waits for, if the input may hold a whole one.
+    pub pause: Option<Pause>,
     pub peer: Peer,
 }
 
 impl Session {
-    /// A new connection's session, unless the server has no place for it.
-    pub fn admit(server: &Arc<ServerState>) -> Option<Self> {
-        Some(Self { peer: Peer::admit(server)?, input: Buffer::default(), parser: Parser::default(), is_paused: false })
+    /// A new connection's session, unless the server has no place for it. `waker` is woken when a
+    /// message comes, after [`take_messages`](Self::take_messages) has left none.
+    pub fn admit(server: &Arc<ServerState>, waker: Waker) -> Option<Self> {
+        let (input, queued, parser, pause) = Default::default();
+        Some(Self { peer: Peer::admit(server, waker)?, input, queued, parser, pause })
     }
 
     pub fn wants_input(&self) -> bool {
-        !self.is_paused && self.peer.ending.is_none()
+        self.pause.is_none() && self.peer.ending.is_none()
     }
 
-    /// Runs the commands that have arrived, and takes messages from the mailbox. Returns whether it
-    /// is to be called again once the output has been sent.
-    pub fn advance(&mut self) -> bool {
-        self.is_paused = false;
-        self.run_commands();
+    /// Runs the commands that have arrived, until one of them must [wait](Self::pause).
+    pub fn run_commands(&mut self, pace: &mut Pace) {
+        // A lone publish does not wait for the round that another connection's pipeline has spent.
+        self.peer.may_overspend = self.pause.is_none() && self.peer.round != pace.round;
+        self.pause = self.run_until_paused(pace).err();
+        if self.peer.ending.is_some() {
+            (self.input, self.queued, self.parser, self.pause) = Default::default();
+        }
+    }
+
+    fn run_until_paused(&mut self, pace: &mut Pace) -> Result<(), Pause> {
+        let max_frame_bytes = self.peer.server.options.max_frame_bytes;
+        while self.peer.ending.is_none() {
+            if !self.has_room_for_replies() {
+                return Err(Pause::Peer);
+            }
+            let limits = Limits { max_frame_bytes, authenticated: self.peer.authenticated };
+            let (words, size) = match self.parser.next(&self.input.bytes()[self.queued..], limits) {
+                Ok(Some(command)) => command,
+                Ok(None) => break,
+                Err(violation) => {
+                    self.refuse(violation);
+                    break;
+                }
+            };
+            let before = self.peer.transaction;
+            let work = commands::run(&mut self.peer, pace, words, self.queued + size)?;
+            match (before, self.peer.transaction) {
+                (Transaction::Open(_), Transaction::Open(_)) => self.queued += size,
+                (Transaction::Open(_), Transaction::Running) => self.queued = 0,
+                _ => self.input.consume(std::mem::take(&mut self.queued) + size),
+            }
+            if pace.is_slice_over(work) && !self.input.bytes().is_empty() {
+                return Err(Pause::NextSlice);
+            }
+        }
+        Ok(())
+    }
+
+    /// Many clients send a whole pipeline before they read, so replies get a bound as large as a
+    /// mailbox's. An `EXEC` goes on past it, since others wait for its end.
+    #[inline]
+    pub fn has_room_for_replies(&self) -> bool {
+        let (peer, owed) = (&self.peer, self.peer.output.len());
+        owed < SEND_BYTES
+            || (peer.authenticated && owed < peer.server.options.max_bytes)
+            || peer.transaction == Transaction::Running
+    }
+
+    /// Moves messages from the mailbox to the output. Returns whether it is to be called again once
+    /// the output has been sent.
+    pub fn take_messages(&mut self) -> bool {
         let Peer { subscriptions, output, .. } = &mut self.peer;
         let more = subscriptions.deliver(output, usize::MAX, SEND_BYTES);
         if output.discard_if_torn() {
             self.peer.end(Ending::Overflowed);
         }
-        more.map_err(|reason| self.peer.lose_mailbox(reason)).is_ok_and(|more| more || self.is_paused)
-    }
-
-    fn run_commands(&mut self) {
-        let peer = &mut self.peer;
-        while peer.ending.is_none() {
-            // Many clients send a whole pipeline before they read, so replies get a bound as large as a mailbox's.
-            let owed = peer.output.len();
-            if owed >= SEND_BYTES && (!peer.authenticated || owed >= peer.server.options.max_bytes) {
-                self.is_paused = true;
-                return;
-            }
-            let max_frame_bytes = peer.server.options.max_frame_bytes;
-            match self.parser.next(self.input.bytes(), Limits { max_frame_bytes, authenticated: peer.authenticated }) {
-                Ok(None) => return,
-                Ok(Some((words, size))) => {
-                    commands::run(peer, words);
-                    self.input.consume(size);
-                }
-                Err(violation) => return self.refuse(violation),
-            }
-        }
-        (self.input, self.parser) = Default::default();
+        more.map_err(|reason| self.peer.lose_mailbox(reason)) == Ok(true)
     }
 
     /// Ends the connection over its input, and tells it why.
     pub fn refuse(&mut self, violation: Violation) {
-        (self.input, self.parser) = Default::default();
         if violation == Violation::Http {
             return self.peer.end(Ending::Refused);
         }
@@ -90,7 +123,25 @@ impl Session {
         }
     }
 
-    /// Gives up the memory that an idle connection does not need.
+    /// Whether anything is left of its input or output.
+    pub fn holds_bytes(&self) -> bool {
+        !self.input.bytes().is_empty() || self.peer.output.len() > 0
+    }
+
+    /// At least its [`memory`](Self::memory), and quick to find: a shared payload counts in full.
+    pub fn bytes_behind(&self) -> usize {
+        self.input_bytes() + self.peer.output.used() + self.peer.subscriptions.queued_bytes
+    }
+
+    pub fn memory(&self) -> Memory {
+        Memory::of(self.input_bytes()).plus(self.peer.output.memory()).plus(self.peer.subscriptions.memory())
+    }
+
+    fn input_bytes(&self) -> usize {
+        self.input.used() + self.parser.used()
+    }
+
+    /// Gives up the memory that it does not need just now.
     pub fn shrink(&mut self) {
         self.input.shrink();
         self.parser.shrink();

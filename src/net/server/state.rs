@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::options::ListenOptions;
+use super::shards::Shards;
 use crate::delivery::broker::BrokerState;
 use crate::ground::Lock;
 
@@ -18,13 +19,14 @@ pub struct ServerTotals {
     /// Connections that were turned away at the limit, or closed because they spoke HTTP, broke the
     /// protocol or did not authenticate in time.
     pub refused: u64,
-    /// Connections that were closed because they fell behind.
+    /// Connections that were closed because they fell behind, by `max_bytes` or `max_total_bytes`.
     pub overflowed: u64,
 }
 
 pub(super) struct ServerState {
     /// Not a handle, so the broker can close.
     pub broker: Arc<BrokerState>,
+    pub shards: Arc<Shards>,
     pub options: ListenOptions,
     pub port: Option<u16>,
     pub started: Instant,
@@ -33,7 +35,7 @@ pub(super) struct ServerState {
 
 impl ServerState {
     pub fn new(broker: Arc<BrokerState>, options: ListenOptions, port: Option<u16>) -> Self {
-        Self { broker, options, port, started: Instant::now(), totals: Lock::default() }
+        Self { shards: Shards::of(&broker), broker, options, port, started: Instant::now(), totals: Lock::default() }
     }
 
     /// Takes one of the places for a connection, if any is left, and gives the connection's id.

@@ -1,81 +1,127 @@
 //! A connection's subscriptions, and the messages that they bring.
 //!
-//! Invariant: a message is written only between the acknowledgements that begin and end its
-//! subscription. A RESP2 client would take a later one for the reply to its next command.
+//! Invariant: outside an `EXEC`, a message is written only between the acknowledgements that begin
+//! and end its subscription. A RESP2 client would take a later one for the reply to its next command.
 
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use hashbrown::HashSet;
 
 use super::output::Output;
+use super::shards::SHARD_MARK;
 use super::state::ServerState;
-use crate::delivery::Front;
+use crate::delivery::{Front, Memory};
 use crate::routes::Kind;
 use crate::{Error, Mailbox, MailboxOptions, Result};
 
-const BATCH: usize = 64;
+const BATCH: usize = 128;
 
-#[derive(Default)]
-pub(super) struct Subscriptions {
-    /// There is one only while something is held.
-    mailbox: Option<Mailbox>,
-    /// Woken when there is a message, once [`deliver`](Self::deliver) has found none.
-    pub waker: Option<Waker>,
-    /// The channels, and the patterns.
-    names: [HashSet<Box<[u8]>>; 2],
-    /// A publish that began before an unsubscribe can reach the mailbox after it.
-    may_have_strays: bool,
+/// The three ways in which a connection subscribes. The same name in two of them is two subscriptions.
+#[derive(Clone, Copy)]
+pub(super) enum Space {
+    Channels,
+    Patterns,
+    Shards,
 }
 
-fn index(kind: Kind) -> usize {
-    match kind {
-        Kind::Channel => 0,
-        Kind::Pattern | Kind::Path => 1,
+impl Space {
+    /// What the broker calls it, if the broker knows of it.
+    pub fn kind(self) -> Option<Kind> {
+        match self {
+            Self::Channels => Some(Kind::Channel),
+            Self::Patterns => Some(Kind::Pattern),
+            Self::Shards => None,
+        }
     }
 }
 
+type Names = HashSet<Box<[u8]>>;
+
+pub(super) struct Subscriptions {
+    server: Arc<ServerState>,
+    /// There is one only while something is held.
+    mailbox: Option<Arc<Mailbox>>,
+    /// Woken when there is a message, once [`deliver`](Self::deliver) has found none.
+    waker: Waker,
+    /// One set for each [`Space`].
+    names: [Names; 3],
+    /// A publish that began before an unsubscribe can reach the mailbox after it.
+    may_have_strays: bool,
+    /// Whether messages stay in the mailbox, because the reply to an `EXEC` is being written.
+    is_held: bool,
+    /// What waited in the mailbox at the last [`measure`](Self::measure).
+    pub queued_bytes: usize,
+}
+
 impl Subscriptions {
+    pub fn new(server: Arc<ServerState>, waker: Waker) -> Self {
+        let (mailbox, names, may_have_strays, is_held, queued_bytes) = Default::default();
+        Self { server, mailbox, waker, names, may_have_strays, is_held, queued_bytes }
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.names.iter().map(HashSet::len).sum()
     }
 
-    pub fn names(&self, kind: Kind) -> &HashSet<Box<[u8]>> {
-        &self.names[index(kind)]
+    pub fn names(&self, space: Space) -> &Names {
+        &self.names[space as usize]
+    }
+
+    /// The count in an acknowledgement. Redis counts shard channels apart.
+    pub fn count(&self, space: Space) -> usize {
+        let shards = self.names(Space::Shards).len();
+        match space {
+            Space::Channels | Space::Patterns => self.len() - shards,
+            Space::Shards => shards,
+        }
     }
 
     /// It fails only if the mailbox has overflowed, the broker has closed or memory has run out.
-    pub fn add(&mut self, server: &ServerState, kind: Kind, name: &[u8]) -> Result<()> {
+    pub fn add(&mut self, space: Space, name: &[u8]) -> Result<()> {
         let mailbox = self.mailbox.get_or_insert_with(|| {
-            let options = MailboxOptions::new().max_bytes(server.options.max_bytes);
-            let mailbox = Mailbox::new(&server.broker, options);
-            mailbox.set_waker(self.waker.clone());
-            mailbox
+            let options = MailboxOptions::new().max_bytes(self.server.options.max_bytes);
+            let mailbox = Mailbox::new(&self.server.broker, options);
+            mailbox.set_waker(Some(self.waker.clone()));
+            Arc::new(mailbox)
         });
-        self.names[index(kind)].try_reserve(1).map_err(|_| Error::Overflow)?;
-        mailbox.subscribe_to(kind, name)?;
-        self.names[index(kind)].insert(name.into());
+        let names = &mut self.names[space as usize];
+        names.try_reserve(1).map_err(|_| Error::Overflow)?;
+        match space.kind() {
+            Some(kind) => drop(mailbox.subscribe_to(kind, name)?),
+            None => self.server.shards.subscribe(mailbox, name),
+        }
+        names.insert(name.into());
         Ok(())
     }
 
-    /// Ends the subscription to `name`, or all of that kind, and writes the last of their messages.
+    /// Ends the subscription to `name`, or all in that space, and writes the last of their messages.
     /// Returns the names that are no longer held. It fails as [`add`](Self::add) does.
-    pub fn remove(&mut self, kind: Kind, name: Option<&[u8]>, output: &mut Output) -> Result<HashSet<Box<[u8]>>> {
-        let Some(mailbox) = &self.mailbox else { return Ok(HashSet::new()) };
+    pub fn remove(&mut self, space: Space, name: Option<&[u8]>, output: &mut Output) -> Result<Names> {
         match name {
-            Some(name) if !self.names(kind).contains(name) => return Ok(HashSet::new()),
-            Some(name) => drop(mailbox.unsubscribe_from(kind, name)?),
-            None => self.names(kind).iter().try_for_each(|name| mailbox.unsubscribe_from(kind, name).map(drop))?,
+            Some(name) if !self.names(space).contains(name) => return Ok(Names::new()),
+            Some(name) => self.unsubscribe(space, name)?,
+            None => self.names(space).iter().try_for_each(|name| self.unsubscribe(space, name))?,
         }
         self.catch_up(output)?;
-        let held = &mut self.names[index(kind)];
+        let held = &mut self.names[space as usize];
         let ended = if let Some(name) = name { held.take(name).into_iter().collect() } else { std::mem::take(held) };
         self.may_have_strays = true;
-        if self.len() == 0 {
+        if self.len() == 0 && !self.is_held {
             self.forget();
         }
         Ok(ended)
+    }
+
+    fn unsubscribe(&self, space: Space, name: &[u8]) -> Result<()> {
+        let Some(mailbox) = &self.mailbox else { return Ok(()) };
+        match space.kind() {
+            Some(kind) => drop(mailbox.unsubscribe_from(kind, name)?),
+            None => self.server.shards.unsubscribe(mailbox, name),
+        }
+        Ok(())
     }
 
     /// Ends every subscription, and writes the last of their messages.
@@ -88,7 +134,28 @@ impl Subscriptions {
 
     /// Ends every subscription, and discards their messages.
     pub fn forget(&mut self) {
-        *self = Self { waker: self.waker.take(), ..Self::default() };
+        let [_, _, shards] = std::mem::take(&mut self.names);
+        if let Some(mailbox) = self.mailbox.take() {
+            shards.iter().for_each(|name| self.server.shards.unsubscribe(&mailbox, name));
+        }
+        (self.may_have_strays, self.queued_bytes) = (false, 0);
+    }
+
+    /// Keeps messages back until [`release`](Self::release).
+    pub fn hold(&mut self) {
+        self.is_held = true;
+    }
+
+    /// Writes what was kept back, also for subscriptions that have ended meanwhile.
+    pub fn release(&mut self, output: &mut Output) -> Result<()> {
+        let may_have_strays = std::mem::take(&mut self.may_have_strays);
+        self.is_held = false;
+        self.catch_up(output)?;
+        self.may_have_strays = may_have_strays;
+        if self.len() == 0 {
+            self.forget();
+        }
+        Ok(())
     }
 
     /// Writes all that has been published so far, so that no reply overtakes it.
@@ -101,10 +168,10 @@ impl Subscriptions {
     /// Writes up to `most` messages, while the output is smaller than `enough`. Returns whether any
     /// may be left. It fails only with [`Error::Overflow`].
     pub fn deliver(&self, output: &mut Output, mut most: usize, enough: usize) -> Result<bool> {
-        let Some(mailbox) = &self.mailbox else { return Ok(false) };
-        if mailbox.dropped() > 0 {
+        if self.has_overflowed() {
             return Err(Error::Overflow);
         }
+        let Some(mailbox) = self.mailbox.as_ref().filter(|_| !self.is_held) else { return Ok(false) };
         let queue = mailbox.queue()?;
         while most > 0 && output.len() < enough {
             let write = |message: &Front<'_, ()>| {
@@ -125,8 +192,22 @@ impl Subscriptions {
     fn is_stray(&self, message: &Front<'_, ()>) -> bool {
         self.may_have_strays
             && !match message.pattern {
-                Some(pattern) => self.names(Kind::Pattern).contains(pattern),
-                None => self.names(Kind::Channel).contains(message.channel_and_data().0),
+                Some(SHARD_MARK) => self.names(Space::Shards).contains(message.channel_and_data().0),
+                Some(pattern) => self.names(Space::Patterns).contains(pattern),
+                None => self.names(Space::Channels).contains(message.channel_and_data().0),
             }
+    }
+
+    pub fn has_overflowed(&self) -> bool {
+        self.mailbox.as_ref().is_some_and(|mailbox| mailbox.dropped() > 0)
+    }
+
+    /// Brings `queued_bytes` up to date, and returns what it was.
+    pub fn measure(&mut self) -> usize {
+        std::mem::replace(&mut self.queued_bytes, self.mailbox.as_ref().map_or(0, |mailbox| mailbox.queued().bytes))
+    }
+
+    pub fn memory(&self) -> Memory {
+        self.mailbox.as_ref().and_then(|mailbox| Some(mailbox.queue().ok()?.memory())).unwrap_or_default()
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::address::Address;
+use super::pace::{Pace, Pause};
 use super::peer::Ending;
 use super::session::Session;
 use super::state::ServerState;
@@ -51,17 +52,28 @@ fn any_interface_but_loopback_needs_a_password() {
 
 fn open(broker: &Broker, options: ListenOptions) -> Session {
     let server = Arc::new(ServerState::new(broker.state.clone(), options, None));
-    Session::admit(&server).unwrap()
+    Session::admit(&server, std::task::Waker::noop().clone()).unwrap()
 }
 
 fn feed(session: &mut Session, bytes: &[u8]) {
     session.input.with_room(bytes.len()).unwrap().extend_from_slice(bytes);
 }
 
+/// Does all that can be done until the peer reads, and returns whether anything waits for that.
+fn advance(session: &mut Session) -> bool {
+    let mut pace = Pace::new(&session.peer.server.options);
+    session.run_commands(&mut pace);
+    while session.pause.is_some_and(|pause| pause != Pause::Peer) {
+        pace.start_round();
+        session.run_commands(&mut pace);
+    }
+    session.take_messages() || session.pause.is_some()
+}
+
 /// Takes all that the session has to say, `step()` bytes at a time.
 fn take(session: &mut Session, mut step: impl FnMut() -> usize) -> Vec<u8> {
     let mut said = Vec::new();
-    while session.advance() | (session.peer.output.len() > 0) {
+    while advance(session) | (session.peer.output.len() > 0) {
         let (output, before) = (&mut session.peer.output, said.len());
         let mut slices = [std::io::IoSlice::new(&[]); 4];
         said.extend(output.slices(&mut slices).iter().flat_map(|slice| slice.iter()).take(step()));
@@ -90,6 +102,11 @@ fn stream(rng: &mut Rng) -> Vec<u8> {
         "command info ping",
         "ping",
         "reset",
+        "multi",
+        "exec",
+        "client reply skip",
+        "ssubscribe a",
+        "spublish a b",
     ];
     let mut stream = Vec::new();
     for _ in 0..rng.usize(1..40) {
@@ -145,7 +162,7 @@ fn commands_wait_while_their_replies_are_not_read() {
         let broker = Broker::new();
         let mut session = open(&broker, options);
         feed(&mut session, &b"PING\n".repeat(50_000));
-        assert!(session.advance() && !session.wants_input());
+        assert!(advance(&mut session) && !session.wants_input());
         assert!(session.peer.output.len() < 100 << 10);
         assert!(take(&mut session, || usize::MAX) == reply.repeat(50_000).as_bytes());
         assert!(session.wants_input());

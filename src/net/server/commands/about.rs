@@ -45,6 +45,7 @@ pub(super) fn info(peer: &mut Peer, wanted: Words<'_>) -> Outcome {
             ("client_output_buffer_limit_disconnections", &totals.overflowed),
             ("pubsub_channels", &channels),
             ("pubsub_patterns", &patterns),
+            ("pubsubshard_channels", &server.shards.with_channels(|channels| channels.len())),
         ],
     );
     section("Replication", &[("role", &"master"), ("connected_slaves", &0)]);
@@ -87,9 +88,10 @@ fn describe(output: &mut Output, command: &Command) {
     if command.before_auth {
         output.status("no_auth");
     }
-    // No command has a first key, a last key or a step between keys.
-    (0..3).for_each(|_| output.count(0));
-    // Nor has any ACL categories, tips or key specifications.
+    // The first key, the last, and the step between keys.
+    let has_keys = i64::from(command.last_key != 0);
+    [has_keys, command.last_key, has_keys].into_iter().for_each(|number| output.integer(number));
+    // No command has ACL categories, tips or key specifications.
     (0..3).for_each(|_| output.set(0));
     describe_all(output, command.subcommands);
 }

@@ -3,6 +3,7 @@
 use crate::Error;
 use crate::net::server::peer::Peer;
 use crate::net::server::request::Words;
+use crate::net::server::state::ServerState;
 
 /// The text of an error reply. A command that gives one has changed nothing.
 pub(super) struct Refusal(pub String);
@@ -21,29 +22,77 @@ impl From<Error> for Refusal {
 
 pub(super) type Outcome = Result<(), Refusal>;
 
+#[derive(Clone, Copy)]
+pub(super) enum Action {
+    /// It gets the words after the names.
+    Run(fn(&mut Peer, Words<'_>) -> Outcome),
+    /// It gets a channel and a payload, and returns how many subscriptions matched.
+    Publish(fn(&ServerState, &[u8], &[u8]) -> crate::Result<usize>),
+}
+
+/// What becomes of a command that follows `MULTI`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum AfterMulti {
+    Queued,
+    RunsAtOnce,
+    Refused,
+}
+
 pub(super) struct Command {
     /// A subcommand's is `parent|own`.
     pub name: &'static str,
     /// The number of words, names included. A negative one is a minimum.
     pub arity: i64,
-    /// It gets the words after the names.
-    pub run: fn(&mut Peer, Words<'_>) -> Outcome,
+    pub action: Action,
     pub before_auth: bool,
     pub while_subscribed: bool,
+    pub after_multi: AfterMulti,
+    /// Whether it concerns its own connection alone, and so need not wait for another's `EXEC`.
+    pub is_private: bool,
+    /// Where its last shard channel is among its words, which `COMMAND` tells as if it were a key. The first
+    /// follows the name. It is negative if counted from the end, and zero if there is none.
+    pub last_key: i64,
     pub subcommands: &'static [Command],
 }
 
 pub(super) const fn command(name: &'static str, arity: i64, run: fn(&mut Peer, Words<'_>) -> Outcome) -> Command {
-    Command { name, arity, run, before_auth: false, while_subscribed: false, subcommands: &[] }
+    Command::new(name, arity, Action::Run(run))
 }
 
 impl Command {
+    pub const fn new(name: &'static str, arity: i64, action: Action) -> Self {
+        let after_multi = AfterMulti::Queued;
+        Self {
+            name,
+            arity,
+            action,
+            before_auth: false,
+            while_subscribed: false,
+            after_multi,
+            is_private: false,
+            last_key: 0,
+            subcommands: &[],
+        }
+    }
+
     pub const fn before_auth(self) -> Self {
         Self { before_auth: true, ..self }
     }
 
     pub const fn while_subscribed(self) -> Self {
         Self { while_subscribed: true, ..self }
+    }
+
+    pub const fn after_multi(self, after_multi: AfterMulti) -> Self {
+        Self { after_multi, ..self }
+    }
+
+    pub const fn private(self) -> Self {
+        Self { is_private: true, ..self }
+    }
+
+    pub const fn last_key(self, last_key: i64) -> Self {
+        Self { last_key, ..self }
     }
 
     pub const fn with(self, subcommands: &'static [Self]) -> Self {

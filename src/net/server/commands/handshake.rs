@@ -2,14 +2,14 @@
 
 use super::about::REDIS_VERSION;
 use super::command::{EXCERPT_BYTES, Outcome, Refusal, excerpt, is, wrong_arity};
-use crate::net::server::peer::{Ending, Peer};
+use crate::net::server::peer::{Ending, Peer, Replies, Transaction};
 use crate::net::server::request::{Words, integer};
 
 /// Channels belong to no database, so `SELECT` only checks its number, against Redis's default.
 const DATABASES: i64 = 16;
 const MAX_NAME_LEN: usize = 4 << 10;
 
-fn ok(peer: &mut Peer) -> Outcome {
+pub(super) fn ok(peer: &mut Peer) -> Outcome {
     peer.output.status("OK");
     Ok(())
 }
@@ -115,6 +115,8 @@ pub(super) fn reset(peer: &mut Peer, _: Words<'_>) -> Outcome {
     }
     peer.authenticated = peer.server.options.password.is_none();
     peer.name = Box::default();
+    peer.transaction = Transaction::None;
+    peer.output.is_muted &= std::mem::replace(&mut peer.replies, Replies::On) != Replies::Off;
     peer.output.resp3 = false;
     peer.output.status("RESET");
     Ok(())
@@ -138,6 +140,20 @@ pub(super) fn get_name(peer: &mut Peer, _: Words<'_>) -> Outcome {
 pub(super) fn set_name(peer: &mut Peer, words: Words<'_>) -> Outcome {
     peer.name = checked_name(words.at(0))?;
     ok(peer)
+}
+
+pub(super) fn reply(peer: &mut Peer, words: Words<'_>) -> Outcome {
+    match words.at(0) {
+        mode if is(mode, "on") => {
+            (peer.replies, peer.output.is_muted) = (Replies::On, false);
+            return ok(peer);
+        }
+        mode if is(mode, "off") => peer.replies = Replies::Off,
+        mode if !is(mode, "skip") => return Err("ERR syntax error".into()),
+        _ if peer.replies == Replies::Off => {}
+        _ => peer.replies = Replies::Skip,
+    }
+    Ok(())
 }
 
 /// No command shows what a library says of itself, so it is checked and not kept.

@@ -1,89 +1,135 @@
-//! The table of commands, and the checks that every one of them passes first.
+//! The checks that every command passes first, and when it runs.
 
 mod about;
 mod command;
 mod handshake;
 mod pubsub;
+mod table;
+mod transaction;
 
-use self::command::{Command, EXCERPT_BYTES, Outcome, Refusal, command, excerpt, is, wrong_arity};
-use self::pubsub::{subscribe, unsubscribe};
-use super::peer::Peer;
+use self::command::{Action, AfterMulti, Command, EXCERPT_BYTES, Outcome, Refusal, excerpt, is, wrong_arity};
+use self::table::COMMANDS;
+use super::pace::{LONG_WORK, Pace, Pause, SHORT_WORK};
+use super::peer::{Peer, Replies, Transaction};
 use super::request::Words;
-use crate::routes::Kind::{Channel, Pattern};
-
-static COMMANDS: &[Command] = &[
-    command("publish", 3, pubsub::publish),
-    command("subscribe", -2, |peer, names| subscribe(peer, "subscribe", Channel, names)).while_subscribed(),
-    command("psubscribe", -2, |peer, names| subscribe(peer, "psubscribe", Pattern, names)).while_subscribed(),
-    command("unsubscribe", -1, |peer, names| unsubscribe(peer, "unsubscribe", Channel, names)).while_subscribed(),
-    command("punsubscribe", -1, |peer, names| unsubscribe(peer, "punsubscribe", Pattern, names)).while_subscribed(),
-    command("ping", -1, handshake::ping).while_subscribed(),
-    command("echo", 2, handshake::echo),
-    command("hello", -1, handshake::hello).before_auth(),
-    command("auth", -2, handshake::auth).before_auth(),
-    command("select", 2, handshake::select),
-    command("reset", 1, handshake::reset).before_auth().while_subscribed(),
-    command("quit", -1, handshake::quit).before_auth().while_subscribed(),
-    command("info", -1, about::info),
-    command("pubsub", -2, |_, _| Err(wrong_arity("pubsub"))).with(PUBSUB),
-    command("client", -2, |_, _| Err(wrong_arity("client"))).with(CLIENT),
-    command("command", -1, |peer, names| about::command_info(peer, COMMANDS, names)).with(COMMAND),
-];
-
-static PUBSUB: &[Command] = &[
-    command("pubsub|channels", -2, pubsub::channels),
-    command("pubsub|numsub", -2, pubsub::numsub),
-    command("pubsub|numpat", 2, pubsub::numpat),
-    command("pubsub|help", 2, |peer, _| about::help(peer, PUBSUB)),
-];
-
-static CLIENT: &[Command] = &[
-    command("client|id", 2, handshake::id),
-    command("client|getname", 2, handshake::get_name),
-    command("client|setname", 3, handshake::set_name),
-    command("client|setinfo", 4, handshake::set_info),
-    command("client|help", 2, |peer, _| about::help(peer, CLIENT)),
-];
-
-static COMMAND: &[Command] = &[
-    command("command|count", 2, |peer, _| about::command_count(peer, COMMANDS)),
-    command("command|info", -2, |peer, names| about::command_info(peer, COMMANDS, names)),
-    command("command|docs", -2, about::command_docs),
-    command("command|help", 2, |peer, _| about::help(peer, COMMAND)),
-];
+use crate::Error;
 
 /// Runs one command, and writes its replies behind the messages that were published before it.
+/// `bytes` is its size with the transaction so far. Returns how much work it was; if it must wait, it has done nothing.
 #[inline]
-pub(super) fn run(peer: &mut Peer, words: Words<'_>) {
-    if words.len() == 0 {
-        return;
-    }
+pub(super) fn run(peer: &mut Peer, pace: &mut Pace, words: Words<'_>, bytes: usize) -> Result<usize, Pause> {
     if let Err(reason) = peer.subscriptions.catch_up(&mut peer.output) {
-        return peer.lose_mailbox(reason);
+        peer.lose_mailbox(reason);
+        return Ok(0);
     }
-    if let Err(Refusal(text)) = check_and_run(peer, words) {
-        peer.output.error(&text);
+    let mut work = SHORT_WORK;
+    if words.len() > 0 {
+        match find(words).and_then(|found| check(peer, found.0, words.len(), bytes).map(|()| found)) {
+            Err(refusal) => refuse(peer, words, refusal),
+            Ok((command, _)) if is_queueing(peer) && command.after_multi == AfterMulti::Queued => queue(peer),
+            Ok((command, arguments)) => work = execute(peer, pace, command, arguments)?,
+        }
+    }
+    if peer.transaction == Transaction::Running {
+        pace.transaction = Some(peer.id);
+        return Ok(work);
+    }
+    if pace.transaction == Some(peer.id) {
+        pace.end_transaction();
+    }
+    peer.output.is_muted = peer.replies != Replies::On;
+    if peer.replies == Replies::Skip {
+        peer.replies = Replies::On;
+    }
+    Ok(work)
+}
+
+#[inline]
+fn is_queueing(peer: &Peer) -> bool {
+    match peer.transaction {
+        Transaction::Open(_) | Transaction::Spoiled => true,
+        Transaction::None | Transaction::Running => false,
     }
 }
 
 #[inline]
-fn check_and_run(peer: &mut Peer, words: Words<'_>) -> Outcome {
-    let (command, arguments) = find(words)?;
-    let count = words.len() as i64;
+fn check(peer: &Peer, command: &Command, words: usize, bytes: usize) -> Outcome {
+    let count = words as i64;
     if count != command.arity && (command.arity > 0 || count < -command.arity) {
         return Err(wrong_arity(command.name));
     }
     if !peer.authenticated && !command.before_auth {
         return Err("NOAUTH Authentication required.".into());
     }
-    if peer.in_subscribed_mode() && !command.while_subscribed {
+    if peer.in_subscribed_mode() && !command.while_subscribed && peer.transaction != Transaction::Running {
         return Err(Refusal(format!(
             "ERR Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this \
              context",
             command.name
         )));
     }
-    (command.run)(peer, arguments)
+    if is_queueing(peer) {
+        let most = peer.server.options.max_frame_bytes.max(peer.server.options.max_bytes);
+        if command.after_multi == AfterMulti::Refused {
+            return Err("ERR Command not allowed inside a transaction".into());
+        } else if bytes > most && !is_end_of_transaction(command) {
+            return Err(Refusal(format!("ERR the transaction is too large: the limit is {most} bytes")));
+        }
+    }
+    Ok(())
+}
+
+fn is_end_of_transaction(command: &Command) -> bool {
+    command.after_multi == AfterMulti::RunsAtOnce && command.name != "multi"
+}
+
+/// Answers a command that has failed its checks. That dooms a transaction.
+#[cold]
+fn refuse(peer: &mut Peer, words: Words<'_>, Refusal(mut text): Refusal) {
+    if is(words.at(0), "exec") {
+        peer.transaction = Transaction::None;
+        text = format!("EXECABORT Transaction discarded because of: {}", text.trim_start_matches("ERR "));
+    } else if is_queueing(peer) {
+        peer.transaction = Transaction::Spoiled;
+    }
+    peer.output.error(&text);
+}
+
+fn queue(peer: &mut Peer) {
+    if let Transaction::Open(commands) = &mut peer.transaction {
+        *commands += 1;
+    }
+    peer.output.status("QUEUED");
+}
+
+#[inline]
+fn execute(peer: &mut Peer, pace: &mut Pace, command: &Command, arguments: Words<'_>) -> Result<usize, Pause> {
+    if !command.is_private && pace.transaction.is_some_and(|id| id != peer.id) {
+        pace.is_transaction_awaited = true;
+        return Err(Pause::Transaction);
+    }
+    let (outcome, work) = match command.action {
+        Action::Run(run) => (run(peer, arguments), if command.is_private { SHORT_WORK } else { LONG_WORK }),
+        Action::Publish(_) if pace.is_round_spent() && !peer.may_overspend => return Err(Pause::NextRound),
+        Action::Publish(publish) => {
+            let (channel, data) = (arguments.at(0), arguments.at(1));
+            match publish(&peer.server, channel, data) {
+                Ok(count) => {
+                    (peer.round, peer.may_overspend) = (pace.round, false);
+                    pace.spend(channel.len() + data.len(), count);
+                    peer.output.count(count);
+                    // Patterns take time by the length of the channel, whether or not they match.
+                    return Ok(SHORT_WORK + channel.len());
+                }
+                Err(Error::BufferFull) => return Err(Pause::Bus),
+                Err(error) => (Err(error.into()), SHORT_WORK),
+            }
+        }
+    };
+    if let Err(Refusal(text)) = outcome {
+        peer.output.error(&text);
+    }
+    Ok(work)
 }
 
 #[inline]

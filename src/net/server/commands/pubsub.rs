@@ -5,25 +5,28 @@ use hashbrown::HashSet;
 use super::command::{Outcome, Refusal};
 use crate::delivery::{self, Origin};
 use crate::ground::limits;
-use crate::net::server::{peer::Peer, request::Words};
+use crate::net::server::peer::{Peer, Transaction};
+use crate::net::server::request::Words;
+use crate::net::server::state::ServerState;
+use crate::net::server::subscriptions::Space;
 use crate::pattern::glob;
 use crate::routes::Kind;
 
-pub(super) fn publish(peer: &mut Peer, words: Words<'_>) -> Outcome {
+const NO_MEMORY: &str = "ERR the server has no memory for this command";
+
+pub(super) fn publish(server: &ServerState, channel: &[u8], data: &[u8]) -> crate::Result<usize> {
     let origin = Origin { network: true, ..Origin::PLAIN };
-    let count = delivery::publish(&peer.server.broker, &origin, words.at(0), words.at(1))?;
-    peer.output.count(count);
-    Ok(())
+    delivery::publish(&server.broker, &origin, channel, data)
 }
 
 /// Takes all the names, or none.
-pub(super) fn subscribe(peer: &mut Peer, command: &str, kind: Kind, names: Words<'_>) -> Outcome {
-    names.iter().try_for_each(|name| kind.limit().check(name.len()))?;
+pub(super) fn subscribe(peer: &mut Peer, command: &str, space: Space, names: Words<'_>) -> Outcome {
+    names.iter().try_for_each(|name| space.kind().map_or(limits::CHANNEL, Kind::limit).check(name.len()))?;
     let most = peer.server.options.max_subscriptions;
-    let (room, held) = (most - peer.subscriptions.len(), peer.subscriptions.names(kind));
+    let (room, held) = (most - peer.subscriptions.len(), peer.subscriptions.names(space));
     let mut new = HashSet::new();
     for name in names.iter().filter(|name| names.len() > room && !held.contains(*name)) {
-        new.try_reserve(1).map_err(|_| "ERR the server has no memory for this command")?;
+        new.try_reserve(1).map_err(|_| NO_MEMORY)?;
         if new.insert(name) && new.len() > room {
             return Err(Refusal(format!(
                 "ERR max number of subscriptions reached: the limit is {most} for a connection"
@@ -31,35 +34,49 @@ pub(super) fn subscribe(peer: &mut Peer, command: &str, kind: Kind, names: Words
         }
     }
     for name in names.iter() {
-        if let Err(reason) = peer.subscriptions.add(&peer.server, kind, name) {
+        if let Err(reason) = peer.subscriptions.add(space, name) {
             peer.lose_mailbox(reason);
             break;
         }
-        peer.output.acknowledge(command, Some(name), peer.subscriptions.len());
+        peer.output.acknowledge(command, Some(name), peer.subscriptions.count(space));
     }
     Ok(())
 }
 
-pub(super) fn unsubscribe(peer: &mut Peer, command: &str, kind: Kind, names: Words<'_>) -> Outcome {
+pub(super) fn shard_subscribe(peer: &mut Peer, names: Words<'_>) -> Outcome {
+    if peer.transaction == Transaction::Running {
+        return Err("ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client".into());
+    }
+    subscribe(peer, "ssubscribe", Space::Shards, names)
+}
+
+pub(super) fn unsubscribe(peer: &mut Peer, command: &str, space: Space, names: Words<'_>) -> Outcome {
     for name in names.iter().map(Some).chain((names.len() == 0).then_some(None)) {
-        let ended = peer.subscriptions.remove(kind, name, &mut peer.output);
+        let ended = peer.subscriptions.remove(space, name, &mut peer.output);
         let Ok(ended) = ended.map_err(|reason| peer.lose_mailbox(reason)) else { break };
         if ended.is_empty() {
-            peer.output.acknowledge(command, name, peer.subscriptions.len());
+            peer.output.acknowledge(command, name, peer.subscriptions.count(space));
         }
         for (left, name) in (0..ended.len()).rev().zip(&ended) {
-            peer.output.acknowledge(command, Some(name), peer.subscriptions.len() + left);
+            peer.output.acknowledge(command, Some(name), peer.subscriptions.count(space) + left);
         }
     }
     Ok(())
+}
+
+/// The pattern, if any, by which a subcommand is to choose channels.
+fn filter<'a>(subcommand: &str, words: Words<'a>) -> Result<Option<&'a [u8]>, Refusal> {
+    if words.len() > 1 {
+        return Err(Refusal(format!(
+            "ERR unknown subcommand or wrong number of arguments for '{subcommand}'. Try PUBSUB HELP."
+        )));
+    }
+    limits::PATTERN.check(words.get(0).map_or(0, <[u8]>::len))?;
+    Ok(words.get(0))
 }
 
 pub(super) fn channels(peer: &mut Peer, words: Words<'_>) -> Outcome {
-    if words.len() > 1 {
-        return Err("ERR unknown subcommand or wrong number of arguments for 'channels'. Try PUBSUB HELP.".into());
-    }
-    let pattern = words.get(0);
-    limits::PATTERN.check(pattern.map_or(0, <[u8]>::len))?;
+    let pattern = filter("channels", words)?;
     let mut topics = peer.server.broker.topics(Kind::Channel);
     topics.retain(|topic| pattern.is_none_or(|pattern| glob::matches(pattern, topic.name())));
     peer.output.array(topics.len());
@@ -80,5 +97,26 @@ pub(super) fn numsub(peer: &mut Peer, channels: Words<'_>) -> Outcome {
 pub(super) fn numpat(peer: &mut Peer, _: Words<'_>) -> Outcome {
     let count = peer.server.broker.count(Kind::Pattern);
     peer.output.count(count);
+    Ok(())
+}
+
+pub(super) fn shard_channels(peer: &mut Peer, words: Words<'_>) -> Outcome {
+    let pattern = filter("shardchannels", words)?;
+    peer.server.shards.with_channels(|channels| {
+        let mut chosen = Vec::new();
+        chosen.try_reserve(channels.len()).map_err(|_| NO_MEMORY)?;
+        chosen.extend(channels.filter(|channel| pattern.is_none_or(|pattern| glob::matches(pattern, channel))));
+        peer.output.array(chosen.len());
+        chosen.iter().for_each(|channel| peer.output.bulk(channel));
+        Ok(())
+    })
+}
+
+pub(super) fn shard_numsub(peer: &mut Peer, channels: Words<'_>) -> Outcome {
+    peer.output.array(2 * channels.len());
+    for channel in channels.iter() {
+        peer.output.bulk(channel);
+        peer.output.count(peer.server.shards.numsub(channel));
+    }
     Ok(())
 }
