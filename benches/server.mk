@@ -15,7 +15,8 @@ install-server: $(if $(shell command -v cargo),server)
 	install -D $(SERVER) "$(DESTDIR)$(PREFIX)/bin/pubsub-server"
 
 bench-server: $(BENCH_DIR)/server server redis-server
+	@$(NEED) nats-server nats-server nats-server
 	$< $(SERVER) $(ONLY) > $(BENCH_DIR)/server.tsv
 
-$(BENCH_DIR)/server: benches/server/main.cpp $(BENCH_DIR)/harness.o $(BENCH_DIR)/redis.o
-	$(CXX) -std=c++17 -Wall -Wextra -Iinclude -Ibenches/native $(CXXFLAGS) $^ -o $@
+$(BENCH_DIR)/server: benches/server/main.cpp benches/server/wire.hpp $(BENCH_DIR)/harness.o $(BENCH_DIR)/redis.o
+	$(CXX) -std=c++17 -Wall -Wextra -Iinclude -Ibenches/native $(CXXFLAGS) $(filter-out %.hpp,$^) -pthread -o $@

@@ -1,19 +1,18 @@
-// Measures pubsub-server against a Redis or Valkey server, with one load generator (Linux).
+// Measures pubsub-server against a Redis or Valkey server and against nats-server, with one load generator (Linux).
 //
 //     server PROGRAM [ID-PREFIX...]
 
-#include <arpa/inet.h>
-#include <netinet/tcp.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <deque>
 #include <fstream>
+#include <future>
 #include <thread>
 
 #include "redis.hpp"
+#include "wire.hpp"
 
 namespace bench {
 namespace {
@@ -25,32 +24,50 @@ struct Endpoint {
     int port;
 };
 
-class OurServer {
+// A server on a loopback port of its own choosing, which it prints after `announcement`.
+class ServerProcess {
 public:
-    OurServer() {
+    ServerProcess(std::vector<const char *> command, const std::string &announcement) {
         int said[2];
         require(pipe(said) == 0, "cannot make a pipe");
+        command.push_back(nullptr);
         endpoint.pid = fork_child();
         if (endpoint.pid == 0) {
             dup2(said[1], STDOUT_FILENO);
+            dup2(said[1], STDERR_FILENO);
             unsetenv("PUBSUB_PASSWORD");
-            execl(program, program, "0", nullptr);
+            execvp(command[0], const_cast<char **>(command.data()));
             _exit(EXIT_FAILURE);
         }
         close(said[1]);
-        const File output(fdopen(said[0], "r"), std::fclose);
-        require(std::fscanf(output.get(), "listening on 127.0.0.1:%d", &endpoint.port) == 1, "ours did not start");
+        output_.reset(fdopen(said[0], "r"));
+        for (char line[512]; log_.find(announcement) == std::string::npos; log_ += line) {
+            require(std::fgets(line, sizeof line, output_.get()), "a server did not start");
+        }
+        endpoint.port = std::stoi(word_after(announcement));
     }
-    OurServer(const OurServer &) = delete;
-    OurServer &operator=(const OurServer &) = delete;
+    ServerProcess(const ServerProcess &) = delete;
+    ServerProcess &operator=(const ServerProcess &) = delete;
 
-    ~OurServer() {
+    ~ServerProcess() {
         kill(endpoint.pid, SIGKILL);
         waitpid(endpoint.pid, nullptr, 0);
     }
 
+    // From what it printed while it started.
+    std::string word_after(const std::string &label) const {
+        const size_t start = log_.find_first_not_of(' ', log_.find(label) + label.size());
+        return log_.substr(start, log_.find_first_of(" \n", start) - start);
+    }
+
     Endpoint endpoint{};
+
+private:
+    File output_{nullptr, std::fclose};
+    std::string log_;
 };
+
+ServerProcess our_server() { return {{program, "0"}, "listening on 127.0.0.1:"}; }
 
 long info(RedisServer &redis, const std::string &field) {
     redis.control().send({"INFO"});
@@ -62,91 +79,141 @@ Endpoint endpoint_of(RedisServer &redis) {
     return {static_cast<pid_t>(info(redis, "process_id")), static_cast<int>(info(redis, "tcp_port"))};
 }
 
-std::string bulk(const std::string &word) { return "$" + std::to_string(word.size()) + "\r\n" + word + "\r\n"; }
-std::string integer(size_t number) { return ":" + std::to_string(number) + "\r\n"; }
+enum class Protocol { redis, nats };
 
-// Sends and checks bytes that were encoded beforehand, so that the time is the server's.
-class Wire {
-public:
-    explicit Wire(int port) : fd_(socket(AF_INET, SOCK_STREAM, 0)) {
-        const sockaddr_in to{AF_INET, htons(static_cast<uint16_t>(port)), {htonl(INADDR_LOOPBACK)}, {}};
-        require(connect(fd_, reinterpret_cast<const sockaddr *>(&to), sizeof to) == 0, "cannot connect");
-        const int on = 1;
-        setsockopt(fd_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    }
-    Wire(const Wire &) = delete;
-    Wire &operator=(const Wire &) = delete;
-    ~Wire() { close(fd_); }
-
-    void send(const std::string &bytes) const {
-        require_count(::send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL), bytes.size(), "bytes sent");
-    }
-
-    void expect(const std::string &bytes) const {
-        static std::string got;
-        got.resize(std::max(got.size(), bytes.size()));
-        require_count(recv(fd_, got.data(), bytes.size(), MSG_WAITALL), bytes.size(), "bytes received");
-        require(got.compare(0, bytes.size(), bytes) == 0, "the server sent something else");
-    }
-
-    // `verb` is subscribe or psubscribe. The connection must hold nothing yet.
-    void subscribe(const std::string &verb, const Names &names) const {
-        std::string commands, answers;
-        for (size_t i = 0; i < names.size(); ++i) {
-            commands += "*2\r\n" + bulk(verb) + bulk(names[i]);
-            answers += "*3\r\n" + bulk(verb) + bulk(names[i]) + integer(i + 1);
-        }
-        send(commands);
-        expect(answers);
-    }
-
-private:
-    int fd_;
+struct Shape {
+    size_t publishers, subscribers, patterns = 0, pipeline = 1000;
 };
 
-// One connection publishes a pipeline, and every reply and message of it is read before the next.
+// Each publisher sends a pipeline, and every reply and message of them all is read before the next.
 class Load {
 public:
-    Load(int port, size_t subscribers, size_t patterns) : publisher_(port) {
-        const std::string &channel = channels.front();
-        while (subscribers_.size() < subscribers) subscribers_.emplace_back(port).subscribe("subscribe", {channel});
-        for (size_t first = 0; first < patterns; first += names_per_client) {
-            bystanders_.emplace_back(port).subscribe("psubscribe", numbered("sensor.", names_per_client, ".*", first));
-        }
-        for (size_t i = 0; i < pipeline; ++i) {
-            commands_ += "*3\r\n" + bulk("PUBLISH") + bulk(channel) + bulk(payload);
-            replies_ += integer(subscribers);
-            messages_ += "*3\r\n" + bulk("message") + bulk(channel) + bulk(payload);
-        }
+    Load(int port, Shape shape, Protocol protocol = Protocol::redis) : shape_(shape) {
+        while (publishers_.size() < shape.publishers) publishers_.emplace_back(port);
+        while (subscribers_.size() < shape.subscribers) subscribers_.emplace_back(port);
+        protocol == Protocol::redis ? speak_redis(port) : speak_nats();
+    }
+
+    void run() const {
+        for (const Wire &publisher : publishers_) publisher.send(commands_);
+        for (const Wire &publisher : publishers_) publisher.expect(replies_);
+        for (const Wire &subscriber : subscribers_) subscriber.expect(messages_);
     }
 
     double ns_per_publish() const {
-        return ns_per_operation(pipeline, [&] {
-            publisher_.send(commands_);
-            publisher_.expect(replies_);
-            for (const Wire &subscriber : subscribers_) subscriber.expect(messages_);
-        });
+        return ns_per_operation(shape_.publishers * shape_.pipeline, [&] { run(); });
     }
 
 private:
-    static constexpr size_t pipeline = 1000;
+    void speak_redis(int port) {
+        const std::string &channel = channels.front();
+        for (const Wire &subscriber : subscribers_) subscriber.subscribe("subscribe", {channel});
+        for (size_t first = 0; first < shape_.patterns; first += names_per_client) {
+            bystanders_.emplace_back(port).subscribe("psubscribe", numbered("sensor.", names_per_client, ".*", first));
+        }
+        encode("*3\r\n" + bulk("PUBLISH") + bulk(channel) + bulk(payload), integer(shape_.subscribers),
+               "*3\r\n" + bulk("message") + bulk(channel) + bulk(payload));
+    }
 
-    Wire publisher_;
-    std::deque<Wire> subscribers_, bystanders_;
+    // As its own clients do by default, this asks for no reply to a publish.
+    void speak_nats() {
+        const std::string &subject = channels.front(), connect = "CONNECT {\"verbose\":false}\r\n";
+        for (const Wire &publisher : publishers_) publisher.send(connect);
+        for (const Wire &subscriber : subscribers_) subscriber.send(connect + "SUB " + subject + " 1\r\n");
+        // The server greets, and pings once after two seconds. Its next ping is minutes away.
+        for (const auto *wires : {&publishers_, &subscribers_}) {
+            for (const Wire &wire : *wires) {
+                wire.skip_line();
+                wire.expect("PING\r\n");
+                wire.send("PONG\r\n");
+            }
+        }
+        const std::string body = std::to_string(payload.size()) + "\r\n" + payload + "\r\n";
+        encode("PUB " + subject + " " + body, "", "MSG " + subject + " 1 " + body);
+    }
+
+    void encode(const std::string &command, const std::string &reply, const std::string &message) {
+        for (size_t i = 0; i < shape_.pipeline; ++i) commands_ += command, replies_ += reply;
+        for (size_t i = 0; i < shape_.publishers * shape_.pipeline; ++i) messages_ += message;
+    }
+
+    Shape shape_;
+    std::deque<Wire> publishers_, subscribers_, bystanders_;
     std::string commands_, replies_, messages_;
 };
 
-Benchmark publishing(const std::string &id, size_t subscribers, size_t patterns, const char *bound) {
+void compare_loads(const std::string &id, Shape shape, const Load &peer, const std::string &name, const char *bound) {
+    const ServerProcess server = our_server();
+    const Load ours(server.endpoint.port, shape);
+    const Pair costs = compare([&] { return ours.ns_per_publish(); }, [&] { return peer.ns_per_publish(); });
+    std::string what = "pipelined PUBLISH over TCP, fan-out " + grouped(shape.subscribers);
+    if (shape.publishers > 1) what += ", " + grouped(shape.publishers) + " publishers";
+    if (shape.patterns > 0) what += ", " + grouped(shape.patterns) + " patterns that do not match";
+    report(id, what, name, costs, speedup(bound));
+}
+
+Benchmark against_redis(const std::string &id, Shape shape, const char *bound) {
     return {id, [=] {
                 RedisServer redis;
-                const OurServer server;
-                const Load ours(server.endpoint.port, subscribers, patterns);
-                const Load peer(endpoint_of(redis).port, subscribers, patterns);
-                const Pair costs = compare([&] { return ours.ns_per_publish(); }, [&] { return peer.ns_per_publish(); });
-                std::string what = "pipelined PUBLISH over TCP, fan-out " + grouped(subscribers);
-                if (patterns > 0) what += ", " + grouped(patterns) + " patterns that do not match";
-                report(id, what, redis.name(), costs, speedup(bound));
+                compare_loads(id, shape, Load(endpoint_of(redis).port, shape), redis.name(), bound);
             }};
+}
+
+Benchmark against_nats(const std::string &id, Shape shape) {
+    return {id, [=] {
+                const ServerProcess nats({"nats-server", "-a", "127.0.0.1", "-p", "-1"}, "connections on 127.0.0.1:");
+                const Load peer(nats.endpoint.port, shape, Protocol::nats);
+                compare_loads(id, shape, peer, "nats-server " + nats.word_after("Version:"), ">=1");
+            }};
+}
+
+struct CrowdTimes {
+    double longest_ping, per_publish;
+};
+
+// While a pipeline reaches a crowd, another connection pings once a millisecond. It gives the
+// medians of three runs, after one to warm up.
+CrowdTimes serve_crowd(int port, Shape shape) {
+    const Load load(port, shape);
+    const Wire bystander(port);
+    std::vector<double> pings, totals;
+    for (int run = 0; run < 4; ++run) {
+        std::atomic<bool> is_over{false};
+        auto longest = std::async(std::launch::async, [&] {
+            double ns = 0;
+            for (; !is_over; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+                const auto start = Clock::now();
+                bystander.send("PING\r\n");
+                bystander.expect("+PONG\r\n");
+                ns = std::max(ns, ns_since(start));
+            }
+            return ns;
+        });
+        const auto start = Clock::now();
+        try {
+            load.run();
+        } catch (...) {
+            is_over = true;
+            throw;
+        }
+        totals.push_back(ns_since(start));
+        is_over = true;
+        pings.push_back(longest.get());
+    }
+    for (auto *times : {&pings, &totals}) std::sort(times->begin() + 1, times->end());
+    return {pings[2], totals[2] / static_cast<double>(shape.pipeline)};
+}
+
+void crowd() {
+    const Shape shape{1, scaled(9000), 0, 200};
+    RedisServer redis;
+    const CrowdTimes ours = serve_crowd(our_server().endpoint.port, shape);
+    const CrowdTimes peer = serve_crowd(endpoint_of(redis).port, shape);
+    const std::string pipeline = "a pipeline of 200 to " + grouped(shape.subscribers) + " subscribers";
+    report("server.crowd.ping", "the longest wait of a PING behind " + pipeline, redis.name(),
+           {ours.longest_ping, peer.longest_ping}, speedup(">=10"));
+    report("server.crowd.publish", "each PUBLISH of " + pipeline, redis.name(), {ours.per_publish, peer.per_publish},
+           speedup());
 }
 
 // The heap and the stacks, without the program's own pages.
@@ -161,7 +228,7 @@ double resident_bytes(pid_t pid) {
 void idle_subscribers() {
     constexpr size_t count = 5000;
     RedisServer redis;
-    const OurServer server;
+    const ServerProcess server = our_server();
     const Endpoint ours = server.endpoint, peer = endpoint_of(redis);
     const double ours_before = resident_bytes(ours.pid), peer_before = resident_bytes(peer.pid);
     const long used_before = info(redis, "used_memory");
@@ -187,10 +254,14 @@ int main(int argc, char **argv) try {
     require(argc >= 2, "usage: server PROGRAM [ID-PREFIX...]");
     program = argv[1];
     const Benchmarks all = {
-        publishing("server.publish.1", 1, 0, ">=1"),
-        publishing("server.publish.50", 50, 0, ">=1"),
-        publishing("server.patterns.1", 1, scaled(10000), ">=100"),
-        publishing("server.patterns.50", 50, scaled(10000), ">=100"),
+        against_redis("server.publish.1", {1, 1}, ">=3"),
+        against_redis("server.publish.50", {1, 50}, ">=2"),
+        against_redis("server.publishers.1", {8, 1}, ">=2"),
+        against_redis("server.publishers.50", {8, 50}, ">=2"),
+        against_redis("server.patterns.1", {1, 1, scaled(10000)}, ">=100"),
+        against_nats("server.nats.1", {1, 1}),
+        against_nats("server.nats.50", {1, 50}),
+        {"server.crowd", crowd},
         {"server.idle", idle_subscribers},
     };
     return run(all, {argv + 2, argv + argc}) ? EXIT_SUCCESS : EXIT_FAILURE;
