@@ -1,9 +1,13 @@
-//! Link arguments for the shared library.
+//! Link arguments for the shared library, and whether it is built with ThreadSanitizer.
 
 use std::env;
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    if env::var("CARGO_ENCODED_RUSTFLAGS").is_ok_and(|flags| flags.contains("sanitizer=thread")) {
+        println!("cargo::rustc-cfg=pubsub_sanitized");
+    }
+
     let is_elf = env::var_os("CARGO_CFG_UNIX").is_some()
         && env::var("CARGO_CFG_TARGET_VENDOR").is_ok_and(|vendor| vendor != "apple");
     if !is_elf {

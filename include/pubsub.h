@@ -39,6 +39,11 @@
 /** An empty pubsub_totals, ready to be filled in. */
 #define PUBSUB_TOTALS_INIT {sizeof(pubsub_totals), 0, 0, 0, 0, 0, 0}
 
+/** Define PUBSUB_NO_LISTENER to make a statically linked program smaller. */
+#ifdef PUBSUB_NO_LISTENER
+#define pubsub_broker_new pubsub_broker_new_without_listener
+#endif
+
 /**
  * pubsub_client_free could not finish: `destroy` runs when the last callback returns.
  */
@@ -239,17 +244,6 @@
  * The link is down, and what others publish is missed.
  */
 #define PUBSUB_STATUS_DISCONNECTED 2
-
-/**
- * Where a client's deliveries happen, in one word, so that a list of subscribers can say that
- * they all agree. Any other value is the address of a backlog.
- */
-typedef struct Destination Destination;
-
-/**
- * Who publishes, which decides whose callbacks they may run.
- */
-typedef struct Origin Origin;
 
 /**
  * A handle to a bus of channels and patterns.
@@ -488,6 +482,12 @@ extern "C" {
 struct pubsub_broker *pubsub_broker_new(void);
 
 /**
+ * Makes an empty broker that cannot listen. A static link then leaves out the listener's code.
+ * It is what pubsub_broker_new means if PUBSUB_NO_LISTENER is defined.
+ */
+struct pubsub_broker *pubsub_broker_new_without_listener(void);
+
+/**
  * Makes a broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded
  * one. `url` is NUL-terminated: redis://[[user]:password@]host[:port], the same with rediss:// for
  * TLS, or unix:///path[?user=...&pass=...]. `options` may be NULL.
@@ -603,6 +603,11 @@ int pubsub_client_new_with_options(struct pubsub_broker *broker,
  * PUBSUB_ERR_CALLBACK and `text`, which is NUL-terminated.
  */
 int pubsub_report_error(const struct pubsub_message *message, const char *text);
+
+/**
+ * Like pubsub_report_error, for a message that was received from the client's mailbox.
+ */
+int pubsub_client_report_error(struct pubsub_client *client, const struct pubsub_message *message, const char *text);
 
 /**
  * Ends every subscription for good, without waiting, and wakes whoever waits on the mailbox. What

@@ -1,15 +1,16 @@
 # The C and C++ library: its header, installation, examples and tests.
 
-TESTS += test-c test-c-abi test-c-examples
-SLOW_TESTS += test-c-slow test-c-install test-c-valgrind
+TESTS += test-c test-c-abi test-c-headers test-c-examples
+SLOW_TESTS += test-c-clang test-c-tsan test-c-slow test-c-install test-c-valgrind
 LINTS += lint-header
 .PHONY: demo header install lint-header cbindgen libuv valgrind
+.PHONY: test-c-headers test-c-clang test-c-tsan
 .PHONY: test-c test-c-slow test-c-abi test-c-examples test-c-install test-c-valgrind
 
 # The header
 
 CBINDGEN_VERSION := 0.29.4
-CBINDGEN := cbindgen --quiet --config bindings/c/cbindgen.toml
+CBINDGEN := cbindgen --quiet --config bindings/c/cbindgen.toml src/ffi/mod.rs
 
 cbindgen:
 	@[ "$$(cbindgen --version 2>/dev/null)" = "cbindgen $(CBINDGEN_VERSION)" ] || \
@@ -67,7 +68,11 @@ $(BUILD)/tests/c/%: tests/c/%.c $(C_TEST_HEADERS) | lib-debug
 
 $(BUILD)/tests/cpp/%: tests/cpp/%.cpp $(C_TEST_HEADERS) $(CPP_HEADERS) | lib-debug
 	@mkdir -p $(@D)
-	$(CXX) -std=c++17 $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_DEBUG)
+	$(CXX) -std=c++17 $(C_WARNINGS) -gdwarf-4 -o $@ $< $(LINK_DEBUG) $(C_TEST_FLAGS)
+
+$(BUILD)/tests/cpp/plugin-%.so: tests/cpp/plugin/plugin.cpp include/pubsub.h $(CPP_HEADERS) | lib-debug
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 $(C_WARNINGS) -O0 -f$* -shared -fPIC -o $@ $< $(LINK_DEBUG)
 
 $(BUILD)/tests/c/plugin.so: tests/c/plugin/plugin.c include/pubsub.h | lib-debug
 	@mkdir -p $(@D)
@@ -80,6 +85,10 @@ $(BUILD)/tests/c/copy-%.so: lib-debug
 
 $(BUILD)/tests/c/copies: private C_TEST_FLAGS := -ldl -DLOADABLE='"$(BUILD)/tests/c/"'
 $(BUILD)/tests/c/copies: | $(addprefix $(BUILD)/tests/c/,copy-global.so copy-local.so copy-closed.so plugin.so)
+$(BUILD)/tests/cpp/unloading: private C_TEST_FLAGS := -ldl -DLOADABLE='"$(BUILD)/tests/cpp/"'
+$(BUILD)/tests/cpp/unloading: | $(addprefix $(BUILD)/tests/cpp/,plugin-exceptions.so plugin-no-exceptions.so)
+$(BUILD)/tests/cpp/no_exceptions: private C_TEST_FLAGS := -fno-exceptions -fno-rtti
+$(BUILD)/tests/c/tsan/ordering: private C_TEST_FLAGS := -fsanitize=thread
 $(BUILD)/tests/c/descriptor: private C_TEST_FLAGS := -I"$(TOOLS)/include" $(LINK_TOOLS) -luv
 $(BUILD)/tests/c/descriptor: | libuv
 
@@ -104,6 +113,16 @@ test-c-valgrind: $(C_TESTS) | valgrind
 
 test-c-abi: lib-debug
 	@CC="$(CC)" CXX="$(CXX)" tests/c/abi.sh $(DEBUG_DIR)/libpubsub.so $(SONAME)
+
+test-c-headers:
+	@tests/c/headers.sh "$(CC)" "$(CXX)"
+
+test-c-clang:
+	@$(NEED) clang clangxx clang clang++
+	@tests/c/headers.sh clang clang++
+
+test-c-tsan: $(BUILD)/tests/c/tsan/ordering
+	@tests/c/tsan/run $<
 
 test-c-examples: $(C_EXAMPLES)
 	@tests/c/examples.sh $^

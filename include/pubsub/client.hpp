@@ -14,7 +14,7 @@
 
 #include "error.hpp"
 
-namespace pubsub {
+PUBSUB_BEGIN_NAMESPACE
 
 /// What a full mailbox does with one more message.
 enum class Overflow {
@@ -26,11 +26,11 @@ enum class Overflow {
 
 /// The bounds of a mailbox.
 struct MailboxOptions {
-    std::size_t max_messages = detail::default_options.max_messages; ///< 0: no bound.
-    std::size_t max_bytes = detail::default_options.max_bytes;
-    Overflow overflow = static_cast<Overflow>(detail::default_options.overflow);
+    std::size_t max_messages = detail::default_options().max_messages; ///< 0: no bound.
+    std::size_t max_bytes = detail::default_options().max_bytes;
+    Overflow overflow = static_cast<Overflow>(detail::default_options().overflow);
     /// `std::chrono::milliseconds::max()` waits forever.
-    std::chrono::milliseconds block_timeout{detail::default_options.block_timeout_ms};
+    std::chrono::milliseconds block_timeout{detail::default_options().block_timeout_ms};
 
     /// The defaults of a callback client, which drops the oldest when full.
     static MailboxOptions for_callback() noexcept {
@@ -49,18 +49,22 @@ public:
     }
     /// The pattern that matched, or nothing for a channel subscription.
     std::optional<std::string_view> pattern() const noexcept {
-        if (!handle_ || !handle_->pattern) return std::nullopt;
+        if (!handle_ || !handle_->pattern) return {};
         return std::string_view(handle_->pattern, handle_->pattern_len);
     }
     std::string_view data() const noexcept {
         if (!handle_) return {};
         return {static_cast<const char *>(handle_->data), handle_->data_len};
     }
+    /// From inside a callback, tells the error hook that it failed on this message, as throwing does.
+    void report_error(const char *text) const noexcept { pubsub_report_error(native_handle(), text); }
+
     const pubsub_message *native_handle() const noexcept { return handle_.get(); }
 
 private:
     friend class Broker;
     friend class Mailbox;
+    template <class T> friend class TopicMailbox;
 
     struct Release {
         bool owned;
@@ -69,6 +73,15 @@ private:
         }
     };
     Message(const pubsub_message *message, bool owned) noexcept : handle_(message, Release{owned}) {}
+    Message() noexcept : Message(nullptr, true) {}
+
+    // Becomes the mailbox's next message, or returns why there is none.
+    int receive(pubsub_client *mailbox, int timeout_ms) noexcept {
+        pubsub_message *received = nullptr;
+        const int code = pubsub_receive(mailbox, timeout_ms, &received);
+        handle_.reset(received);
+        return code;
+    }
 
     std::unique_ptr<const pubsub_message, Release> handle_;
 };
@@ -91,22 +104,24 @@ public:
     explicit operator bool() const noexcept { return handle_ != nullptr; }
 
     /// Each of these returns how many channels and patterns the client now holds.
-    std::size_t subscribe(std::string_view channel) { return change(pubsub_subscribe, channel); }
-    std::size_t unsubscribe(std::string_view channel) { return change(pubsub_unsubscribe, channel); }
-    std::size_t psubscribe(std::string_view pattern) { return change(pubsub_psubscribe, pattern); }
-    std::size_t punsubscribe(std::string_view pattern) { return change(pubsub_punsubscribe, pattern); }
-    std::size_t path_subscribe(std::string_view pattern) { return change(pubsub_path_subscribe, pattern); }
-    std::size_t path_unsubscribe(std::string_view pattern) { return change(pubsub_path_unsubscribe, pattern); }
-    std::size_t unsubscribe_all() { return detail::check(pubsub_unsubscribe_all(handle_)); }
-    std::size_t punsubscribe_all() { return detail::check(pubsub_punsubscribe_all(handle_)); }
+    Result<std::size_t> subscribe(std::string_view channel) { return change(pubsub_subscribe, channel); }
+    Result<std::size_t> unsubscribe(std::string_view channel) { return change(pubsub_unsubscribe, channel); }
+    Result<std::size_t> psubscribe(std::string_view pattern) { return change(pubsub_psubscribe, pattern); }
+    Result<std::size_t> punsubscribe(std::string_view pattern) { return change(pubsub_punsubscribe, pattern); }
+    Result<std::size_t> path_subscribe(std::string_view pattern) { return change(pubsub_path_subscribe, pattern); }
+    Result<std::size_t> path_unsubscribe(std::string_view pattern) { return change(pubsub_path_unsubscribe, pattern); }
+    Result<std::size_t> unsubscribe_all() { return detail::check(pubsub_unsubscribe_all(handle_)); }
+    Result<std::size_t> punsubscribe_all() { return detail::check(pubsub_punsubscribe_all(handle_)); }
 
-    std::vector<std::string> channels() const { return detail::names(pubsub_client_channels, handle_); }
-    std::vector<std::string> patterns() const { return detail::names(pubsub_client_patterns, handle_); }
-    std::vector<std::string> path_patterns() const { return detail::names(pubsub_client_path_patterns, handle_); }
+    Result<std::vector<std::string>> channels() const { return detail::names(pubsub_client_channels, handle_); }
+    Result<std::vector<std::string>> patterns() const { return detail::names(pubsub_client_patterns, handle_); }
+    Result<std::vector<std::string>> path_patterns() const {
+        return detail::names(pubsub_client_path_patterns, handle_);
+    }
 
-    std::size_t queued_messages() const { return detail::check(pubsub_client_queued_messages(handle_)); }
-    std::size_t queued_bytes() const { return detail::check(pubsub_client_queued_bytes(handle_)); }
-    std::size_t dropped() const { return detail::check(pubsub_client_dropped(handle_)); }
+    Result<std::size_t> queued_messages() const { return detail::check(pubsub_client_queued_messages(handle_)); }
+    Result<std::size_t> queued_bytes() const { return detail::check(pubsub_client_queued_bytes(handle_)); }
+    Result<std::size_t> dropped() const { return detail::check(pubsub_client_dropped(handle_)); }
 
     /// Ends every subscription for good and wakes a mailbox's readers. Never waits.
     void close() noexcept { pubsub_client_close(handle_); }
@@ -124,7 +139,7 @@ public:
 private:
     friend class Broker;
 
-    template <class Change> std::size_t change(Change function, std::string_view name) {
+    template <class Change> Result<std::size_t> change(Change function, std::string_view name) {
         return detail::check(function(handle_, name.data(), name.size()));
     }
 
@@ -141,52 +156,50 @@ private:
 };
 
 /// A client whose messages wait until they are received. Once it is drained, receiving from a closed
-/// mailbox throws PUBSUB_ERR_CLOSED, and from one that was cut off, PUBSUB_ERR_OVERFLOW.
+/// mailbox fails with PUBSUB_ERR_CLOSED, and from one that was cut off, with PUBSUB_ERR_OVERFLOW.
 class [[nodiscard]] Mailbox : public Client {
 public:
     /// Waits for the next message.
-    Message receive() { return *next(-1); }
+    Result<Message> receive() {
+        Message message;
+        return detail::filled(message.receive(native_handle(), -1), message);
+    }
     /// The next message, or nothing once `timeout` has passed.
-    template <class Rep, class Period> std::optional<Message> receive_for(std::chrono::duration<Rep, Period> timeout) {
-        return next(detail::timeout_ms(timeout));
+    template <class Rep, class Period> Maybe<Message> receive_for(std::chrono::duration<Rep, Period> timeout) {
+        Message message;
+        if (const int code = message.receive(native_handle(), detail::timeout_ms(timeout))) {
+            return detail::nothing<Message>(code);
+        }
+        return Maybe<Message>(std::move(message));
     }
     /// The next message, if one is waiting.
-    std::optional<Message> try_receive() { return next(0); }
+    Maybe<Message> try_receive() { return receive_for(std::chrono::milliseconds(0)); }
 
     /// Waits for one message, then takes up to `limit` of those waiting, and no more than 4,096.
-    std::vector<Message> receive_batch(std::size_t limit) { return batch(limit, -1); }
+    Result<std::vector<Message>> receive_batch(std::size_t limit) { return batch(limit, -1); }
     /// The same, but empty once `timeout` has passed.
     template <class Rep, class Period>
-    std::vector<Message> receive_batch_for(std::size_t limit, std::chrono::duration<Rep, Period> timeout) {
+    Result<std::vector<Message>> receive_batch_for(std::size_t limit, std::chrono::duration<Rep, Period> timeout) {
         return batch(limit, detail::timeout_ms(timeout));
     }
 
     /// A descriptor that is readable while receiving would not wait. The mailbox owns it.
-    int fd() const { return static_cast<int>(detail::check(pubsub_client_fd(native_handle()))); }
+    Result<int> fd() const { return detail::check<int>(pubsub_client_fd(native_handle())); }
 
 private:
-    std::optional<Message> next(int timeout_ms) {
-        pubsub_message *message = nullptr;
-        int status = pubsub_receive(native_handle(), timeout_ms, &message);
-        if (status == PUBSUB_ERR_TIMEOUT) return std::nullopt;
-        detail::check(status);
-        return Message(message, true);
-    }
-
-    std::vector<Message> batch(std::size_t limit, int timeout_ms) {
+    Result<std::vector<Message>> batch(std::size_t limit, int timeout_ms) {
         if (limit > 4096) limit = 4096;
         // Allocate first: a failure after receiving would lose the messages.
         std::vector<pubsub_message *> received(limit);
         std::vector<Message> messages;
         messages.reserve(limit);
-        std::int64_t result = pubsub_receive_batch(native_handle(), timeout_ms, received.data(), limit);
-        if (result == PUBSUB_ERR_TIMEOUT) return messages;
-        received.resize(detail::check(result));
+        const std::int64_t result = pubsub_receive_batch(native_handle(), timeout_ms, received.data(), limit);
+        received.resize(result > 0 ? static_cast<std::size_t>(result) : 0);
         for (pubsub_message *message : received) messages.push_back(Message(message, true));
-        return messages;
+        return detail::filled(result == PUBSUB_ERR_TIMEOUT ? 0 : result, messages);
     }
 };
 
-} // namespace pubsub
+PUBSUB_END_NAMESPACE
 
 #endif

@@ -10,16 +10,16 @@
 
 #include "error.hpp"
 
-namespace pubsub {
+PUBSUB_BEGIN_NAMESPACE
 
 /// How a broker connects to its server. `std::chrono::milliseconds::max()` is forever.
 struct ConnectOptions {
-    std::chrono::milliseconds timeout{detail::default_connect.timeout_ms};     ///< For one attempt to connect.
+    std::chrono::milliseconds timeout{detail::default_connect().timeout_ms};     ///< For one attempt to connect.
     std::string ca_file;                                                       ///< Empty: the system's authorities.
-    std::chrono::milliseconds heartbeat{detail::default_connect.heartbeat_ms}; ///< How often a quiet link is tested.
-    std::size_t max_buffered_bytes = detail::default_connect.max_buffered_bytes;
+    std::chrono::milliseconds heartbeat{detail::default_connect().heartbeat_ms}; ///< How often a quiet link is tested.
+    std::size_t max_buffered_bytes = detail::default_connect().max_buffered_bytes;
     /// How long the last handle's destructor waits for publishes that are not yet acknowledged.
-    std::chrono::milliseconds close_timeout{detail::default_connect.close_timeout_ms};
+    std::chrono::milliseconds close_timeout{detail::default_connect().close_timeout_ms};
 };
 
 /// The state of a broker's link to its server.
@@ -32,11 +32,11 @@ enum class Status {
 /// A server's password and limits, none of which may be 0.
 struct ListenOptions {
     std::optional<std::string> password; ///< Needed on any interface but loopback.
-    std::size_t max_connections = detail::default_listen.max_connections;
-    std::size_t max_bytes = detail::default_listen.max_bytes; ///< The bound of each connection's mailbox.
-    std::size_t max_frame_bytes = detail::default_listen.max_frame_bytes;
-    std::size_t max_subscriptions = detail::default_listen.max_subscriptions; ///< For each connection.
-    std::chrono::milliseconds auth_timeout{detail::default_listen.auth_timeout_ms};
+    std::size_t max_connections = detail::default_listen().max_connections;
+    std::size_t max_bytes = detail::default_listen().max_bytes; ///< The bound of each connection's mailbox.
+    std::size_t max_frame_bytes = detail::default_listen().max_frame_bytes;
+    std::size_t max_subscriptions = detail::default_listen().max_subscriptions; ///< For each connection.
+    std::chrono::milliseconds auth_timeout{detail::default_listen().auth_timeout_ms};
 };
 
 /// A server's counters: connections, accepted, refused and overflowed.
@@ -52,11 +52,10 @@ public:
     explicit operator bool() const noexcept { return handle_ != nullptr; }
 
     /// The TCP port, or 0 on a Unix socket.
-    int port() const { return static_cast<int>(detail::check(pubsub_server_port(native_handle()))); }
-    ServerTotals totals() const {
+    Result<int> port() const { return detail::check<int>(pubsub_server_port(native_handle())); }
+    Result<ServerTotals> totals() const {
         ServerTotals counters = PUBSUB_SERVER_TOTALS_INIT;
-        detail::check(pubsub_server_get_totals(native_handle(), &counters));
-        return counters;
+        return detail::filled(pubsub_server_get_totals(native_handle(), &counters), counters);
     }
     /// Ends every connection, and returns once the address is free.
     void close() noexcept { pubsub_server_close(native_handle()); }
@@ -74,6 +73,6 @@ private:
     std::unique_ptr<pubsub_server, Release> handle_;
 };
 
-} // namespace pubsub
+PUBSUB_END_NAMESPACE
 
 #endif

@@ -172,6 +172,11 @@ impl Client {
         self.broker.unsubscribe_all(&self.state, kind)
     }
 
+    /// Tells the broker's error hook that the client's owner could not handle `message`.
+    pub(crate) fn report(&self, failure: &crate::Failure, message: &crate::Message) {
+        self.broker.clone().on_error.report(failure, Some(message));
+    }
+
     pub(crate) fn names(&self, kind: Kind) -> Vec<Vec<u8>> {
         self.state.holdings().lock().names(kind)
     }

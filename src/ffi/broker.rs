@@ -8,8 +8,9 @@ use std::sync::atomic::AtomicU32;
 
 use super::args::{Bytes, Out, check};
 use super::callbacks::{ErrorHook, Visitor, collect, handing_over};
+use super::ordering::ordered;
 use super::sized::Blank;
-use super::table::{AnyHandle, Leaving, MAGIC, Object, OwnHandle, Table, forward, table_with};
+use super::table::{AnyHandle, Leaving, MAGIC, Object, OwnHandle, Table, dispatch, forward, table_with};
 use super::totals::pubsub_totals;
 use super::types::*;
 use crate::ground::limits;
@@ -19,7 +20,8 @@ use crate::{Error, Failure, Result, Totals};
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pubsub_broker_clone(broker: *mut pubsub_broker) -> *mut pubsub_broker {
     let mut clone = std::ptr::null_mut();
-    forward!(broker_clone(broker, &mut clone));
+    let out = &raw mut clone;
+    forward!(broker_clone(broker, out));
     clone
 }
 
@@ -45,7 +47,8 @@ pub unsafe extern "C" fn pubsub_publish(
     data: *const c_void,
     data_len: usize,
 ) -> i64 {
-    forward!(publish(broker, channel.cast(), channel_len, data.cast(), data_len))
+    let (channel, data) = (channel.cast(), data.cast());
+    ordered!(publish(channel, channel_len), dispatch!(publish(broker, channel, channel_len, data, data_len)))
 }
 
 /// Returns how many clients are subscribed to the channel. Patterns do not count.

@@ -4,16 +4,17 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use super::args::{Bytes, Out, check};
+use super::args::{Bytes, FromC, Out, check};
 use super::broker::OwnBroker;
 use super::callbacks::{ClientId, Visitor, collect, handing_over};
 use super::options::pubsub_mailbox_options;
+use super::ordering::{self, ordered};
 use super::sized::Stated;
 use super::table::{AnyHandle, Leaving, Object, OwnHandle, forward};
 use super::types::*;
 use crate::delivery::callback::Callback;
 use crate::routes::Kind;
-use crate::{Error, Freed, Message, Queued, Result};
+use crate::{Error, Failure, Freed, Message, Queued, Result};
 
 /// The values of `kind`.
 const CHANNEL: c_int = 0;
@@ -37,9 +38,7 @@ pub unsafe extern "C" fn pubsub_client_new(
     destroy: pubsub_destroy,
     out: *mut *mut pubsub_client,
 ) -> c_int {
-    handing_over(broker, user_data, destroy, || {
-        forward!(client_new(broker, std::ptr::null(), callback, user_data, destroy, out))
-    })
+    new_client(broker, std::ptr::null(), callback, user_data, destroy, out)
 }
 
 /// Like pubsub_client_new, with bounds on the messages from the network that may wait for the
@@ -53,9 +52,21 @@ pub unsafe extern "C" fn pubsub_client_new_with_options(
     destroy: pubsub_destroy,
     out: *mut *mut pubsub_client,
 ) -> c_int {
-    handing_over(broker, user_data, destroy, || {
-        forward!(client_new(broker, options, callback, user_data, destroy, out))
-    })
+    new_client(broker, options, callback, user_data, destroy, out)
+}
+
+/// # Safety
+/// The call's contract holds.
+unsafe fn new_client(
+    broker: *mut pubsub_broker,
+    options: *const pubsub_mailbox_options,
+    callback: pubsub_callback,
+    data: *mut c_void,
+    destroy: pubsub_destroy,
+    out: *mut *mut pubsub_client,
+) -> c_int {
+    let (callback, data, destroy) = ordering::callback(callback, data, destroy);
+    handing_over(broker, data, destroy, || forward!(client_new(broker, options, callback, data, destroy, out)))
 }
 
 /// From inside a callback, tells the broker's error hook that it failed on `message`. The hook gets
@@ -65,7 +76,17 @@ pub unsafe extern "C" fn pubsub_report_error(message: *const pubsub_message, tex
     if message.is_null() || text.is_null() {
         return Error::Invalid.code();
     }
-    (*Message::around(message.cast())).report(CStr::from_ptr(text).to_bytes())
+    ordered!(hide(), (*Message::around(message.cast())).report(CStr::from_ptr(text).to_bytes()))
+}
+
+/// Like pubsub_report_error, for a message that was received from the client's mailbox.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_client_report_error(
+    client: *mut pubsub_client,
+    message: *const pubsub_message,
+    text: *const c_char,
+) -> c_int {
+    forward!(client_report(client, message, text)) as c_int
 }
 
 /// Ends every subscription for good, without waiting, and wakes whoever waits on the mailbox. What
@@ -253,6 +274,19 @@ pub(super) fn client_count(client: OwnClient, count: c_int) -> Result<usize> {
         QUEUED_BYTES => Ok(client.queued().bytes),
         _ => Err(Error::Unsupported),
     }
+}
+
+impl FromC<*const pubsub_message> for Option<&Message> {
+    unsafe fn from_c(view: *const pubsub_message) -> Self {
+        // SAFETY: only the library makes a `pubsub_message`, and a message lies around each.
+        (!view.is_null()).then(|| unsafe { &*Message::around(view.cast()) })
+    }
+}
+
+pub(super) fn client_report(client: OwnClient, message: Option<&Message>, text: Option<&CStr>) -> Result<usize> {
+    let (message, text) = message.zip(text).ok_or(Error::Invalid)?;
+    client.report(&Failure::new(Error::Callback, text.to_string_lossy()), message);
+    Ok(0)
 }
 
 fn c_freed(freed: Freed) -> usize {

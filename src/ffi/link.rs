@@ -8,7 +8,8 @@ use std::time::Duration;
 use super::args::{self, Bytes, ErrorText, FromC, IntoC, check, ms_to_ns, nanoseconds};
 use super::broker::{Broker, OwnBroker};
 use super::callbacks::{Answer, Asker, StatusHook, c_status, handing_over};
-use super::table::{Answered, forward};
+use super::ordering::ordered;
+use super::table::{Answered, dispatch, forward};
 use super::types::*;
 use crate::delivery::transport::Request;
 use crate::ground::limits;
@@ -52,7 +53,10 @@ pub unsafe extern "C" fn pubsub_publish_confirmed(
 ) -> i64 {
     let (channel, data, timeout) = (channel.cast(), data.cast(), ms_to_ns(timeout_ms));
     wait(ErrorText::from_c((error, error_size)), |(waits, answered, asker)| {
-        forward!(ask(broker, PUBLISH, channel, channel_len, data, data_len, timeout, waits, answered, asker))
+        ordered!(
+            publish(channel, channel_len),
+            dispatch!(ask(broker, PUBLISH, channel, channel_len, data, data_len, timeout, waits, answered, asker))
+        )
     })
 }
 

@@ -14,8 +14,9 @@ use super::args::{self, FromC, IntoC, Out, check, ms_to_ns, nanoseconds};
 use super::broker::{Broker, OwnBroker};
 use super::client::{Client, OwnClient};
 use super::options::pubsub_mailbox_options;
+use super::ordering::ordered;
 use super::sized::Stated;
-use super::table::{AnyHandle, forward};
+use super::table::{AnyHandle, dispatch, forward};
 use super::types::*;
 use crate::{Error, MailboxOptions, Overflow, OwnedMessage, Result};
 
@@ -41,7 +42,7 @@ pub unsafe extern "C" fn pubsub_receive(
     timeout_ms: c_int,
     out: *mut *mut pubsub_message,
 ) -> c_int {
-    forward!(receive(client, ms_to_ns(timeout_ms), out, 1)).min(0) as c_int
+    ordered!(receive(out), dispatch!(receive(client, ms_to_ns(timeout_ms), out, 1))).min(0) as c_int
 }
 
 /// Like pubsub_receive, for up to `capacity` messages. It waits only for the first, and returns how
@@ -53,13 +54,13 @@ pub unsafe extern "C" fn pubsub_receive_batch(
     out: *mut *mut pubsub_message,
     capacity: usize,
 ) -> i64 {
-    forward!(receive(client, ms_to_ns(timeout_ms), out, capacity))
+    ordered!(receive(out), dispatch!(receive(client, ms_to_ns(timeout_ms), out, capacity)))
 }
 
 /// Releases a received message, which may outlive its mailbox and its broker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pubsub_message_free(message: *mut pubsub_message) {
-    drop(NonNull::new(message).map(|message| OwnedMessage::from_view(message.cast())));
+    ordered!(hide(), drop(NonNull::new(message).map(|message| OwnedMessage::from_view(message.cast()))));
 }
 
 /// Returns a descriptor that polls as readable while pubsub_receive would not wait. The first call

@@ -26,6 +26,7 @@
 mod args;
 mod callbacks;
 mod options;
+mod ordering;
 mod sized;
 mod table;
 mod totals;

@@ -3,6 +3,7 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "exports pass on the call's contract")]
 
 use std::ffi::{c_char, c_int, c_void};
+use std::panic::catch_unwind;
 
 use super::args::{self, ErrorText, FromC, Out, boundary};
 use super::backlog::*;
@@ -11,6 +12,7 @@ use super::client::*;
 use super::link::*;
 use super::mailbox::*;
 use super::options::*;
+use super::ordering::ordered;
 use super::server::*;
 use super::sized::Stated;
 use super::table::*;
@@ -19,18 +21,26 @@ use super::types::*;
 use crate::{ConnectOptions, Error, Failure};
 
 /// The entries are private functions: the loader could rebind exported ones to another copy.
-pub(super) static OWN: Table = own_table!();
+const ENTRIES: Table = own_table!();
+pub(super) static OWN: Table = ENTRIES;
+static WITHOUT_LISTENER: Table = without_listener(ENTRIES);
 
 /// Makes an empty broker. It starts no thread and opens no descriptor.
 /// Release the handle with pubsub_broker_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn pubsub_broker_new() -> *mut pubsub_broker {
-    let mut broker = std::ptr::null_mut();
-    boundary(|| {
-        broker = Handle::create(&OWN, crate::Broker::new());
-        Ok(0)
-    });
-    broker
+    ordered!(call(), new_broker(&OWN))
+}
+
+/// Makes an empty broker that cannot listen. A static link then leaves out the listener's code.
+/// It is what pubsub_broker_new means if PUBSUB_NO_LISTENER is defined.
+#[unsafe(no_mangle)]
+pub extern "C" fn pubsub_broker_new_without_listener() -> *mut pubsub_broker {
+    ordered!(call(), new_broker(&WITHOUT_LISTENER))
+}
+
+fn new_broker(table: &'static Table) -> *mut pubsub_broker {
+    catch_unwind(|| Handle::create(table, crate::Broker::new())).unwrap_or(std::ptr::null_mut())
 }
 
 /// Makes a broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded
@@ -54,7 +64,7 @@ pub unsafe extern "C" fn pubsub_broker_connect(
     let (out, error) = (Out::from_c(out), ErrorText::from_c((error, error_size)));
     let connect =
         || Ok(Handle::create(&OWN, crate::Broker::connect_with(args::address(url, "URL")?, options.read()?)?));
-    boundary(|| out.fill(connect).map_err(|failure| error.tell(&failure))) as c_int
+    ordered!(call(), boundary(|| out.fill(connect).map_err(|failure| error.tell(&failure)))) as c_int
 }
 
 /// Describes a return code. The text is static, and never NULL.

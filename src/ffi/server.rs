@@ -7,6 +7,7 @@ use std::ffi::{CStr, c_char, c_int};
 use super::args::{ErrorText, FromC, Out};
 use super::broker::OwnBroker;
 use super::options::pubsub_listen_options;
+use super::ordering::ordered;
 use super::sized::{Blank, Stated};
 use super::table::{Leaving, Object, OwnHandle, Table, forward, table_with};
 use super::totals::pubsub_server_totals;
@@ -29,7 +30,7 @@ pub unsafe extern "C" fn pubsub_listen(
     error_size: usize,
 ) -> c_int {
     match table_with(broker, std::mem::offset_of!(Table, listen)) {
-        Ok(table) => ((*table).listen)(broker, address, options, out, error, error_size) as c_int,
+        Ok(table) => ordered!(call(), ((*table).listen)(broker, address, options, out, error, error_size)) as c_int,
         Err(cause) => ErrorText::from_c((error, error_size)).tell(&cause.into()).code(),
     }
 }
@@ -66,6 +67,30 @@ type OwnServer = OwnHandle<pubsub_server>;
 
 pub(super) fn server_free(_: Leaving<pubsub_server>) -> Result<usize> {
     Ok(0)
+}
+
+/// Takes the listener's entries out of a table, so that a linker can leave out their code.
+pub(super) const fn without_listener(table: Table) -> Table {
+    /// # Safety
+    /// The call's contract holds.
+    unsafe extern "C" fn listen(
+        _: *mut pubsub_broker,
+        _: *const c_char,
+        _: *const pubsub_listen_options,
+        _: *mut *mut pubsub_server,
+        error: *mut c_char,
+        error_size: usize,
+    ) -> i64 {
+        ErrorText::from_c((error, error_size)).write("the program was built with PUBSUB_NO_LISTENER");
+        PUBSUB_ERR_UNSUPPORTED.into()
+    }
+    extern "C" fn refuse(_: *mut pubsub_server) -> i64 {
+        PUBSUB_ERR_UNSUPPORTED.into()
+    }
+    extern "C" fn server_totals(server: *mut pubsub_server, _: *mut pubsub_server_totals) -> i64 {
+        refuse(server)
+    }
+    Table { listen, server_totals, server_port: refuse, server_close: refuse, server_free: refuse, ..table }
 }
 
 #[cfg(feature = "server")]

@@ -195,6 +195,8 @@ table! {
     fn server_totals(server: *mut pubsub_server; out: *mut pubsub_server_totals);
     fn server_close(server: *mut pubsub_server);
     unsafe fn server_free(server: *mut pubsub_server);
+
+    fn client_report(client: *mut pubsub_client; message: *const pubsub_message; text: *const c_char);
 }
 
 /// One of C's opaque types.
@@ -326,12 +328,20 @@ pub(super) unsafe fn table_with<H>(handle: *mut H, offset: usize) -> Result<*con
 }
 
 /// Calls an entry of the table that the first argument leads to, and gives its code. It needs the call's contract.
-macro_rules! forward {
+macro_rules! dispatch {
     ($name:ident($handle:expr $(, $argument:expr)* $(,)?)) => {
         match $crate::ffi::table::table_with($handle, std::mem::offset_of!($crate::ffi::table::Table, $name)) {
             Ok(table) => ((*table).$name)($handle $(, $argument)*),
             Err(error) => i64::from(error.code()),
         }
+    };
+}
+pub(super) use dispatch;
+
+/// Like `dispatch!`, for an exported call that is neither a publish nor a receive.
+macro_rules! forward {
+    ($($call:tt)*) => {
+        $crate::ffi::ordering::ordered!(call(), $crate::ffi::table::dispatch!($($call)*))
     };
 }
 pub(super) use forward;

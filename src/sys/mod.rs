@@ -5,6 +5,7 @@ mod fence;
 mod file_lock;
 mod flag;
 mod fork;
+pub(crate) mod sanitizer;
 #[cfg(feature = "server")]
 mod socket;
 mod stderr;

@@ -24,7 +24,10 @@ pub(crate) fn spawn<T: Send + 'static>(
         // The thread inherits the mask, so there is no moment at which it lacks it.
         libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
     }
-    let started = std::thread::Builder::new().name(name.into()).spawn(work);
+    let started = std::thread::Builder::new().name(name.into()).spawn(|| {
+        let _hidden = super::sanitizer::Hidden::own_thread();
+        work()
+    });
     // SAFETY: the set was filled in above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     started

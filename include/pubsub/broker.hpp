@@ -1,0 +1,232 @@
+// Part of pubsub.hpp, which is the header to include: the broker.
+#ifndef PUBSUB_BROKER_HPP
+#define PUBSUB_BROKER_HPP
+
+#include <chrono>
+#include <cstddef>
+#include <cstdio>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "client.hpp"
+#include "network.hpp"
+
+PUBSUB_BEGIN_NAMESPACE
+
+/// The version of the library that is loaded.
+inline std::string_view version() noexcept { return pubsub_version(); }
+
+/// A broker's counters: clients, channels, patterns, published, delivered and dropped.
+using Totals = pubsub_totals;
+
+template <class T> class Topic;
+
+/// An owning handle to a broker, which closes with its last handle. Clients may outlive it.
+class Broker {
+public:
+    /// A new, empty broker.
+    Broker() : handle_(pubsub_broker_new()) {
+        // Without exceptions it is left empty, and each call on it fails.
+        if (!handle_) (void)detail::check(PUBSUB_ERR_SYSTEM);
+    }
+    /// A broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded one.
+    static Result<Broker> connect(const std::string &url, const ConnectOptions &options = {}) {
+        if (detail::has_nul(url + options.ca_file)) return detail::refuse_nul<Broker>();
+        auto path = [](const std::string &file) { return file.empty() ? nullptr : file.c_str(); };
+        pubsub_connect_options native = detail::default_connect();
+        native.ca_file = path(options.ca_file);
+        native.max_buffered_bytes = options.max_buffered_bytes;
+        native.timeout_ms = detail::timeout_ms(options.timeout);
+        native.heartbeat_ms = detail::timeout_ms(options.heartbeat);
+        native.close_timeout_ms = detail::timeout_ms(options.close_timeout);
+        pubsub_broker *made = nullptr;
+        const detail::Explained answer(pubsub_broker_connect, url.c_str(), &native, &made);
+        Broker broker(made);
+        return detail::filled(answer.result, broker, answer.text);
+    }
+    /// Another handle to a broker made in C or in another language. The caller keeps its own.
+    static Result<Broker> attach(pubsub_broker *broker) {
+        Broker made(pubsub_broker_clone(broker));
+        return detail::filled(made.handle_ ? 0 : PUBSUB_ERR_INVALID, made);
+    }
+    /// Another handle to this broker.
+    Result<Broker> clone() const { return attach(native_handle()); }
+
+    /// The channel, as one that carries values of a trivially copyable type.
+    template <class T> Topic<T> topic(std::string_view channel) const;
+
+    /// Returns how many subscriptions matched.
+    Result<std::size_t> publish(std::string_view channel, std::string_view data) const {
+        return publish(channel, data.data(), data.size());
+    }
+    Result<std::size_t> publish(std::string_view channel, const void *data, std::size_t size) const {
+        return detail::check(pubsub_publish(native_handle(), channel.data(), channel.size(), data, size));
+    }
+
+    /// Waits until the server has acknowledged all that came before. Fails if the time passes, or if
+    /// anything was refused or lost.
+    template <class Rep, class Period> Result<void> flush(std::chrono::duration<Rep, Period> timeout) const {
+        return detail::explained<void>(pubsub_flush, native_handle(), detail::timeout_ms(timeout));
+    }
+    /// Publishes, waits for the server, and returns its count of the subscriptions that matched.
+    template <class Rep, class Period>
+    Result<std::size_t> publish_confirmed(std::string_view channel, std::string_view data,
+                                          std::chrono::duration<Rep, Period> timeout) const {
+        return detail::explained(pubsub_publish_confirmed, native_handle(), channel.data(), channel.size(), data.data(),
+                                 data.size(), detail::timeout_ms(timeout));
+    }
+
+    /// A client that calls `callback(const Message &)` on the publishing thread, perhaps on several at
+    /// once. What the callback throws goes to the error hook.
+    template <class Callback> Result<Client> client(Callback callback) const {
+        return client(std::move(callback), MailboxOptions::for_callback());
+    }
+    /// The same, with bounds on what waits for it from the network. Start from `MailboxOptions::for_callback()`.
+    template <class Callback> Result<Client> client(Callback callback, const MailboxOptions &options) const {
+        Client made;
+        return detail::filled(make_client(std::move(callback), options, made), made);
+    }
+
+    /// A client and its first subscription.
+    template <class Callback> Result<Client> subscribe(std::string_view channel, Callback callback) const {
+        return client_on(pubsub_subscribe, channel, std::move(callback));
+    }
+    template <class Callback> Result<Client> psubscribe(std::string_view pattern, Callback callback) const {
+        return client_on(pubsub_psubscribe, pattern, std::move(callback));
+    }
+    template <class Callback> Result<Client> path_subscribe(std::string_view pattern, Callback callback) const {
+        return client_on(pubsub_path_subscribe, pattern, std::move(callback));
+    }
+
+    Result<Mailbox> mailbox(const MailboxOptions &options = {}) const {
+        Mailbox made;
+        return detail::filled(make_mailbox(options, made), made);
+    }
+
+    /// Sends failures to `hook(const Error &, const Message *)`; the message may be null. An empty hook
+    /// restores the default, a line on stderr, which is also where a hook's own exception goes.
+    Result<void> on_error(std::function<void(const Error &, const Message *)> hook) const {
+        using Hook = decltype(hook);
+        if (!hook) return detail::check<void>(pubsub_broker_on_error(native_handle(), nullptr, nullptr, nullptr));
+        auto call = [](int code, const char *text, const pubsub_message *native, void *user_data) noexcept {
+            const Message message(native, false);
+            detail::contain([&] { (*static_cast<Hook *>(user_data))(Error(code, text), native ? &message : nullptr); },
+                            [&](const char *what) {
+                                std::fprintf(stderr, "pubsub: the error hook threw \"%s\" on: %s\n", what, text);
+                            });
+        };
+        return detail::check<void>(
+            pubsub_broker_on_error(native_handle(), call, new Hook(std::move(hook)), detail::destroy<Hook>));
+    }
+
+    /// Tells `hook(Status, cause)`, on a thread of the link's own, when the link breaks and when it is back.
+    /// With an empty hook an outage goes to the error hook. A hook's own exception goes to stderr.
+    Result<void> on_status(std::function<void(Status, std::string_view)> hook) const {
+        using Hook = decltype(hook);
+        if (!hook) return detail::check<void>(pubsub_broker_on_status(native_handle(), nullptr, nullptr, nullptr));
+        auto call = [](int status, const char *cause, void *user_data) noexcept {
+            detail::contain([&] { (*static_cast<Hook *>(user_data))(static_cast<Status>(status), cause); },
+                            [&](const char *what) {
+                                std::fprintf(stderr, "pubsub: the status hook threw \"%s\" on: %s\n", what, cause);
+                            });
+        };
+        return detail::check<void>(
+            pubsub_broker_on_status(native_handle(), call, new Hook(std::move(hook)), detail::destroy<Hook>));
+    }
+    Result<Status> status() const { return detail::check<Status>(pubsub_broker_status(native_handle())); }
+
+    /// The channels that have a subscriber: all, or those that match a Redis pattern.
+    Result<std::vector<std::string>> channels() const {
+        return detail::names(pubsub_channels, native_handle(), nullptr, std::size_t{0});
+    }
+    Result<std::vector<std::string>> channels(std::string_view pattern) const {
+        return detail::names(pubsub_channels, native_handle(), pattern.empty() ? "" : pattern.data(), pattern.size());
+    }
+    Result<std::size_t> numsub(std::string_view channel) const {
+        return detail::check(pubsub_numsub(native_handle(), channel.data(), channel.size()));
+    }
+    Result<std::size_t> numpat() const { return detail::check(pubsub_numpat(native_handle())); }
+    Result<Totals> totals() const {
+        Totals counters = PUBSUB_TOTALS_INIT;
+        return detail::filled(pubsub_broker_totals(native_handle(), &counters), counters);
+    }
+
+    /// Serves this broker over Redis's protocol, on a port of loopback ("0" picks one), "host:port" or "unix:PATH".
+    Result<Server> listen(const std::string &address, const ListenOptions &options = {}) const {
+        if (detail::has_nul(address)) return detail::refuse_nul<Server>();
+        pubsub_listen_options native = detail::default_listen();
+        native.password = options.password ? options.password->data() : nullptr;
+        native.password_len = options.password ? options.password->size() : 0;
+        native.max_connections = options.max_connections;
+        native.max_bytes = options.max_bytes;
+        native.max_frame_bytes = options.max_frame_bytes;
+        native.max_subscriptions = options.max_subscriptions;
+        native.auth_timeout_ms = detail::timeout_ms(options.auth_timeout);
+        pubsub_server *made = nullptr;
+        const detail::Explained answer(pubsub_listen, native_handle(), address.c_str(), &native, &made);
+        Server server(made);
+        return detail::filled(answer.result, server, answer.text);
+    }
+
+    pubsub_broker *native_handle() const noexcept { return handle_.get(); }
+
+private:
+    template <class T> friend class Topic;
+
+    using Subscribe = std::int64_t (*)(pubsub_client *, const char *, std::size_t);
+
+    struct Release {
+        void operator()(pubsub_broker *broker) const noexcept { pubsub_broker_free(broker); }
+    };
+    explicit Broker(pubsub_broker *owned) noexcept : handle_(owned) {}
+
+    static pubsub_mailbox_options to_native(const MailboxOptions &options) noexcept {
+        pubsub_mailbox_options native = detail::default_options();
+        native.max_messages = options.max_messages;
+        native.max_bytes = options.max_bytes;
+        native.overflow = static_cast<int>(options.overflow);
+        native.block_timeout_ms = detail::timeout_ms(options.block_timeout);
+        return native;
+    }
+
+    // Gives a client its first subscription, unless `code` says that it could not be made.
+    template <class Made> static Result<Made> subscribed(int code, Made &made, Subscribe add, std::string_view name) {
+        return detail::filled(code < 0 ? code : add(made.native_handle(), name.data(), name.size()), made);
+    }
+
+    template <class Callback> Result<Client> client_on(Subscribe add, std::string_view name, Callback callback) const {
+        Client made;
+        return subscribed(make_client(std::move(callback), MailboxOptions::for_callback(), made), made, add, name);
+    }
+
+    int make_mailbox(const MailboxOptions &options, Client &made) const noexcept {
+        const pubsub_mailbox_options native = to_native(options);
+        return pubsub_mailbox_new(native_handle(), &native, &made.handle_);
+    }
+
+    template <class Callback> int make_client(Callback callback, const MailboxOptions &options, Client &made) const {
+        static_assert(std::is_invocable_v<Callback &, const Message &>, "a callback takes a const pubsub::Message &");
+        using Shared = detail::Shared<Callback>;
+        auto call = [](const pubsub_message *native, void *user_data) noexcept {
+            const Message message(native, false);
+            detail::contain([&] { static_cast<Shared *>(user_data)->callback(message); },
+                            [&](const char *what) { message.report_error(what); });
+        };
+        auto *shared = new Shared{std::move(callback), nullptr};
+        const pubsub_mailbox_options bounds = to_native(options);
+        made.callback_ = shared->held_by_library = std::shared_ptr<Shared>(shared);
+        // The library lets go of the callback, also when it cannot make the client.
+        return pubsub_client_new_with_options(native_handle(), &bounds, call, shared, Shared::release, &made.handle_);
+    }
+
+    std::unique_ptr<pubsub_broker, Release> handle_;
+};
+
+PUBSUB_END_NAMESPACE
+
+#endif

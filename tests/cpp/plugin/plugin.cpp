@@ -1,0 +1,28 @@
+// A plugin that uses every part of pubsub.hpp, so that each symbol which could pin it is in it.
+#include <pubsub.hpp>
+
+using namespace std::chrono_literals;
+
+#ifdef PUBSUB_NO_EXCEPTIONS
+#define VALUE(result) (result).value()
+#else
+#define VALUE(result) (result)
+#endif
+
+// Returns what came through a topic.
+extern "C" int plugin_run(pubsub_broker *host) {
+    auto broker = VALUE(pubsub::Broker::attach(host));
+    auto other = VALUE(pubsub::Broker::connect("memory://"));
+    auto server = VALUE(other.listen("0"));
+    (void)other.on_error([](const pubsub::Error &, const pubsub::Message *) {});
+    (void)other.on_status([](pubsub::Status, std::string_view) {});
+    (void)other.flush(1s), (void)other.channels(), (void)other.totals(), (void)server.totals();
+    auto plain = VALUE(broker.mailbox());
+    (void)plain.try_receive(), (void)plain.receive_batch_for(1, 0s);
+    auto client = VALUE(broker.psubscribe("*", [](const pubsub::Message &m) { (void)m.pattern(); }));
+    auto topic = broker.topic<int>("n");
+    auto typed = VALUE(topic.subscribe([](int) {}));
+    auto mailbox = VALUE(topic.mailbox());
+    (void)topic.publish(42);
+    return mailbox.try_receive().value();
+}

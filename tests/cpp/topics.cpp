@@ -1,0 +1,100 @@
+// pubsub.hpp: topics, which carry values instead of bytes.
+#include <atomic>
+#include <pubsub.hpp>
+#include <thread>
+
+#include "../c/harness.h"
+
+using namespace std::chrono_literals;
+using pubsub::Broker, pubsub::Error, pubsub::Message;
+
+// It has no default constructor, and needs more alignment than a payload has.
+struct alignas(64) Pose {
+    explicit Pose(double at) : x(at), y(-at) {}
+    double x, y;
+};
+
+static std::shared_ptr<std::vector<std::string>> errors_of(const Broker &broker) {
+    auto heard = std::make_shared<std::vector<std::string>>();
+    broker.on_error([heard](const Error &error, const Message *message) {
+        CHECK_EQ(error.code(), PUBSUB_ERR_CALLBACK);
+        heard->push_back(std::string(message->channel()) + ": " + error.what());
+    });
+    return heard;
+}
+
+TEST(a_value_reaches_callbacks_and_mailboxes_and_is_its_bytes_to_the_rest) {
+    Broker broker;
+    auto poses = broker.topic<Pose>("pose");
+    double seen = 0;
+    auto client = poses.subscribe([&](const Pose &pose) { seen = pose.y; });
+    auto typed = poses.mailbox();
+    auto plain = broker.mailbox();
+    plain.psubscribe("p*");
+    const Pose sent(1.5);
+    CHECK_EQ(poses.publish(sent), 3);
+    CHECK(seen == -1.5 && typed.receive().x == 1.5 && !typed.try_receive() && poses.channel() == "pose");
+    const Message message = plain.receive();
+    CHECK(message.data().size() == sizeof sent && memcmp(message.data().data(), &sent, 2 * sizeof(double)) == 0);
+}
+
+TEST(a_payload_need_not_be_aligned) {
+    Broker broker;
+    auto poses = broker.topic<Pose>("pose");
+    int calls = 0;
+    auto client = poses.subscribe([&](const Pose &pose) {
+        CHECK(reinterpret_cast<std::uintptr_t>(&pose) % alignof(Pose) == 0 && pose.x == calls++);
+    });
+    auto mailbox = poses.mailbox();
+    for (int offset = 0; offset < 64; offset++) {
+        const Pose pose(offset);
+        char bytes[2 * sizeof pose];
+        broker.publish("pose", memcpy(bytes + offset, &pose, sizeof pose), sizeof pose);
+        CHECK(mailbox.receive_for(60s).value().y == -offset);
+    }
+    CHECK_EQ(calls, 64);
+}
+
+TEST(a_payload_of_the_wrong_size_is_reported_and_skipped) {
+    Broker broker;
+    auto heard = errors_of(broker);
+    auto counts = broker.topic<std::int32_t>("count");
+    std::vector<int> seen;
+    auto client = counts.subscribe([&](std::int32_t count) { seen.push_back(count); });
+    auto mailbox = counts.mailbox();
+    for (const char *wrong : {"", "12345"}) broker.publish("count", wrong);
+    counts.publish(7);
+    CHECK(seen == std::vector<int>{7} && heard->size() == 2);
+    CHECK(mailbox.try_receive() == 7 && heard->size() == 4);
+    CHECK_TEXT(heard->at(0).c_str(), "count: the payload has 0 bytes, but the topic's type has 4");
+    CHECK_TEXT(heard->at(3).c_str(), "count: the payload has 5 bytes, but the topic's type has 4");
+}
+
+TEST(wrong_payloads_neither_end_a_wait_nor_prolong_it) {
+    Broker broker;
+    broker.on_error([](const Error &, const Message *) {});
+    auto mailbox = broker.topic<double>("x").mailbox();
+    std::atomic<bool> done{false};
+    std::thread junk([&] {
+        for (; !done; std::this_thread::sleep_for(5ms)) broker.publish("x", "?");
+    });
+    const auto start = std::chrono::steady_clock::now();
+    CHECK(!mailbox.receive_for(50ms));
+    CHECK(std::chrono::steady_clock::now() - start >= 50ms);
+    done = true;
+    junk.join();
+}
+
+TEST(a_topic_keeps_its_broker_open_and_its_mailbox_ends_with_that) {
+    std::optional topic = Broker().topic<char>("c");
+    auto mailbox = topic->mailbox();
+    CHECK_EQ(topic->publish('a'), 1);
+    topic.reset();
+    CHECK_EQ(mailbox.receive(), 'a');
+    try {
+        mailbox.receive();
+        CHECK(!"it throws");
+    } catch (const Error &error) {
+        CHECK_EQ(error.code(), PUBSUB_ERR_CLOSED);
+    }
+}
