@@ -27,11 +27,14 @@
 #define PUBSUB_CALLBACK_OPTIONS_INIT {sizeof(pubsub_mailbox_options), 0, 33554432, PUBSUB_OVERFLOW_DROP_OLDEST, 1000}
 
 /** The defaults of a link: 64 MiB of publishes, 10 s to connect, a heartbeat of 5 s, 2 s to close. */
-#define PUBSUB_CONNECT_OPTIONS_INIT {sizeof(pubsub_connect_options), NULL, 67108864, 10000, 5000, 2000, 0}
+#define PUBSUB_CONNECT_OPTIONS_INIT {sizeof(pubsub_connect_options), NULL, 67108864, 10000, 5000, 2000, 0, NULL, NULL, 0}
 
 /** The defaults of a server: no password, 10,000 connections, 32 MiB for each, frames that fit the
  *  largest payload, 1,000,000 subscriptions for each, 10 s to authenticate. */
-#define PUBSUB_LISTEN_OPTIONS_INIT {sizeof(pubsub_listen_options), NULL, 0, 10000, 33554432, 537001984, 1000000, 10000}
+#define PUBSUB_LISTEN_OPTIONS_INIT {sizeof(pubsub_listen_options), NULL, 0, 10000, 33554432, 537001984, 1000000, 10000, 0}
+
+/** An empty pubsub_link_totals, ready to be filled in. */
+#define PUBSUB_LINK_TOTALS_INIT {sizeof(pubsub_link_totals), 0, 0, 0}
 
 /** An empty pubsub_server_totals, ready to be filled in. */
 #define PUBSUB_SERVER_TOTALS_INIT {sizeof(pubsub_server_totals), 0, 0, 0, 0}
@@ -293,6 +296,18 @@ typedef struct pubsub_connect_options {
    * 0. It fills the struct, so that a later field cannot start in its padding.
    */
   int reserved;
+  /**
+   * For rediss://, the path of a PEM file of the certificate, and its chain, to show the server, or NULL.
+   */
+  const char *cert_file;
+  /**
+   * The path of a PEM file of that certificate's private key, or NULL if it is in `cert_file`.
+   */
+  const char *key_file;
+  /**
+   * Nonzero returns at once, and treats a server that is not up yet as an outage.
+   */
+  int64_t no_wait;
 } pubsub_connect_options;
 
 /**
@@ -410,7 +425,29 @@ typedef struct pubsub_mailbox_options {
 typedef void (*pubsub_status_hook)(int status, const char *cause, void *user_data);
 
 /**
- * A server's password and limits. Start from PUBSUB_LISTEN_OPTIONS_INIT. No limit may be 0.
+ * The counts of a broker's link. Start from PUBSUB_LINK_TOTALS_INIT.
+ */
+typedef struct pubsub_link_totals {
+  /**
+   * sizeof(pubsub_link_totals). The library lowers it to the size that it filled in.
+   */
+  size_t size;
+  /**
+   * How often the link has come back after an outage. On a bus, how often a stalled member has read again.
+   */
+  uint64_t reconnects;
+  /**
+   * What waits for the server's acknowledgement, or for other members, as `max_buffered_bytes` counts it.
+   */
+  uint64_t buffered_bytes;
+  /**
+   * Publishes that an outage may have lost. On a bus, messages that were dropped for stalled members.
+   */
+  uint64_t possibly_lost;
+} pubsub_link_totals;
+
+/**
+ * A server's password and limits. Start from PUBSUB_LISTEN_OPTIONS_INIT. No limit but the last may be 0.
  */
 typedef struct pubsub_listen_options {
   /**
@@ -442,6 +479,11 @@ typedef struct pubsub_listen_options {
    * How long a connection has to give the password; -1 is for ever.
    */
   int64_t auth_timeout_ms;
+  /**
+   * The bound of all connections' buffers together. Past it, those that are furthest behind are closed.
+   * 0 is 512 MiB, or four times `max_bytes` if that is more.
+   */
+  size_t max_total_bytes;
 } pubsub_listen_options;
 
 /**
@@ -488,12 +530,16 @@ struct pubsub_broker *pubsub_broker_new(void);
 struct pubsub_broker *pubsub_broker_new_without_listener(void);
 
 /**
- * Makes a broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded
- * one. `url` is NUL-terminated: redis://[[user]:password@]host[:port], the same with rediss:// for
- * TLS, or unix:///path[?user=...&pass=...]. `options` may be NULL.
+ * Makes a broker whose messages go through a Redis or Valkey server, or one that needs none. `url` is
+ * NUL-terminated, and `options` may be NULL.
  *
- * The first connection is made before this returns; after an outage the broker connects again by
- * itself. On such a broker pubsub_publish only queues, and callbacks run on one delivery thread.
+ * - memory:// is a new embedded broker. All who connect to memory://NAME share one.
+ * - ipc://NAME or ipc:///directory is a member of a bus of this machine's processes.
+ * - redis://[[user]:password@]host[:port], the same with rediss:// for TLS, unix:///path and
+ *   redis+sentinel://host:port,host:port/service are a server's.
+ *
+ * Unless `no_wait` is set, the first connection is made before this returns. After an outage the broker
+ * connects again by itself. On a server pubsub_publish only queues, and callbacks run on one delivery thread.
  *
  * On failure, `error` gets the cause: NUL-terminated, cut to `error_size`, and never with the
  * password. `error` may be NULL.
@@ -698,6 +744,12 @@ int64_t pubsub_client_path_patterns(struct pubsub_client *client, pubsub_visit v
 int64_t pubsub_client_dropped(struct pubsub_client *client);
 
 /**
+ * Returns how many times the client may have missed messages that pubsub_client_dropped cannot count,
+ * as in an outage. On an embedded broker it stays 0.
+ */
+int64_t pubsub_client_gaps(struct pubsub_client *client);
+
+/**
  * Returns how many messages wait for the client.
  */
 int64_t pubsub_client_queued_messages(struct pubsub_client *client);
@@ -780,6 +832,30 @@ int pubsub_broker_on_status(struct pubsub_broker *broker,
  * Returns the broker's PUBSUB_STATUS_*.
  */
 int pubsub_broker_status(struct pubsub_broker *broker);
+
+/**
+ * Waits until this client's subscriptions hold for publishers everywhere. Unlike pubsub_flush, it does
+ * not fail for anybody's lost publishes. On an embedded broker it returns 0 at once.
+ */
+int pubsub_client_flush(struct pubsub_client *client, int timeout_ms, char *error, size_t error_size);
+
+/**
+ * In a forked child, connects anew in the background. Clients keep the subscriptions that they inherited,
+ * with nothing waiting for them, and what is published meanwhile waits. It does nothing to an embedded
+ * broker, or to one that this process has connected or rejoined. `error` is as in pubsub_broker_connect.
+ */
+int pubsub_broker_rejoin(struct pubsub_broker *broker, char *error, size_t error_size);
+
+/**
+ * Returns how many members the bus has, this one included: 1 for an embedded broker, and 0 on a server,
+ * where it is not known.
+ */
+int pubsub_broker_members(struct pubsub_broker *broker);
+
+/**
+ * Fills in the link's counts. On an embedded broker they stay 0.
+ */
+int pubsub_broker_link_totals(struct pubsub_broker *broker, struct pubsub_link_totals *out);
 
 /**
  * Serves an embedded broker over Redis's protocol, so that any Redis client can join it. `address`

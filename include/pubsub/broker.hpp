@@ -34,12 +34,18 @@ public:
         // Without exceptions it is left empty, and each call on it fails.
         if (!handle_) (void)detail::check(PUBSUB_ERR_SYSTEM);
     }
-    /// A broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded one.
+    /// An embedded broker ("memory://", "memory://NAME"), a member of a bus ("ipc://NAME"), or one whose
+    /// messages go through a Redis or Valkey server.
     static Result<Broker> connect(const std::string &url, const ConnectOptions &options = {}) {
-        if (detail::has_nul(url + options.ca_file)) return detail::refuse_nul<Broker>();
+        if (detail::has_nul(url + options.ca_file + options.cert_file + options.key_file)) {
+            return detail::refuse_nul<Broker>();
+        }
         auto path = [](const std::string &file) { return file.empty() ? nullptr : file.c_str(); };
         pubsub_connect_options native = detail::default_connect();
         native.ca_file = path(options.ca_file);
+        native.cert_file = path(options.cert_file);
+        native.key_file = path(options.key_file);
+        native.no_wait = !options.wait;
         native.max_buffered_bytes = options.max_buffered_bytes;
         native.timeout_ms = detail::timeout_ms(options.timeout);
         native.heartbeat_ms = detail::timeout_ms(options.heartbeat);
@@ -139,6 +145,14 @@ public:
             pubsub_broker_on_status(native_handle(), call, new Hook(std::move(hook)), detail::destroy<Hook>));
     }
     Result<Status> status() const { return detail::check<Status>(pubsub_broker_status(native_handle())); }
+    /// In a forked child, connects anew in the background, with the subscriptions that were inherited.
+    Result<void> rejoin() const { return detail::explained<void>(pubsub_broker_rejoin, native_handle()); }
+    /// How many members the bus has, this one included: 1 if embedded, and 0 on a server, where it is not known.
+    Result<std::size_t> members() const { return detail::check(pubsub_broker_members(native_handle())); }
+    Result<LinkTotals> link_totals() const {
+        LinkTotals counters = PUBSUB_LINK_TOTALS_INIT;
+        return detail::filled(pubsub_broker_link_totals(native_handle(), &counters), counters);
+    }
 
     /// The channels that have a subscriber: all, or those that match a Redis pattern.
     Result<std::vector<std::string>> channels() const {
@@ -167,6 +181,7 @@ public:
         native.max_frame_bytes = options.max_frame_bytes;
         native.max_subscriptions = options.max_subscriptions;
         native.auth_timeout_ms = detail::timeout_ms(options.auth_timeout);
+        native.max_total_bytes = options.max_total_bytes;
         pubsub_server *made = nullptr;
         const detail::Explained answer(pubsub_listen, native_handle(), address.c_str(), &native, &made);
         Server server(made);

@@ -122,6 +122,13 @@ public:
     Result<std::size_t> queued_messages() const { return detail::check(pubsub_client_queued_messages(handle_)); }
     Result<std::size_t> queued_bytes() const { return detail::check(pubsub_client_queued_bytes(handle_)); }
     Result<std::size_t> dropped() const { return detail::check(pubsub_client_dropped(handle_)); }
+    /// How many times it may have missed messages that `dropped` cannot count, as in an outage.
+    Result<std::size_t> gaps() const { return detail::check(pubsub_client_gaps(handle_)); }
+
+    /// Waits until this client's subscriptions hold for publishers everywhere.
+    template <class Rep, class Period> Result<void> flush(std::chrono::duration<Rep, Period> timeout) const {
+        return detail::explained<void>(pubsub_client_flush, handle_, detail::timeout_ms(timeout));
+    }
 
     /// Ends every subscription for good and wakes a mailbox's readers. Never waits.
     void close() noexcept { pubsub_client_close(handle_); }

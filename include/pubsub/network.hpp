@@ -20,6 +20,9 @@ struct ConnectOptions {
     std::size_t max_buffered_bytes = detail::default_connect().max_buffered_bytes;
     /// How long the last handle's destructor waits for publishes that are not yet acknowledged.
     std::chrono::milliseconds close_timeout{detail::default_connect().close_timeout_ms};
+    std::string cert_file{}; ///< The certificate, and its chain, to show a rediss:// server. Empty: none.
+    std::string key_file{};  ///< Its private key. Empty: it is in `cert_file`.
+    bool wait = true;        ///< False: return at once, and treat a server that is not up yet as an outage.
 };
 
 /// The state of a broker's link to its server.
@@ -29,7 +32,10 @@ enum class Status {
     disconnected = PUBSUB_STATUS_DISCONNECTED,
 };
 
-/// A server's password and limits, none of which may be 0.
+/// A link's counters: reconnects, buffered_bytes and possibly_lost.
+using LinkTotals = pubsub_link_totals;
+
+/// A server's password and limits. No limit but the last may be 0.
 struct ListenOptions {
     std::optional<std::string> password; ///< Needed on any interface but loopback.
     std::size_t max_connections = detail::default_listen().max_connections;
@@ -37,6 +43,8 @@ struct ListenOptions {
     std::size_t max_frame_bytes = detail::default_listen().max_frame_bytes;
     std::size_t max_subscriptions = detail::default_listen().max_subscriptions; ///< For each connection.
     std::chrono::milliseconds auth_timeout{detail::default_listen().auth_timeout_ms};
+    /// The bound of all connections' buffers together. 0: 512 MiB, or four times `max_bytes` if that is more.
+    std::size_t max_total_bytes = 0;
 };
 
 /// A server's counters: connections, accepted, refused and overflowed.

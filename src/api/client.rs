@@ -203,7 +203,6 @@ impl Client {
     }
 
     /// Like [`flush`](Self::flush), without waiting. What needs no transport is answered on this thread.
-    #[allow(dead_code, reason = "the function table is about to use it")]
     pub(crate) fn flush_then(&self, timeout: Duration, done: Completion) {
         match self.broker.transport().filter(|_| self.state.check_open().is_ok()) {
             Some(transport) => transport.ask_then(Request::Subscriptions(&self.state), timeout, done),

@@ -25,6 +25,7 @@ const PATH: c_int = 2;
 const DROPPED: c_int = 0;
 const QUEUED_MESSAGES: c_int = 1;
 const QUEUED_BYTES: c_int = 2;
+const GAPS: c_int = 3;
 
 /// Makes a client that receives through `callback`. Release it with pubsub_client_free.
 ///
@@ -208,6 +209,13 @@ pub unsafe extern "C" fn pubsub_client_dropped(client: *mut pubsub_client) -> i6
     forward!(client_count(client, DROPPED))
 }
 
+/// Returns how many times the client may have missed messages that pubsub_client_dropped cannot count,
+/// as in an outage. On an embedded broker it stays 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_client_gaps(client: *mut pubsub_client) -> i64 {
+    forward!(client_count(client, GAPS))
+}
+
 /// Returns how many messages wait for the client.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pubsub_client_queued_messages(client: *mut pubsub_client) -> i64 {
@@ -270,6 +278,7 @@ pub(super) fn client_names(client: OwnClient, kind: c_int, visitor: Visitor<pubs
 pub(super) fn client_count(client: OwnClient, count: c_int) -> Result<usize> {
     match count {
         DROPPED => Ok(client.dropped().try_into().unwrap_or(usize::MAX)),
+        GAPS => Ok(client.gaps().try_into().unwrap_or(usize::MAX)),
         QUEUED_MESSAGES => Ok(client.queued().messages),
         QUEUED_BYTES => Ok(client.queued().bytes),
         _ => Err(Error::Unsupported),
@@ -343,6 +352,10 @@ impl Client {
 
     pub fn dropped(&self) -> Result<usize> {
         check(self.handle.client_count(DROPPED))
+    }
+
+    pub fn gaps(&self) -> Result<usize> {
+        check(self.handle.client_count(GAPS))
     }
 
     pub fn queued(&self) -> Result<Queued> {

@@ -1,4 +1,4 @@
-//! The calls of a `pubsub_broker` that matter once it is connected.
+//! The calls that matter once a broker is connected.
 
 #![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "exports pass on the call's contract")]
 
@@ -8,17 +8,23 @@ use std::time::Duration;
 use super::args::{self, Bytes, ErrorText, FromC, IntoC, check, ms_to_ns, nanoseconds};
 use super::broker::{Broker, OwnBroker};
 use super::callbacks::{Answer, Asker, StatusHook, c_status, handing_over};
+use super::client::{Client, OwnClient};
 use super::ordering::ordered;
+use super::sized::Blank;
 use super::table::{Answered, dispatch, forward};
+use super::totals::pubsub_link_totals;
 use super::types::*;
 use crate::delivery::transport::Request;
 use crate::ground::limits;
-use crate::{Error, Failure, Result, Status};
+use crate::{Error, Failure, LinkTotals, Result, Status};
 
-/// The values of `kind` in `ask`: those of [`Request`].
+/// The values of `kind` in `ask` and `client_ask`: those of [`Request`].
 const FLUSH: c_int = 0;
 const IDLE: c_int = 1;
 const PUBLISH: c_int = 2;
+
+/// The values of `count` in `broker_count`.
+const MEMBERS: c_int = 0;
 
 /// Waits until the server has acknowledged every earlier publish and change of subscription. By then
 /// the broker's own messages are in its mailboxes, or wait for its callbacks. -1 waits for ever.
@@ -78,6 +84,50 @@ pub unsafe extern "C" fn pubsub_broker_status(broker: *mut pubsub_broker) -> c_i
     forward!(link_status(broker)) as c_int
 }
 
+/// Waits until this client's subscriptions hold for publishers everywhere. Unlike pubsub_flush, it does
+/// not fail for anybody's lost publishes. On an embedded broker it returns 0 at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_client_flush(
+    client: *mut pubsub_client,
+    timeout_ms: c_int,
+    error: *mut c_char,
+    error_size: usize,
+) -> c_int {
+    wait(ErrorText::from_c((error, error_size)), |(waits, answered, asker)| {
+        forward!(client_ask(client, FLUSH, ms_to_ns(timeout_ms), waits, answered, asker))
+    }) as c_int
+}
+
+/// In a forked child, connects anew in the background. Clients keep the subscriptions that they inherited,
+/// with nothing waiting for them, and what is published meanwhile waits. It does nothing to an embedded
+/// broker, or to one that this process has connected or rejoined. `error` is as in pubsub_broker_connect.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_broker_rejoin(
+    broker: *mut pubsub_broker,
+    error: *mut c_char,
+    error_size: usize,
+) -> c_int {
+    let code = forward!(rejoin(broker, error, error_size));
+    if let Err(cause @ (Error::Invalid | Error::Unsupported)) = check(code) {
+        // The call may not have reached an entry that could say so.
+        ErrorText::from_c((error, error_size)).tell(&cause.into());
+    }
+    code as c_int
+}
+
+/// Returns how many members the bus has, this one included: 1 for an embedded broker, and 0 on a server,
+/// where it is not known.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_broker_members(broker: *mut pubsub_broker) -> c_int {
+    forward!(broker_count(broker, MEMBERS)) as c_int
+}
+
+/// Fills in the link's counts. On an embedded broker they stay 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_broker_link_totals(broker: *mut pubsub_broker, out: *mut pubsub_link_totals) -> c_int {
+    forward!(link_totals(broker, out)) as c_int
+}
+
 /// Makes a request, waits for its answer, and writes the text of a failure.
 fn wait(error: ErrorText, call: impl FnOnce((bool, Answered, *mut c_void)) -> i64) -> i64 {
     let (code, text) = Asker::wait_for_code(|asker| call(asker.into_c()));
@@ -107,6 +157,29 @@ pub(super) fn ask(
     // A callback may free the handle, so this works on another.
     let broker = broker.clone();
     asker.answer(|| broker.ask(request, timeout), |done| broker.ask_then(request, timeout, done))
+}
+
+pub(super) fn client_ask(client: OwnClient, kind: c_int, timeout_ns: i64, asker: Asker) -> Result<usize> {
+    let timeout = args::timeout(timeout_ns, Duration::from_nanos)?.unwrap_or(Duration::MAX);
+    match kind {
+        FLUSH => asker.answer(|| client.flush(timeout).map(|()| 0), |done| client.flush_then(timeout, done)),
+        _ => Err(Error::Unsupported),
+    }
+}
+
+pub(super) fn rejoin(broker: OwnBroker, error: ErrorText) -> Result<usize> {
+    broker.rejoin().map(|()| 0).map_err(|failure| error.tell(&failure))
+}
+
+pub(super) fn broker_count(broker: OwnBroker, count: c_int) -> Result<usize> {
+    match count {
+        MEMBERS => Ok(broker.members().unwrap_or(0)),
+        _ => Err(Error::Unsupported),
+    }
+}
+
+pub(super) fn link_totals(broker: OwnBroker, out: Blank<pubsub_link_totals>) -> Result<usize> {
+    out.fill(broker.link_totals())
 }
 
 pub(super) fn on_status(broker: OwnBroker, hook: Option<StatusHook>) -> Result<usize> {
@@ -181,8 +254,34 @@ impl Broker {
         check(self.0.link_pending()).unwrap_or(0)
     }
 
+    /// As [`crate::Broker::rejoin`].
+    pub fn rejoin(&self) -> Result<(), Failure> {
+        args::explained(|error| check(self.0.rejoin(error))).map(drop)
+    }
+
+    /// As [`crate::Broker::members`].
+    pub fn members(&self) -> Result<Option<usize>> {
+        check(self.0.broker_count(MEMBERS)).map(|members| (members > 0).then_some(members))
+    }
+
+    pub fn link_totals(&self) -> Result<LinkTotals> {
+        pubsub_link_totals::ask(|out| self.0.link_totals(out))
+    }
+
     /// `hook` runs on the link's own thread, and must not panic. Any thread may drop it.
     pub fn on_status(&self, hook: impl Fn(Status, &str) + Send + Sync + 'static) {
         self.0.on_status(hook);
+    }
+}
+
+impl Client {
+    /// As [`crate::Client::flush`].
+    pub fn flush(&self, timeout: Duration) -> Result<(), Failure> {
+        Asker::wait(|asker| self.handle.client_ask(FLUSH, nanoseconds(Some(timeout)), asker)).map(drop)
+    }
+
+    /// `done` is as in [`Broker::flush_then`].
+    pub fn flush_then(&self, timeout: Duration, done: impl FnOnce(Answer) + Send + 'static) {
+        Asker::then(|asker| self.handle.client_ask(FLUSH, nanoseconds(Some(timeout)), asker), done);
     }
 }

@@ -100,6 +100,12 @@ pub struct pubsub_connect_options {
     close_timeout_ms: c_int,
     /// 0. It fills the struct, so that a later field cannot start in its padding.
     reserved: c_int,
+    /// For rediss://, the path of a PEM file of the certificate, and its chain, to show the server, or NULL.
+    cert_file: *const c_char,
+    /// The path of a PEM file of that certificate's private key, or NULL if it is in `cert_file`.
+    key_file: *const c_char,
+    /// Nonzero returns at once, and treats a server that is not up yet as an outage.
+    no_wait: i64,
 }
 
 impl Growing for pubsub_connect_options {
@@ -123,12 +129,14 @@ impl Stated<'_, pubsub_connect_options> {
             heartbeat: duration(c.heartbeat_ms)?,
             max_buffered_bytes: c.max_buffered_bytes,
             close_timeout: duration(c.close_timeout_ms)?,
-            ..ConnectOptions::new()
+            cert_file: path(c.cert_file),
+            key_file: path(c.key_file),
+            wait: c.no_wait == 0,
         })
     }
 }
 
-/// A server's password and limits. Start from PUBSUB_LISTEN_OPTIONS_INIT. No limit may be 0.
+/// A server's password and limits. Start from PUBSUB_LISTEN_OPTIONS_INIT. No limit but the last may be 0.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct pubsub_listen_options {
@@ -147,6 +155,9 @@ pub struct pubsub_listen_options {
     max_subscriptions: usize,
     /// How long a connection has to give the password; -1 is for ever.
     auth_timeout_ms: i64,
+    /// The bound of all connections' buffers together. Past it, those that are furthest behind are closed.
+    /// 0 is 512 MiB, or four times `max_bytes` if that is more.
+    max_total_bytes: usize,
 }
 
 impl Growing for pubsub_listen_options {
@@ -157,12 +168,13 @@ impl Growing for pubsub_listen_options {
 impl Stated<'_, pubsub_listen_options> {
     pub fn read(&self) -> Result<crate::ListenOptions> {
         let Some(c) = self.options()? else { return Ok(crate::ListenOptions::new()) };
-        let options = crate::ListenOptions::new()
+        let mut options = crate::ListenOptions::new()
             .max_connections(c.max_connections)
             .max_bytes(c.max_bytes)
             .max_frame_bytes(c.max_frame_bytes)
             .max_subscriptions(c.max_subscriptions)
             .auth_timeout(duration(c.auth_timeout_ms)?);
+        options.max_total_bytes = Some(c.max_total_bytes).filter(|&bytes| bytes != 0);
         // SAFETY: they are fields of the caller's struct, under the same contract.
         let password = unsafe { args::Bytes::from_c((c.password.cast(), c.password_len)) };
         Ok(password
@@ -188,6 +200,7 @@ impl<'a> Listening<'a> {
             max_frame_bytes: options.max_frame_bytes,
             max_subscriptions: options.max_subscriptions,
             auth_timeout_ms: milliseconds(options.auth_timeout).try_into().unwrap_or(-1),
+            max_total_bytes: options.max_total_bytes.unwrap_or(0),
         };
         Self(options, std::marker::PhantomData)
     }

@@ -43,12 +43,16 @@ fn new_broker(table: &'static Table) -> *mut pubsub_broker {
     catch_unwind(|| Handle::create(table, crate::Broker::new())).unwrap_or(std::ptr::null_mut())
 }
 
-/// Makes a broker whose messages go through a Redis or Valkey server, or for "memory://" an embedded
-/// one. `url` is NUL-terminated: redis://[[user]:password@]host[:port], the same with rediss:// for
-/// TLS, or unix:///path[?user=...&pass=...]. `options` may be NULL.
+/// Makes a broker whose messages go through a Redis or Valkey server, or one that needs none. `url` is
+/// NUL-terminated, and `options` may be NULL.
 ///
-/// The first connection is made before this returns; after an outage the broker connects again by
-/// itself. On such a broker pubsub_publish only queues, and callbacks run on one delivery thread.
+/// - memory:// is a new embedded broker. All who connect to memory://NAME share one.
+/// - ipc://NAME or ipc:///directory is a member of a bus of this machine's processes.
+/// - redis://[[user]:password@]host[:port], the same with rediss:// for TLS, unix:///path and
+///   redis+sentinel://host:port,host:port/service are a server's.
+///
+/// Unless `no_wait` is set, the first connection is made before this returns. After an outage the broker
+/// connects again by itself. On a server pubsub_publish only queues, and callbacks run on one delivery thread.
 ///
 /// On failure, `error` gets the cause: NUL-terminated, cut to `error_size`, and never with the
 /// password. `error` may be NULL.
@@ -90,6 +94,11 @@ impl From<crate::Broker> for Broker {
 impl Broker {
     pub fn new() -> Self {
         crate::Broker::new().into()
+    }
+
+    /// The broker of `memory://NAME` in this copy.
+    pub fn shared(name: &str) -> Self {
+        crate::Broker::shared(name).into()
     }
 
     /// As [`crate::Broker::connect_with`].

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 
 use super::args::{FromC, IntoC, check};
 use super::options::{pubsub_listen_options, pubsub_mailbox_options};
-use super::totals::{pubsub_server_totals, pubsub_totals};
+use super::totals::{pubsub_link_totals, pubsub_server_totals, pubsub_totals};
 use super::types::*;
 use crate::{Error, Result};
 
@@ -197,6 +197,16 @@ table! {
     unsafe fn server_free(server: *mut pubsub_server);
 
     fn client_report(client: *mut pubsub_client; message: *const pubsub_message; text: *const c_char);
+    fn broker_count(broker: *mut pubsub_broker; count: c_int);
+    fn link_totals(broker: *mut pubsub_broker; out: *mut pubsub_link_totals);
+    fn rejoin(broker: *mut pubsub_broker; error: *mut c_char, error_size: usize);
+    /// Like `ask`, for a request that is one client's own.
+    fn client_ask(
+        client: *mut pubsub_client;
+        kind: c_int;
+        timeout_ns: i64;
+        waits: bool, answered: Answered, asker: *mut c_void
+    );
 }
 
 /// One of C's opaque types.

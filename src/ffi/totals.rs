@@ -6,7 +6,7 @@ use super::args::check;
 use super::sized::Growing;
 #[cfg(feature = "server")]
 use crate::ServerTotals;
-use crate::{Result, Totals};
+use crate::{LinkTotals, Result, Totals};
 
 /// A broker's counts. Start from PUBSUB_TOTALS_INIT.
 #[repr(C)]
@@ -45,6 +45,24 @@ pub struct pubsub_server_totals {
     overflowed: u64,
 }
 
+/// The counts of a broker's link. Start from PUBSUB_LINK_TOTALS_INIT.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct pubsub_link_totals {
+    /// sizeof(pubsub_link_totals). The library lowers it to the size that it filled in.
+    size: usize,
+    /// How often the link has come back after an outage. On a bus, how often a stalled member has read again.
+    reconnects: u64,
+    /// What waits for the server's acknowledgement, or for other members, as `max_buffered_bytes` counts it.
+    buffered_bytes: u64,
+    /// Publishes that an outage may have lost. On a bus, messages that were dropped for stalled members.
+    possibly_lost: u64,
+}
+
+impl Growing for pubsub_link_totals {
+    const FIRST_SIZE: usize = offset_of!(Self, possibly_lost) + size_of::<u64>();
+}
+
 impl Growing for pubsub_totals {
     const FIRST_SIZE: usize = offset_of!(Self, dropped) + size_of::<u64>();
 }
@@ -71,6 +89,7 @@ macro_rules! counts {
     };
 }
 
+counts!(pubsub_link_totals, LinkTotals, reconnects, buffered_bytes, possibly_lost);
 counts!(pubsub_totals, Totals, clients, channels, patterns, published, delivered, dropped);
 #[cfg(feature = "server")]
 counts!(pubsub_server_totals, ServerTotals, connections, accepted, refused, overflowed);
