@@ -80,7 +80,7 @@ void publishing() {
     RedisServer server;
     Link link(server);
     report("link.publish", "Publish 64 B through a server, until flush returns", "redis-benchmark -c 4 -P 1000",
-           against_redis_benchmark(server, [&] { link.publish(messages); }), speedup(">=0.8"));
+           against_redis_benchmark(server, [&] { link.publish(messages); }), speedup(">=1"));
 }
 
 void echo() {

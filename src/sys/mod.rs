@@ -1,5 +1,7 @@
 //! Every system call that the standard library does not wrap. Each of Linux's own is beside its portable alternative.
 
+#[cfg(feature = "redis")]
+mod dial;
 mod fence;
 #[cfg(feature = "server")]
 mod file_lock;
@@ -11,6 +13,8 @@ mod socket;
 mod stderr;
 mod thread;
 
+#[cfg(feature = "redis")]
+pub(crate) use dial::{dial_tcp, dial_unix};
 pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
 #[cfg(feature = "server")]
 pub(crate) use file_lock::open_and_try_lock;

@@ -1,65 +1,11 @@
-//! Getting in: URLs, passwords, ACLs, TLS and Unix sockets.
+//! Getting in: URLs, passwords, ACLs and Unix sockets.
 
 use std::io::{Read, Write};
-use std::net::TcpListener;
-use std::path::PathBuf;
-use std::process::Command;
+use std::net::{TcpListener, TcpStream};
 
 use support::Reply;
 
 use super::*;
-
-/// A directory of this test's own. Its path is short enough for a socket.
-struct Scratch(PathBuf);
-
-impl Scratch {
-    fn new(name: &str) -> Self {
-        let path = std::env::temp_dir().join(format!("pubsub-{}-{name}", std::process::id()));
-        std::fs::create_dir(&path).unwrap();
-        Self(path)
-    }
-
-    fn path(&self, name: &str) -> String {
-        self.0.join(name).into_os_string().into_string().unwrap()
-    }
-
-    /// Makes NAME.pem and NAME.key.
-    fn certify(&self, name: &str, arguments: &str) {
-        let key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes";
-        let words = format!("req -x509 {key} -subj /CN={name} -keyout {name}.key -out {name}.pem {arguments}");
-        let output = Command::new("openssl").args(words.split_whitespace()).current_dir(&self.0).output();
-        let output = output.expect("this test needs openssl on PATH");
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        std::fs::remove_dir_all(&self.0).unwrap();
-    }
-}
-
-/// Every password in these tests has "sesame" in it.
-#[track_caller]
-fn assert_refused(url: &str, options: ConnectOptions, error: Error, part: &str) {
-    let failure = Broker::connect_with(url, options).unwrap_err();
-    assert_failure(&failure, error, part);
-    assert!(!format!("{failure:?}").contains("sesame"), "{failure:?}");
-}
-
-#[track_caller]
-fn assert_works(broker: &Broker) {
-    let mailbox = subscribed(broker, "a");
-    broker.publish("a", "1").unwrap();
-    broker.publish("a", vec![b'x'; 2 << 20]).unwrap();
-    let all = received(broker, &mailbox);
-    assert_eq!((&*all[0], all[1].len()), ("a=1", 2 + (2 << 20)));
-    assert!(!format!("{broker:?}").contains("sesame"));
-}
-
-fn with_login(server: &RedisServer, login: &str) -> String {
-    server.url().replace("://", &format!("://{login}@"))
-}
 
 #[test]
 fn a_malformed_url_or_option_is_refused_without_showing_the_password() {
@@ -187,35 +133,6 @@ fn refused_publishes_are_all_counted_and_the_rest_go_through() {
 }
 
 #[test]
-fn tls_needs_the_right_authority_and_name() {
-    let files = Scratch::new("tls");
-    files.certify("right", "");
-    files.certify("wrong", "");
-    let leaf = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    files.certify("server", &format!("-CA right.pem -CAkey right.key {leaf}"));
-    let (certificate, key) = (files.path("server.pem"), files.path("server.key"));
-    let tls = ["--port", "0", "--tls-port", RedisServer::PORT, "--tls-auth-clients", "no", "--requirepass", "sesame"];
-    let mut server =
-        RedisServer::start(&[&tls[..], &["--tls-cert-file", &certificate, "--tls-key-file", &key]].concat());
-    let url = with_login(&server, ":sesame").replace("redis:", "rediss:");
-    let trusting = |name| ConnectOptions::new().ca_file(files.path(name));
-
-    assert_refused(&url, trusting("wrong.pem"), Error::Connection, "UnknownIssuer");
-    assert_refused(&url, ConnectOptions::new(), Error::Connection, "UnknownIssuer");
-    assert_refused(&url.replace("127.0.0.1", "localhost"), trusting("right.pem"), Error::Connection, "not valid for");
-    assert_refused(&url, trusting("absent.pem"), Error::Invalid, "absent.pem");
-    assert_refused(&url, trusting("right.key"), Error::Invalid, "no PEM certificate");
-    assert_refused(&server.url(), ConnectOptions::new(), Error::Connection, "");
-
-    let broker = Watched::connect_with(&url, trusting("right.pem"));
-    assert_works(&broker);
-    broker.flush(PATIENCE).unwrap();
-    server.restart();
-    broker.expect_status(Status::Disconnected);
-    assert_works(&broker);
-}
-
-#[test]
 fn a_unix_socket_works_and_takes_a_password() {
     let files = Scratch::new("unix");
     let path = files.path("redis.sock");
@@ -223,4 +140,132 @@ fn a_unix_socket_works_and_takes_a_password() {
     let _server = RedisServer::start(&["--unixsocket", &path, "--requirepass", "sesame"]);
     assert_refused(&format!("redis+unix://{path}?pass=sesame2"), ConnectOptions::new(), Error::Auth, &path);
     assert_works(&Broker::connect(format!("unix://{path}?pass=sesame")).unwrap());
+}
+
+#[test]
+fn a_login_works_in_each_of_redis_pys_spellings() {
+    let files = Scratch::new("spellings");
+    let path = files.path("redis.sock");
+    let user = ["--user", "app", "on", ">sesame@ 2", "&*", "+@all"];
+    let server = RedisServer::start(&[&["--unixsocket", &path, "--requirepass", "sesame"][..], &user].concat());
+    let urls = [
+        "unix://app:sesame%40%202@PATH",
+        "unix://:sesame@PATH?db=1",
+        "unix://app@PATH?db=0&password=sesame%40+2",
+        "UNIX://PATH?username=app&password=sesame@%202",
+        "redis://AT?password=sesame",
+        "redis://AT/3?username=app&password=sesame@+2&socket_timeout=5&protocol=3",
+        "redis://app@AT?password=sesame%40%202",
+        "redis://:sesame@AT?password=other",
+    ];
+    for url in urls {
+        let broker = Broker::connect(url.replace("PATH", &path).replace("AT", &server.address()));
+        assert_eq!(broker.and_then(|broker| broker.publish_confirmed("a", "", PATIENCE)), Ok(0), "{url}");
+    }
+    assert_refused(&format!("unix://app:sesame@{path}"), ConnectOptions::new(), Error::Auth, "user and password");
+    assert_refused(&format!("{}?password=sesame3", server.url()), ConnectOptions::new(), Error::Auth, "and password");
+}
+
+#[test]
+fn odd_urls_and_those_with_another_clients_parameters_connect() {
+    let files = Scratch::new("odd urls");
+    let path = files.path("redis.sock");
+    let server = RedisServer::start(&["--unixsocket", &path]);
+    let urls = [
+        " REDIS://AT/\r\n",
+        "valkey://@AT//-1/?protocol=resp2",
+        "redis://:@AT?",
+        "redis://localhost:PORT?a&&=&b=%ff",
+        "redis://AT?ssl_ca_certs=/absent&ssl_cert_reqs=never",
+        "redis://AT?username=nobody&password=x",
+        "unix:PATH",
+        "valkey+unix://localhostPATH?db=3",
+        "redis+unix://nobody:x@localhostPATH?from=a://b",
+    ];
+    for url in urls {
+        let whole = url.replace("PATH", &path).replace("AT", &server.address());
+        let broker = Broker::connect(whole.replace("PORT", &server.port().to_string()));
+        assert_eq!(broker.and_then(|broker| broker.publish_confirmed("a", "", PATIENCE)), Ok(0), "{url}");
+    }
+}
+
+#[test]
+fn a_failure_names_the_ignored_parameters_and_no_part_of_a_password() {
+    let server = RedisServer::start(&["--requirepass", "open&sesame"]);
+    let with = |query| format!("{}?{query}", server.url());
+    let ignored = "were ignored: auth, ssl_ca_certs";
+    assert_refused(&with("auth=sesame&ssl_ca_certs=ca.pem"), ConnectOptions::new(), Error::Auth, ignored);
+    let ignored = "were ignored: one after the password, socket_timeout";
+    assert_refused(&with("password=open&sesame&socket_timeout=1"), ConnectOptions::new(), Error::Auth, ignored);
+}
+
+#[test]
+fn a_full_server_is_quoted_at_first_and_in_an_outage() {
+    let server = RedisServer::start(&["--maxclients", "2"]);
+    let (broker, mut admin) = (Watched::connect(&with_login(&server, ":clients")), server.connect());
+    admin.call(&["PING"]);
+    for _ in 0..20 {
+        assert_refused(&server.url(), ConnectOptions::new(), Error::Refused, "max number of clients reached");
+    }
+    admin.call(&["CONFIG", "SET", "maxclients", "1"]);
+    admin.call(&["CLIENT", "KILL", "TYPE", "normal"]);
+    broker.expect_status(Status::Disconnected);
+    broker.expect_failure(Error::Refused, "max number of clients reached");
+    admin.call(&["CONFIG", "SET", "maxclients", "2"]);
+    broker.expect_status(Status::Connected);
+}
+
+/// Stands before a real server, and hands it `HELLO 2` for `HELLO 3`. With `greeting` it answers that command itself.
+fn resp2_proxy(server: &RedisServer, greeting: Option<&'static str>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (url, address) = (format!("redis://{}", listener.local_addr().unwrap()), server.address());
+    std::thread::spawn(move || {
+        let (mut client, mut server) = (listener.accept().unwrap().0, TcpStream::connect(address).unwrap());
+        client.read_exact(&mut [0; "*2\r\n$5\r\nHELLO\r\n$1\r\n3\r\n".len()]).unwrap();
+        match greeting {
+            Some(greeting) => client.write_all(greeting.as_bytes()).unwrap(),
+            None => server.write_all(b"HELLO 2\r\n").unwrap(),
+        }
+        let (mut from, mut to) = (server.try_clone().unwrap(), client.try_clone().unwrap());
+        let answers = std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+        let _ = std::io::copy(&mut client, &mut server);
+        // The port stays ours while the broker tries again.
+        drop((answers.join(), listener));
+    });
+    url
+}
+
+#[test]
+fn a_proxy_that_speaks_resp2_is_refused_however_it_answers_hello() {
+    let server = RedisServer::start(&[]);
+    for greeting in [None, Some("%1\r\n+proto\r\n:2\r\n")] {
+        assert_refused(&resp2_proxy(&server, greeting), ConnectOptions::new(), Error::Refused, "RESP2");
+    }
+    for greeting in ["+OK\r\n", "%1\r\n+proto\r\n:3\r\n"] {
+        let broker = Watched::connect(&resp2_proxy(&server, Some(greeting)));
+        let _mailbox = subscribed(&broker, "a");
+        assert!(broker.expect_status(Status::Disconnected).contains("RESP2"));
+        broker.expect_failure(Error::Refused, "RESP2");
+    }
+}
+
+#[test]
+fn the_documented_least_acl_is_enough_and_nothing_denied_is_asked_for_twice() {
+    let least = "--user app on >sesame &* +publish +subscribe +unsubscribe +psubscribe +punsubscribe";
+    let server = RedisServer::start(&least.split(' ').collect::<Vec<_>>());
+    let options = ConnectOptions::new().heartbeat(HEARTBEAT);
+    let (broker, mut admin) = (Watched::connect_with(&with_login(&server, "app:sesame"), options), server.connect());
+    assert_works(&broker);
+    assert_ne!(admin.call(&["ACL", "LOG"]).items(), []);
+    admin.call(&["ACL", "LOG", "RESET"]);
+
+    admin.call(&["CLIENT", "KILL", "USER", "app"]);
+    broker.expect_status(Status::Disconnected);
+    broker.expect_status(Status::Connected);
+    assert_works(&broker);
+    assert_eq!(broker.publish_confirmed("b", "", PATIENCE), Ok(0));
+    let before = calls(&mut admin, "hello");
+    eventually(|| calls(&mut admin, "hello") > before);
+    assert_eq!(admin.call(&["ACL", "LOG"]).items(), []);
+    assert_eq!(broker.failures.try_recv().ok(), None);
 }

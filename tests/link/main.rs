@@ -7,17 +7,24 @@ mod support;
 
 mod access;
 mod behaviour;
+mod bounds;
+mod chaos;
+mod cluster;
 mod outages;
 mod peers;
+mod refusals;
+mod sentinel;
+mod tls;
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use pubsub::{Broker, ConnectOptions, Error, Failure, Mailbox, MailboxOptions, Message, Status};
-use support::{Connection, RedisServer};
+use support::{Connection, RedisServer, Scratch};
 
 /// Turns what never happens into a failure instead of a hang.
 const PATIENCE: Duration = Duration::from_secs(30);
+const HEARTBEAT: Duration = Duration::from_millis(400);
 
 /// A broker, with what its hooks have heard.
 struct Watched {
@@ -107,4 +114,69 @@ fn eventually(mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "it never happened");
         std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+/// Every password in these tests has "sesame" in it.
+#[track_caller]
+fn assert_refused(url: &str, options: ConnectOptions, error: Error, part: &str) {
+    let failure = Broker::connect_with(url, options).unwrap_err();
+    assert_failure(&failure, error, part);
+    assert!(!format!("{failure:?}").contains("sesame"), "{failure:?}");
+}
+
+#[track_caller]
+fn assert_works(broker: &Broker) {
+    let mailbox = subscribed(broker, "a");
+    broker.publish("a", "1").unwrap();
+    broker.publish("a", vec![b'x'; 2 << 20]).unwrap();
+    let all = received(broker, &mailbox);
+    assert_eq!((&*all[0], all[1].len()), ("a=1", 2 + (2 << 20)));
+    assert!(!format!("{broker:?}").contains("sesame"));
+}
+
+fn with_login(server: &RedisServer, login: &str) -> String {
+    server.url().replace("://", &format!("://{login}@"))
+}
+
+fn text(admin: &mut Connection, command: &[&str]) -> String {
+    String::from_utf8_lossy(admin.call(command).bytes()).into()
+}
+
+/// How often the server has run a command.
+fn calls(admin: &mut Connection, command: &str) -> usize {
+    let all = text(admin, &["INFO", "commandstats"]);
+    let after = all.split_once(&format!("cmdstat_{command}:calls=")).map(|(_, after)| after);
+    after.map_or(0, |after| after.split(',').next().unwrap().parse().unwrap())
+}
+
+/// A server that is running a script, and answers most commands with BUSY, until this is dropped.
+struct Busy(Connection, Connection);
+
+impl Busy {
+    fn begin(server: &RedisServer) -> Self {
+        let (mut spinning, mut other) = (server.connect(), server.connect());
+        other.call(&["CONFIG", "SET", "lua-time-limit", "10"]);
+        spinning.send(&["EVAL", "for turn = 1, 1e10 do end", "0"]);
+        eventually(|| matches!(other.call(&["PING"]), support::Reply::Error(_)));
+        Self(spinning, other)
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.1.call(&["SCRIPT", "KILL"]);
+        self.0.read();
+    }
+}
+
+/// Runs the calling test again in a process of its own, with `environment`, and there runs `test`.
+fn alone(environment: &[(&str, &str)], test: impl FnOnce()) {
+    if std::env::var_os("PUBSUB_TEST_ALONE").is_some() {
+        return test();
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    again.args([std::thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
+    let output = again.env("PUBSUB_TEST_ALONE", "1").envs(environment.iter().copied()).output().unwrap();
+    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(output.status.success() && out.contains("1 passed"), "{}: {out}{errors}", output.status);
 }

@@ -4,8 +4,6 @@ use support::Reply;
 
 use super::*;
 
-const HEARTBEAT: Duration = Duration::from_millis(400);
-
 #[test]
 fn after_a_restart_exactly_the_subscriptions_now_held_are_back() {
     let mut server = RedisServer::start(&[]);
@@ -216,4 +214,107 @@ fn under_repeated_kills_nothing_is_repeated_or_reordered_and_every_gap_is_report
     let count = |failure: Failure| failure.text().rsplit(' ').next().unwrap().parse::<usize>().unwrap();
     let reported: usize = publisher.failures.try_iter().map(count).sum();
     assert!(numbers.len() + reported >= sent as usize, "{} received, {reported} reported", numbers.len());
+}
+
+#[test]
+fn a_quiet_link_is_tested_at_every_heartbeat_and_by_tcp_too() {
+    let server = RedisServer::start(&[]);
+    let _broker = Watched::connect_with(&server.url(), ConnectOptions::new().heartbeat(HEARTBEAT));
+    // A line's fields are its number, both ends, the state, the queues, and the kind of timer that runs.
+    let (to_server, keepalive) = (format!(":{:04X}", server.port()), "02:");
+    eventually(|| {
+        let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let mut all = sockets.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        all.any(|fields| fields[2].ends_with(&to_server) && fields[5].starts_with(keepalive))
+    });
+
+    // Every heartbeat asks for the server's role, so that counts them. The first HELLO was the login.
+    let mut admin = server.connect();
+    eventually(|| calls(&mut admin, "hello") > 3);
+    assert!(calls(&mut admin, "ping") >= 3);
+}
+
+#[test]
+fn an_outage_counts_as_one_gap_and_in_the_links_totals() {
+    let mut server = RedisServer::start(&[]);
+    let broker = Watched::connect(&server.url());
+    let mailbox = subscribed(&broker, "a");
+    let totals = || {
+        let totals = broker.link_totals();
+        (mailbox.gaps(), totals.reconnects, totals.buffered_bytes, totals.possibly_lost)
+    };
+    mailbox.flush(PATIENCE).unwrap();
+    server.pause();
+    broker.publish("a", "1").unwrap();
+    assert_failure(&mailbox.flush(Duration::from_millis(100)).unwrap_err(), Error::Timeout, "has not answered");
+    assert_eq!(totals(), (0, 0, 34, 0));
+
+    server.stop();
+    broker.expect_status(Status::Disconnected);
+    broker.publish("a", "22").unwrap();
+    assert_eq!(totals(), (1, 0, 35, 1));
+    server.restart();
+    assert_eq!(mailbox.flush(PATIENCE), Ok(()));
+    assert_eq!((totals(), waiting(&mailbox)), ((1, 1, 0, 1), vec!["a=22".into()]));
+    assert_failure(&broker.flush(PATIENCE).unwrap_err(), Error::Connection, "may be lost: 1");
+}
+
+#[test]
+fn without_waiting_a_server_that_is_not_up_yet_is_an_outage() {
+    let mut server = RedisServer::start(&[]);
+    server.stop();
+    let options = ConnectOptions::new().wait(false);
+    assert_refused("redis://", options.clone(), Error::Address, "malformed");
+    let broker = Watched::connect_with(&server.url(), options);
+    let mailbox = subscribed(&broker, "a");
+    broker.publish("a", "early").unwrap();
+    eventually(|| broker.flush(Duration::ZERO).unwrap_err().text().contains("refused"));
+    server.restart();
+    assert_eq!(received(&broker, &mailbox), ["a=early"]);
+    while broker.statuses.recv_timeout(PATIENCE).unwrap().0 != Status::Connected {}
+    assert_eq!(broker.link_totals().reconnects, 0);
+}
+
+#[test]
+fn a_forked_child_that_rejoins_has_a_link_of_its_own() {
+    alone(&[], || {
+        let server = RedisServer::start(&[]);
+        let broker = Broker::connect(server.url().replace("127.0.0.1", "localhost")).unwrap();
+        let (mailbox, (sender, called)) = (subscribed(&broker, "a"), mpsc::channel());
+        let client = broker.client(move |_| _ = sender.send(()));
+        client.subscribe("a").unwrap();
+        broker.flush(PATIENCE).unwrap();
+        // SAFETY: the other threads are the library's, which is made to be forked under.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let is_sound = broker.publish("a", "") == Err(Error::Forked)
+                && broker.rejoin().is_ok()
+                && broker.publish_confirmed("a", "from the child", PATIENCE) == Ok(2)
+                && waiting(&mailbox) == ["a=from the child"]
+                && called.recv_timeout(PATIENCE).is_ok();
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit(i32::from(!is_sound)) };
+        }
+        let mut status = -1;
+        // SAFETY: the pointer is to a live integer.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        assert_eq!((received(&broker, &mailbox), mailbox.gaps()), (vec!["a=from the child".into()], 0));
+    });
+}
+
+#[test]
+fn with_no_hooks_both_the_loss_and_the_recovery_are_logged() {
+    alone(&[], || {
+        let files = Scratch::new("log");
+        let log = std::fs::File::create(files.path("stderr")).unwrap();
+        // SAFETY: both descriptors are open, and this process has stderr to itself.
+        assert_eq!(unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&log), 2) }, 2);
+        let mut server = RedisServer::start(&[]);
+        let _broker = Broker::connect(server.url()).unwrap();
+        server.restart();
+        eventually(|| {
+            let logged = std::fs::read_to_string(files.path("stderr")).unwrap();
+            logged.split_once("broke").is_some_and(|(_, later)| later.contains("again after"))
+        });
+    });
 }

@@ -4,7 +4,9 @@
 #![allow(dead_code, unused_imports)]
 
 mod resp;
+mod scratch;
 mod server;
 
 pub use resp::{Connection, Reply};
+pub use scratch::Scratch;
 pub use server::RedisServer;

@@ -17,18 +17,21 @@ pub struct RedisServer {
 impl RedisServer {
     /// An argument that stands for the server's port.
     pub const PORT: &str = "{port}";
+    /// One that stands for another free port, such as a cluster's bus needs.
+    pub const SECOND_PORT: &str = "{second port}";
 
-    /// Returns once the server accepts connections. `arguments` are added to its command line.
+    /// Returns once the server accepts connections. `arguments` are added to its command line. The first may be the
+    /// path of a configuration file.
     pub fn start(arguments: &[&str]) -> Self {
-        let arguments: Vec<String> = arguments.iter().map(ToString::to_string).collect();
         loop {
-            let port = free_port();
+            let (port, second) = (free_port(), free_port().to_string());
+            let arguments: Vec<_> = arguments.iter().map(|word| word.replace(Self::SECOND_PORT, &second)).collect();
             match launch(port, &arguments) {
                 Ok(process) => {
                     return Self { process, port, arguments };
                 }
                 // Another test took the port between our look and the server's bind.
-                Err(log) if log.contains(&format!("{port}: bind: Address already in use")) => {}
+                Err(log) if log.contains("bind: Address already in use") => {}
                 Err(log) => panic!("the server did not start:\n{log}"),
             }
         }
@@ -42,8 +45,12 @@ impl RedisServer {
         self.process.id()
     }
 
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
     pub fn url(&self) -> String {
-        format!("redis://127.0.0.1:{}", self.port)
+        format!("redis://{}", self.address())
     }
 
     pub fn connect(&self) -> Connection {
@@ -98,7 +105,7 @@ fn launch(port: u16, arguments: &[String]) -> Result<Child, String> {
     let mut output = BufReader::new(process.stdout.take().unwrap());
     let mut log = String::new();
     while output.read_line(&mut log).expect("the log is text") > 0 {
-        if log.contains("Ready to accept connections") {
+        if log.contains("Ready to accept connections") || log.contains("Sentinel ID is") {
             // A full pipe would stall the server.
             thread::spawn(move || io::copy(&mut output, &mut io::sink()));
             return Ok(process);
@@ -109,8 +116,11 @@ fn launch(port: u16, arguments: &[String]) -> Result<Child, String> {
 }
 
 fn spawn(port: u16, arguments: &[String]) -> Child {
+    let (file, arguments) =
+        arguments.split_at(arguments.first().map_or(0, |first| usize::from(first.starts_with('/'))));
     for program in ["redis-server", "valkey-server"] {
         let spawned = Command::new(program)
+            .args(file)
             .args(["--bind", "127.0.0.1", "--port", &port.to_string()])
             .args(["--save", "", "--dir", env!("CARGO_TARGET_TMPDIR")])
             .args(arguments.iter().map(|word| word.replace(RedisServer::PORT, &port.to_string())))

@@ -1,31 +1,28 @@
-//! The broker's subscriptions as the server has been told of them, and who gets each push.
+//! The broker's subscriptions as the server has been told of them, and who gets each message.
 //!
-//! Every new subscription sends a SUBSCRIBE, even for a name that the server holds already: the
-//! acknowledgement marks the place in the stream from which the subscription may hear pushes.
+//! Every new subscription sends a SUBSCRIBE, even for a name that the server holds already: the answer marks the
+//! place in the stream from which the subscription may hear messages.
 //!
-//! Invariant: tickets rise in the order of sending, and a subscription hears a push exactly if it
-//! is live and its ticket is at most `heard`. Only the network thread uses this.
+//! Invariant: tickets rise in the order of sending, and a subscription hears a message exactly if it is live and
+//! the command with its ticket has been answered. Only the network thread uses this.
 
-use std::collections::VecDeque;
+use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use redis::Value::BulkString as Bytes;
-use redis::{PushInfo, PushKind, Value};
 
 use crate::delivery::arrivals::Arrivals;
-use crate::delivery::broker::BrokerState;
+use crate::delivery::hook::quoted;
 use crate::delivery::{Subscription, SubscriptionRef};
-use crate::ground::Thread;
+use crate::pattern::glob;
 use crate::pattern::path::literal_prefix;
-use crate::routes::{Kind, Topic};
+use crate::routes::Kind;
 
-/// Messages that were read together are delivered together, up to this many. Given one at a time, at
-/// the parser's pace, a reader would be woken for each.
-const BURST: usize = 256;
+/// A subscription's number among those that were sent.
+pub(super) type Ticket = u64;
 
 /// A channel or a Redis pattern, as the server knows it.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Name {
     pub is_pattern: bool,
     pub text: Arc<[u8]>,
@@ -33,18 +30,39 @@ pub(super) struct Name {
 
 impl Name {
     /// A path pattern goes as a Redis pattern that covers it.
-    fn of(topic: &Topic<Subscription>) -> Self {
-        let text = if topic.kind() == Kind::Path {
-            let escaped = |byte| b"*?[]\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
-            literal_prefix(topic.name()).into_iter().flat_map(escaped).chain([b'*']).collect()
-        } else {
-            topic.name().into()
-        };
-        Self { is_pattern: topic.kind() != Kind::Channel, text }
+    fn of(subscription: &Subscription) -> Self {
+        let text = subscription.topic.name();
+        match subscription.topic.kind() {
+            Kind::Channel => Self { is_pattern: false, text: text.into() },
+            Kind::Pattern => Self { is_pattern: true, text: text.into() },
+            Kind::Path => {
+                let escaped = |byte| b"*?[]\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
+                Self {
+                    is_pattern: true,
+                    text: literal_prefix(text).into_iter().flat_map(escaped).chain([b'*']).collect(),
+                }
+            }
+        }
+    }
+
+    /// The command that begins or ends the server's hold on it.
+    pub fn verb(&self, subscribes: bool) -> &'static [u8] {
+        match (self.is_pattern, subscribes) {
+            (false, true) => b"SUBSCRIBE",
+            (true, true) => b"PSUBSCRIBE",
+            (false, false) => b"UNSUBSCRIBE",
+            (true, false) => b"PUNSUBSCRIBE",
+        }
     }
 }
 
-type Ticketed = (u64, Arc<Subscription>);
+impl Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {} {}", if self.is_pattern { "pattern" } else { "channel" }, quoted(&self.text))
+    }
+}
+
+pub(super) type Ticketed = (Ticket, Arc<Subscription>);
 
 /// The subscriptions that share one name.
 #[derive(Default)]
@@ -56,59 +74,56 @@ struct Sharers {
     paths: HashMap<usize, Ticketed>,
 }
 
+impl Sharers {
+    fn live(&self) -> impl Iterator<Item = &Ticketed> {
+        self.exact.iter().chain(self.paths.values()).filter(|(_, subscription)| subscription.is_live())
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Mirror {
-    broker: Arc<BrokerState>,
-    /// Channels, then patterns.
-    names: [HashMap<Arc<[u8]>, Sharers>; 2],
-    /// The subscribe commands that the server has yet to answer.
-    awaited: VecDeque<(u64, Name)>,
-    issued: u64,
-    heard: u64,
-    burst: Vec<Vec<Value>>,
-    /// A message came with something other than bytes in it, so nothing after it can be trusted.
-    pub is_torn: bool,
+    channels: HashMap<Arc<[u8]>, Sharers>,
+    patterns: HashMap<Arc<[u8]>, Sharers>,
+    /// The latest ticket.
+    pub issued: Ticket,
 }
 
 impl Mirror {
-    pub fn new(broker: Arc<BrokerState>) -> Self {
-        Self {
-            broker,
-            names: Default::default(),
-            awaited: VecDeque::new(),
-            issued: 0,
-            heard: 0,
-            burst: Vec::new(),
-            is_torn: false,
-        }
+    fn names(&mut self, is_pattern: bool) -> &mut HashMap<Arc<[u8]>, Sharers> {
+        if is_pattern { &mut self.patterns } else { &mut self.channels }
+    }
+
+    fn sharers(&self, name: &Name) -> Option<&Sharers> {
+        if name.is_pattern { &self.patterns } else { &self.channels }.get(&name.text)
     }
 
     /// Returns the name to subscribe to, and the command's ticket.
-    pub fn join(&mut self, new: Arc<Subscription>) -> (Name, u64) {
-        let name = Name::of(&new.topic);
-        let ticket = self.expect(name.clone());
-        let sharers = self.names[usize::from(name.is_pattern)].entry(name.text.clone()).or_default();
-        if new.topic.kind() == Kind::Path {
-            sharers.paths.insert(Arc::as_ptr(&new).addr(), (ticket, new));
-        } else {
-            sharers.exact.push((ticket, new));
+    pub fn add(&mut self, new: Arc<Subscription>) -> (Name, Ticket) {
+        self.issued += 1;
+        let (name, ticket) = (Name::of(&new), self.issued);
+        let sharers = self.names(name.is_pattern).entry(name.text.clone()).or_default();
+        match new.topic.kind() {
+            Kind::Channel | Kind::Pattern => sharers.exact.push((ticket, new)),
+            Kind::Path => drop(sharers.paths.insert(Arc::as_ptr(&new).addr(), (ticket, new))),
         }
         (name, ticket)
     }
 
     /// Returns the name to unsubscribe from, if this was the last to hold it.
-    pub fn leave(&mut self, old: &Arc<Subscription>) -> Option<Name> {
-        let name = Name::of(&old.topic);
-        let names = &mut self.names[usize::from(name.is_pattern)];
+    pub fn remove(&mut self, old: &Arc<Subscription>) -> Option<Name> {
+        let name = Name::of(old);
+        let names = self.names(name.is_pattern);
         let sharers = names.get_mut(&name.text)?;
-        if old.topic.kind() == Kind::Path {
-            sharers.paths.remove(&Arc::as_ptr(old).addr());
-        } else {
-            // This also takes those whose own call is still to come, which then finds less to do.
-            sharers.left += 1;
-            if sharers.left * 2 >= sharers.exact.len() {
-                sharers.exact.retain(|(_, subscription)| subscription.is_live());
-                sharers.left = 0;
+        match old.topic.kind() {
+            Kind::Channel | Kind::Pattern => {
+                // This also takes those whose own call is still to come, which then finds less to do.
+                sharers.left += 1;
+                if sharers.left * 2 >= sharers.exact.len() {
+                    sharers.exact.retain(|(_, subscription)| subscription.is_live());
+                    sharers.left = 0;
+                }
             }
+            Kind::Path => drop(sharers.paths.remove(&Arc::as_ptr(old).addr())),
         }
         if !sharers.exact.is_empty() || !sharers.paths.is_empty() {
             return None;
@@ -120,83 +135,59 @@ impl Mirror {
         Some(name)
     }
 
-    /// Notes that a subscribe command is being sent, and returns its ticket.
-    pub fn expect(&mut self, name: Name) -> u64 {
-        self.issued += 1;
-        self.awaited.push_back((self.issued, name));
-        self.issued
+    pub fn is_empty(&self) -> bool {
+        self.channels.is_empty() && self.patterns.is_empty()
     }
 
-    /// The server has answered every subscribe command up to this one.
-    pub fn answered(&mut self, ticket: u64) {
-        self.heard = self.heard.max(ticket);
-        while self.awaited.front().is_some_and(|(awaited, _)| *awaited <= ticket) {
-            self.awaited.pop_front();
-        }
+    pub fn has(&self, name: &Name) -> bool {
+        self.sharers(name).is_some()
     }
 
-    /// Starts over on a new connection, and returns the names that are still held.
-    pub fn restart(&mut self) -> Vec<Name> {
-        self.answered(self.issued);
-        let is_held =
-            |sharers: &Sharers| sharers.exact.iter().chain(sharers.paths.values()).any(|(_, it)| it.is_live());
-        let mut held = Vec::new();
-        for (names, is_pattern) in self.names.iter().zip([false, true]) {
-            let names = names.iter().filter(|(_, sharers)| is_held(sharers));
-            held.extend(names.map(|(text, _)| Name { is_pattern, text: text.clone() }));
-        }
-        held
+    /// The live subscriptions that depend on a name.
+    pub fn holders(&self, name: &Name) -> impl Iterator<Item = &Ticketed> {
+        self.sharers(name).into_iter().flat_map(Sharers::live)
     }
 
-    /// Takes a push. Call [`deliver_burst`](Self::deliver_burst) after the last, before anything else.
-    pub fn hear(&mut self, push: PushInfo) {
-        match (&push.kind, &push.data[..]) {
-            _ if self.is_torn => {}
-            (PushKind::Message | PushKind::PMessage, parts) if !parts.iter().all(|part| matches!(part, Bytes(_))) => {
-                self.is_torn = true;
-            }
-            (PushKind::Message | PushKind::PMessage, _) => {
-                self.burst.push(push.data);
-                if self.burst.len() == BURST {
-                    self.deliver_burst();
-                }
-            }
-            (PushKind::Subscribe | PushKind::PSubscribe, [Bytes(text), ..]) => {
-                self.deliver_burst();
-                // A refusal is not a push, so those before this one were refused.
-                let is_pattern = push.kind == PushKind::PSubscribe;
-                let is_it = |(_, name): &&(u64, Name)| name.is_pattern == is_pattern && *name.text == **text;
-                if let Some(&(ticket, _)) = self.awaited.iter().find(is_it) {
-                    self.answered(ticket);
-                }
-            }
-            _ => {}
-        }
+    /// The names that a new connection needs.
+    pub fn held(&self) -> impl Iterator<Item = Name> {
+        [(&self.channels, false), (&self.patterns, true)].into_iter().flat_map(|(names, is_pattern)| {
+            let held = names.iter().filter(|(_, sharers)| sharers.live().next().is_some());
+            held.map(move |(text, _)| Name { is_pattern, text: text.clone() })
+        })
     }
 
-    pub fn deliver_burst(&mut self) {
-        if self.burst.is_empty() {
-            return;
+    pub fn pattern_count(&self) -> usize {
+        self.patterns.len()
+    }
+
+    /// How many copies of a publish come back to us, and the bytes of the patterns in them. It tries every pattern,
+    /// as the server is about to.
+    pub fn echoes(&self, channel: &[u8]) -> (usize, usize) {
+        let matching = self.patterns.keys().filter(|pattern| glob::matches(pattern, channel));
+        let own = usize::from(self.channels.contains_key(channel));
+        matching.fold((own, 0), |(copies, bytes), pattern| (copies + 1, bytes + pattern.len()))
+    }
+
+    /// Who hears a message that came for `pattern`, or else for its channel, once the tickets up to `answered` are.
+    /// `paths` is a list to work in.
+    #[inline]
+    pub fn receivers<'a, 'p>(
+        &'a self,
+        (pattern, channel): (Option<&[u8]>, &[u8]),
+        answered: Ticket,
+        arrivals: &Arrivals<'_>,
+        paths: &'p mut Vec<&'a Ticketed>,
+    ) -> impl Iterator<Item = SubscriptionRef<'a>> + use<'a, 'p> {
+        let sharers = pattern.map_or_else(|| self.channels.get(channel), |pattern| self.patterns.get(pattern));
+        paths.clear();
+        if let Some(sharers) = sharers.filter(|sharers| !sharers.paths.is_empty()) {
+            // The broker's index finds the few that match among any number that share a prefix.
+            arrivals.resolve(channel, |receiver| {
+                paths.extend(sharers.paths.get(&std::ptr::from_ref(receiver.get()).addr()));
+            });
         }
-        let thread = Thread::current();
-        let (mut arrivals, mut paths) = (Arrivals::new(&self.broker, &thread), Vec::new());
-        for message in &self.burst {
-            let (sharers, channel, data) = match &message[..] {
-                [Bytes(channel), Bytes(data)] => (self.names[0].get(&channel[..]), channel, data),
-                [Bytes(pattern), Bytes(channel), Bytes(data)] => (self.names[1].get(&pattern[..]), channel, data),
-                _ => continue,
-            };
-            let Some(sharers) = sharers else { continue };
-            if !sharers.paths.is_empty() {
-                // The broker's index finds the few that match among any number that share a prefix.
-                arrivals.resolve(channel, |receiver| {
-                    paths.extend(sharers.paths.get(&std::ptr::from_ref(receiver.get()).addr()));
-                });
-            }
-            let all = sharers.exact.iter().chain(paths.drain(..));
-            let hearing = all.filter(|(ticket, subscription)| *ticket <= self.heard && subscription.is_live());
-            _ = arrivals.deliver(channel, data, hearing.map(|(_, subscription)| SubscriptionRef::of(subscription)));
-        }
-        self.burst.clear();
+        let all = sharers.map_or(&[][..], |sharers| &sharers.exact).iter().chain(paths.iter().copied());
+        let hearing = all.filter(move |(ticket, subscription)| *ticket <= answered && subscription.is_live());
+        hearing.map(|(_, subscription)| SubscriptionRef::of(subscription))
     }
 }

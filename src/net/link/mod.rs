@@ -1,19 +1,38 @@
 //! The link to a Redis or Valkey server.
 //!
-//! Callers put publishes and changes of subscription in the [`outbox`], in call order. One task on
-//! the network thread, the [`session`], sends them as pipelines, and gives each push to the
-//! subscriptions that its [`mirror`] names. What users must be told goes to the [`notices`] thread.
+//! Callers put publishes and changes of subscription in the [`outbox`], in call order. One task on the network
+//! thread, the [`session`], asks the [`locator`] for a connection and holds the [`conversation`] on it: [`sending`]
+//! notes each command in the [`ledger`], and [`receiving`] settles the answers and gives each message to the
+//! subscriptions that the [`mirror`] names. What users must be told goes to the hooks' thread.
 //!
 //! Invariant: no caller waits for the network unless it asked to, the network thread waits for no
-//! user, and a forked child touches none of this.
+//! user, and a forked child touches nothing but the [`endpoint`].
 
-mod batch;
+mod backoff;
+mod cluster;
+mod connection;
+mod conversation;
+mod dial;
 mod endpoint;
+mod health;
+mod hello;
+mod ledger;
+mod locator;
 mod mirror;
 mod outbox;
+mod reader;
+mod receiving;
+mod refusals;
+mod resp;
+mod run;
+mod sending;
+mod sentinel;
 mod session;
-mod socket;
+mod setback;
+mod target;
+mod tls;
 mod trouble;
+mod verifier;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -27,20 +46,22 @@ use crate::delivery::broker::BrokerState;
 use crate::delivery::transport::{Answer, Completion, Request, Transport};
 use crate::delivery::{Origin, PublishCall, Subscription, start_delivery_thread};
 use crate::ground::inherited::ThisProcess;
-use crate::ground::{Deadline, Lock, Parker};
+use crate::ground::{Deadline, Lock, Parker, Thread};
 use crate::net::notices::Notices;
 use crate::net::runtime::Runtime;
-use crate::{Broker, ConnectOptions, Error, Failure, Result, Status};
+use crate::{Broker, ConnectOptions, Error, Failure, LinkTotals, Result, Status};
 
 /// How long past its timeout a caller waits for the network thread to say that the time is up.
 const GRACE: Duration = Duration::from_secs(1);
 
-struct Link(ThisProcess<Handles>);
+struct Link {
+    endpoint: Arc<Endpoint>,
+    broker: Weak<BrokerState>,
+    handles: ThisProcess<Handles>,
+}
 
 struct Handles {
-    broker: Weak<BrokerState>,
     outbox: Arc<Outbox>,
-    close_timeout: Duration,
     /// Gone once the link has closed, because a client can keep the rest in memory for long.
     threads: Lock<Option<Threads>>,
 }
@@ -53,30 +74,9 @@ struct Threads {
 }
 
 pub(crate) fn connect(url: &str, options: ConnectOptions) -> Result<Broker, Failure> {
-    let endpoint = Endpoint::new(url, &options)?;
+    let (waits, endpoint) = (options.wait, Arc::new(Endpoint::new(url, options)?));
     let broker = Broker::new();
-    let (runtime, notices) = (Runtime::share()?, Notices::start(&broker.state)?);
-    start_delivery_thread(&broker.state)?;
-    let outbox = Arc::new(Outbox::new(options.max_buffered_bytes));
-    let (_stop, stopped) = oneshot::channel();
-
-    wait(options.timeout, |connected| {
-        let session = Session::new(endpoint, options.heartbeat, broker.state.clone(), outbox.clone(), notices.clone());
-        let share = runtime.clone();
-        runtime.handle()?.spawn(async move {
-            tokio::select! {
-                _ = stopped => {}
-                () = session.run(connected) => {}
-            }
-            drop(share);
-        });
-        Ok(())
-    })?;
-
-    let threads = Lock::new(Some(Threads { runtime, notices, _stop }));
-    let handles =
-        Handles { broker: Arc::downgrade(&broker.state), outbox, close_timeout: options.close_timeout, threads };
-    broker.state.set_transport(Box::new(Link(ThisProcess::new(handles))));
+    broker.state.set_transport(Box::new(Link::start(endpoint, &broker.state, waits)?));
     Ok(broker)
 }
 
@@ -92,26 +92,59 @@ fn wait(timeout: Duration, start: impl FnOnce(Completion) -> Result<()>) -> Answ
     slot.lock().take().unwrap_or_else(|| Err(Error::Timeout.into()))
 }
 
-impl Handles {
-    fn threads(&self) -> Result<(Runtime, Notices)> {
-        let threads = self.threads.lock();
-        threads.as_ref().map(|threads| (threads.runtime.clone(), threads.notices.clone())).ok_or(Error::Closed)
+impl Link {
+    fn start(endpoint: Arc<Endpoint>, broker: &Arc<BrokerState>, waits: bool) -> Result<Self, Failure> {
+        let (runtime, notices) = (Runtime::share()?, Notices::start(broker)?);
+        start_delivery_thread(broker)?;
+        let outbox = Arc::new(Outbox::new(endpoint.options.max_buffered_bytes));
+        let (_stop, stopped) = oneshot::channel();
+        let parts = (endpoint.clone(), broker.clone(), outbox.clone(), notices.clone(), runtime.clone());
+        let begin = |connected| {
+            runtime.handle()?.spawn(async move {
+                let (endpoint, broker, outbox, notices, _share) = parts;
+                tokio::select! {
+                    _ = stopped => {}
+                    () = Session::new(endpoint, broker, outbox, notices).run(connected) => {}
+                }
+            });
+            Ok(())
+        };
+        if waits {
+            wait(endpoint.options.timeout, |connected| begin(Some(connected)))?;
+        } else {
+            begin(None)?;
+        }
+        let handles = Handles { outbox, threads: Lock::new(Some(Threads { runtime, notices, _stop })) };
+        Ok(Self { endpoint, broker: Arc::downgrade(broker), handles: ThisProcess::new(handles) })
+    }
+
+    fn outbox(&self) -> Result<&Arc<Outbox>> {
+        Ok(&self.handles.get()?.outbox)
     }
 
     /// Queues the request. The future gives its answer, and must run on the network thread.
     fn request(&self, request: Request<'_>, timeout: Duration) -> Result<impl Future<Output = Answer> + use<>> {
-        let (reply, answer) = oneshot::channel();
-        self.outbox.request(request, reply)?;
+        let (outbox, (reply, answer)) = (self.outbox()?.clone(), oneshot::channel());
+        let place = outbox.request(request, reply)?;
         if let (Request::Publish { .. }, Some(broker)) = (request, self.broker.upgrade()) {
-            PublishCall::new(&broker, &crate::ground::Thread::current(), &Origin::PLAIN).count(1, 0);
+            PublishCall::new(&broker, &Thread::current(), &Origin::PLAIN).count(1, 0);
         }
-        let outbox = self.outbox.clone();
         Ok(async move {
             match tokio::time::timeout(timeout, answer).await {
                 Ok(answer) => answer.unwrap_or_else(|_| Err(Error::Closed.into())),
-                Err(_) => Err(outbox.timed_out(timeout)),
+                Err(_) => {
+                    place.inspect(|&place| outbox.withdraw(place));
+                    Err(outbox.timed_out(timeout))
+                }
             }
         })
+    }
+}
+
+impl Handles {
+    fn threads(&self) -> Result<(Runtime, Notices)> {
+        let threads = self.threads.lock();
+        threads.as_ref().map(|threads| (threads.runtime.clone(), threads.notices.clone())).ok_or(Error::Closed)
     }
 
     /// The task holds a share in the thread, so `done` runs even if the link closes first.
@@ -126,45 +159,45 @@ impl Handles {
 
 impl Transport for Link {
     fn check(&self) -> Result<()> {
-        self.0.get().map(drop)
+        self.handles.get().map(drop)
     }
 
     fn echoes(&self) -> bool {
         true
     }
 
-    fn totals(&self) -> crate::LinkTotals {
-        Default::default()
+    fn totals(&self) -> LinkTotals {
+        self.outbox().map(|outbox| outbox.totals()).unwrap_or_default()
     }
 
     fn rejoin(&self) -> Result<Box<dyn Transport>, Failure> {
-        Err(Error::Unsupported.into())
+        let broker = self.broker.upgrade().ok_or(Error::Closed)?;
+        Ok(Box::new(Self::start(self.endpoint.clone(), &broker, false)?))
     }
 
-    fn publish(&self, _: &crate::ground::Thread, _: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
-        self.0.get()?.outbox.publish(channel, data)
+    fn publish(&self, _: &Thread, _: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
+        self.outbox()?.publish(channel, data)
     }
 
     fn subscribed(&self, subscription: &Arc<Subscription>) {
-        if let Ok(handles) = self.0.get() {
-            handles.outbox.join(subscription.clone());
+        if let Ok(outbox) = self.outbox() {
+            outbox.subscribed(subscription);
         }
     }
 
     fn unsubscribed(&self, subscription: &Arc<Subscription>) {
-        if let Ok(handles) = self.0.get() {
-            handles.outbox.leave(subscription.clone());
+        if let Ok(outbox) = self.outbox() {
+            outbox.unsubscribed(subscription);
         }
     }
 
     fn ask(&self, request: Request<'_>, timeout: Duration) -> Answer {
-        let handles = self.0.get()?;
-        let (runtime, _) = handles.threads()?;
-        wait(timeout, |done| handles.request(request, timeout).map(|answer| Handles::spawn(runtime, answer, done)))
+        let (runtime, _) = self.handles.get()?.threads()?;
+        wait(timeout, |done| self.request(request, timeout).map(|answer| Handles::spawn(runtime, answer, done)))
     }
 
     fn ask_then(&self, request: Request<'_>, timeout: Duration, done: Completion) {
-        match self.0.get().and_then(|handles| Ok((handles.threads()?, handles.request(request, timeout)?))) {
+        match self.handles.get().and_then(|handles| Ok((handles.threads()?, self.request(request, timeout)?))) {
             Ok(((runtime, notices), answer)) => {
                 Handles::spawn(runtime, answer, Box::new(move |answer| notices.answer(done, answer)));
             }
@@ -173,20 +206,21 @@ impl Transport for Link {
     }
 
     fn status(&self) -> Status {
-        self.0.get().map_or(Status::Disconnected, |handles| handles.outbox.status())
+        self.outbox().map_or(Status::Disconnected, |outbox| outbox.status())
     }
 
     fn pending(&self) -> usize {
-        self.0.get().map_or(0, |handles| handles.outbox.pending())
+        self.outbox().map_or(0, |outbox| outbox.pending())
     }
 
     fn close(&self) -> Result<(), Failure> {
-        let Ok(handles) = self.0.get() else { return Ok(()) };
+        let Ok(handles) = self.handles.get() else { return Ok(()) };
         // The hook that hears of a loss may take a handle, and so close again.
         if handles.threads.lock().is_none() {
             return Ok(());
         }
-        let flushed = if self.pending() == 0 { Ok(0) } else { self.ask(Request::Flush, handles.close_timeout) };
+        let flushed =
+            if self.pending() == 0 { Ok(0) } else { self.ask(Request::Flush, self.endpoint.options.close_timeout) };
         let unacknowledged = handles.outbox.close();
         let threads = handles.threads.lock().take();
         drop(threads);

@@ -1,101 +1,41 @@
 //! What callers have asked of the server and the session has yet to take, in call order.
 //!
-//! Invariant: `pending` covers every publish from its call until the session settles it, and stays
-//! within the bound unless it is a single publish. However slow or absent the server, sweeping
-//! keeps the other entries in proportion to the subscriptions held and the callers who wait.
+//! Invariant: `pending` covers every publish from its call until the session settles it, and stays within the
+//! bound unless it is a single publish. However slow or absent the server, every other entry stands for a
+//! subscription that is held, one that the session knows of, or a caller who still waits.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 use tokio::sync::{Notify, oneshot};
 
-use super::mirror::Name;
-use crate::delivery::Subscription;
-use crate::delivery::transport::Answer;
-use crate::delivery::transport::Request;
+use super::run::{Load, RUN_BYTES, Run};
+use crate::delivery::transport::{Answer, Request};
+use crate::delivery::{ClientState, Subscription};
 use crate::ground::{Lock, Locked};
-use crate::{Error, Failure, Result, Status};
-
-/// What a command is charged beside its arguments: about what frames it on the wire.
-pub(super) const OVERHEAD: usize = 32;
-/// A run is closed at this charge, and a batch too.
-pub(super) const RUN_BYTES: usize = 64 << 10;
-/// A queue of fewer entries than this is not worth sweeping.
-const SWEEP_FROM: usize = 1024;
+use crate::{Error, Failure, LinkTotals, Result, Status};
 
 pub(super) type Reply = oneshot::Sender<Answer>;
+
+/// An entry's place in the order of calls.
+pub(super) type Place = u64;
 
 pub(super) enum Entry {
     Publishes(Run),
     /// One publish, whose caller waits for the count.
     Confirm(Run, Reply),
-    Join(Arc<Subscription>),
-    Leave(Arc<Subscription>),
-    /// With its place among the flushes of this link.
-    Flush(u64, Reply),
-    Idle(Reply),
-    /// The session's own, for a new connection: a name that the last one held, and the end of the outage.
-    Restore(Name),
-    Restored,
+    Subscribed(Arc<Subscription>),
+    Unsubscribed(Arc<Subscription>),
+    Wait(Wait, Reply),
 }
 
-/// How many publishes, and what they count towards the bound.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Load {
-    pub publishes: usize,
-    pub bytes: usize,
-}
-
-impl Load {
-    fn of(channel: &[u8], data: &[u8]) -> Self {
-        Self { publishes: 1, bytes: OVERHEAD + channel.len() + data.len() }
-    }
-
-    pub fn add(&mut self, other: Self) {
-        self.publishes += other.publishes;
-        self.bytes += other.bytes;
-    }
-}
-
-/// Publishes in a row, packed so that queueing one seldom allocates.
-#[derive(Default)]
-pub(super) struct Run {
-    /// Each is its two lengths, its channel and its payload.
-    packed: Vec<u8>,
-    pub load: Load,
-}
-
-impl Run {
-    fn of(channel: &[u8], data: &[u8]) -> Self {
-        let mut run = Self::default();
-        run.push(channel, data);
-        run
-    }
-
-    #[inline]
-    fn push(&mut self, channel: &[u8], data: &[u8]) {
-        self.packed.reserve(8 + channel.len() + data.len());
-        self.packed.extend_from_slice(&(channel.len() as u32).to_ne_bytes());
-        self.packed.extend_from_slice(&(data.len() as u32).to_ne_bytes());
-        self.packed.extend_from_slice(channel);
-        self.packed.extend_from_slice(data);
-        self.load.add(Load::of(channel, data));
-    }
-
-    /// Each channel, with its payload.
-    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        let mut rest = &self.packed[..];
-        std::iter::from_fn(move || {
-            let (channel_len, after) = rest.split_first_chunk()?;
-            let (data_len, after) = after.split_first_chunk()?;
-            let (channel, after) = after.split_at(u32::from_ne_bytes(*channel_len) as usize);
-            let (data, after) = after.split_at(u32::from_ne_bytes(*data_len) as usize);
-            rest = after;
-            Some((channel, data))
-        })
-    }
+/// What a caller wants to know once the server has answered everything before.
+pub(super) enum Wait {
+    Flush(Place),
+    Idle,
+    Subscriptions(Arc<ClientState>),
 }
 
 /// What the session wants to be woken for.
@@ -110,15 +50,54 @@ enum Interest {
 
 #[derive(Default)]
 struct State {
-    entries: VecDeque<Entry>,
+    entries: BTreeMap<Place, Entry>,
+    /// The publishes since the last entry.
+    open: Run,
+    next_place: Place,
+    /// The place of each subscription among the entries, by its address.
+    unsent: HashMap<usize, Place>,
     pending: Load,
     interest: Interest,
-    /// How many entries the last sweep left.
-    swept: usize,
-    flushes: u64,
     /// Why the link is down, while it is.
     outage: Option<String>,
+    reconnects: u64,
+    possibly_lost: u64,
     closed: bool,
+}
+
+impl State {
+    #[inline]
+    fn has_room(&self, load: Load, max_bytes: usize) -> Result<()> {
+        if self.closed {
+            Err(Error::Closed)
+        } else if self.pending.publishes > 0 && self.pending.bytes + load.bytes > max_bytes {
+            Err(Error::BufferFull)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn close_run(&mut self) {
+        if self.open.load.publishes > 0 {
+            self.entries.insert(self.next_place, Entry::Publishes(std::mem::take(&mut self.open)));
+            self.next_place += 1;
+        }
+    }
+
+    fn push(&mut self, entry: impl FnOnce(Place) -> Entry) -> Place {
+        self.close_run();
+        self.entries.insert(self.next_place, entry(self.next_place));
+        self.next_place += 1;
+        self.next_place - 1
+    }
+
+    fn forget_unsent(&mut self, subscription: &Arc<Subscription>) -> Option<Place> {
+        let place = self.unsent.remove(&Arc::as_ptr(subscription).addr());
+        if self.unsent.capacity() > 8 * self.unsent.len().max(64) {
+            self.unsent.shrink_to(2 * self.unsent.len());
+        }
+        place
+    }
 }
 
 pub(super) struct Outbox {
@@ -129,77 +108,83 @@ pub(super) struct Outbox {
 
 impl Outbox {
     pub fn new(max_bytes: usize) -> Self {
-        Self { state: Lock::default(), stirred: Notify::new(), max_bytes }
-    }
-
-    #[inline]
-    fn admit(&self, load: Load) -> Result<Locked<'_, State>> {
-        let mut state = self.state.lock();
-        if state.closed {
-            return Err(Error::Closed);
-        }
-        if state.pending.publishes > 0 && state.pending.bytes + load.bytes > self.max_bytes {
-            return Err(Error::BufferFull);
-        }
-        state.pending.add(load);
-        Ok(state)
+        let outage = Some("the first connection is still being made".into());
+        Self { state: Lock::new(State { outage, ..State::default() }), stirred: Notify::new(), max_bytes }
     }
 
     pub fn publish(&self, channel: &[u8], data: &[u8]) -> Result<()> {
         let load = Load::of(channel, data);
         if load.bytes >= RUN_BYTES {
-            // It is copied outside the lock.
-            let run = Run::of(channel, data);
-            self.push(self.admit(load)?, Entry::Publishes(run));
-            return Ok(());
+            return self.publish_alone(channel, data, Entry::Publishes);
         }
-        let mut state = self.admit(load)?;
-        let needs = match state.entries.back_mut() {
-            Some(Entry::Publishes(run)) if run.load.bytes < RUN_BYTES => {
-                run.push(channel, data);
-                if run.load.bytes < RUN_BYTES { Interest::Anything } else { Interest::Urgent }
-            }
-            _ => {
-                state.entries.push_back(Entry::Publishes(Run::of(channel, data)));
-                Interest::Anything
-            }
-        };
-        self.stir(state, needs);
-        Ok(())
-    }
-
-    pub fn join(&self, subscription: Arc<Subscription>) {
-        self.push(self.state.lock(), Entry::Join(subscription));
-    }
-
-    pub fn leave(&self, subscription: Arc<Subscription>) {
-        self.push(self.state.lock(), Entry::Leave(subscription));
-    }
-
-    /// If the link closes first, `reply` is dropped.
-    pub fn request(&self, request: Request<'_>, reply: Reply) -> Result<()> {
-        match request {
-            Request::Publish { channel, data } => {
-                let run = Run::of(channel, data);
-                self.push(self.admit(run.load)?, Entry::Confirm(run, reply));
-            }
-            Request::Flush => {
-                let mut state = self.state.lock();
-                state.flushes += 1;
-                let entry = Entry::Flush(state.flushes, reply);
-                self.push(state, entry);
-            }
-            Request::Idle | Request::Subscriptions(_) => self.push(self.state.lock(), Entry::Idle(reply)),
+        let mut state = self.state.lock();
+        state.has_room(load, self.max_bytes)?;
+        state.open.push(channel, data)?;
+        state.pending.add(load);
+        if state.open.load.bytes < RUN_BYTES {
+            self.stir(state, Interest::Anything);
+        } else {
+            state.close_run();
+            self.stir(state, Interest::Urgent);
         }
         Ok(())
     }
 
-    fn push(&self, mut state: Locked<'_, State>, entry: Entry) {
-        if state.closed {
-            return drop(state);
-        }
-        state.entries.push_back(entry);
+    /// The payload is copied outside the lock.
+    fn publish_alone(&self, channel: &[u8], data: &[u8], entry: impl FnOnce(Run) -> Entry) -> Result<()> {
+        let run = Run::of(channel, data)?;
+        let mut state = self.state.lock();
+        state.has_room(run.load, self.max_bytes)?;
+        state.pending.add(run.load);
+        state.push(|_| entry(run));
         self.stir(state, Interest::Urgent);
+        Ok(())
+    }
+
+    pub fn subscribed(&self, new: &Arc<Subscription>) {
+        let mut state = self.state.lock();
+        if !state.closed {
+            let place = state.push(|_| Entry::Subscribed(new.clone()));
+            state.unsent.insert(Arc::as_ptr(new).addr(), place);
+            self.stir(state, Interest::Urgent);
+        }
+    }
+
+    /// A subscription that ends before it was sent is forgotten.
+    pub fn unsubscribed(&self, old: &Arc<Subscription>) {
+        let mut state = self.state.lock();
+        if let Some(place) = state.forget_unsent(old) {
+            state.entries.remove(&place);
+        } else if !state.closed {
+            state.push(|_| Entry::Unsubscribed(old.clone()));
+            self.stir(state, Interest::Urgent);
+        }
+    }
+
+    /// Returns a place to [`withdraw`](Self::withdraw), unless the request is a publish. If the link closes first,
+    /// `reply` is dropped.
+    pub fn request(&self, request: Request<'_>, reply: Reply) -> Result<Option<Place>> {
+        let mut state = self.state.lock();
+        if state.closed {
+            return Err(Error::Closed);
+        }
+        let place = match request {
+            Request::Publish { channel, data } => {
+                drop(state);
+                return self.publish_alone(channel, data, |run| Entry::Confirm(run, reply)).map(|()| None);
+            }
+            Request::Flush => state.push(|place| Entry::Wait(Wait::Flush(place), reply)),
+            Request::Idle => state.push(|_| Entry::Wait(Wait::Idle, reply)),
+            Request::Subscriptions(client) => state.push(|_| Entry::Wait(Wait::Subscriptions(client.clone()), reply)),
+        };
+        self.stir(state, Interest::Urgent);
+        Ok(Some(place))
+    }
+
+    /// Forgets a caller who has stopped waiting.
+    pub fn withdraw(&self, place: Place) {
+        let entry = self.state.lock().entries.remove(&place);
+        drop(entry);
     }
 
     #[inline]
@@ -211,37 +196,24 @@ impl Outbox {
         }
     }
 
-    /// Forgets subscriptions that came and went unsent, and callers who have stopped waiting.
-    /// The session calls this between its attempts to connect, and while the server is behind.
-    pub fn sweep(&self) {
+    /// Takes the first entry, and says whether it was the last. Then the session must look again soon without being
+    /// woken. After `None` it is woken for anything.
+    pub fn take(&self) -> Option<(Entry, bool)> {
         let mut state = self.state.lock();
-        if state.entries.len() < SWEEP_FROM.max(2 * state.swept) {
-            return;
-        }
-        let (mut joined, mut gone) = (HashSet::new(), HashSet::new());
-        for entry in &state.entries {
-            match entry {
-                Entry::Join(new) => drop(joined.insert(Arc::as_ptr(new))),
-                Entry::Leave(old) if joined.contains(&Arc::as_ptr(old)) => drop(gone.insert(Arc::as_ptr(old))),
-                _ => {}
+        let entry = match state.entries.pop_first() {
+            Some((_, entry)) => entry,
+            None if state.open.load.publishes > 0 => Entry::Publishes(std::mem::take(&mut state.open)),
+            None => {
+                state.interest = Interest::Anything;
+                return None;
             }
+        };
+        if let Entry::Subscribed(new) = &entry {
+            state.forget_unsent(new);
         }
-        let (kept, forgotten): (VecDeque<_>, VecDeque<_>) = state.entries.drain(..).partition(|entry| match entry {
-            Entry::Join(either) | Entry::Leave(either) => !gone.contains(&Arc::as_ptr(either)),
-            Entry::Flush(_, reply) | Entry::Idle(reply) => !reply.is_closed(),
-            _ => true,
-        });
-        (state.swept, state.entries) = (kept.len(), kept);
-        drop(state);
-        drop(forgotten);
-    }
-
-    /// Takes every entry. If there are any, the session must look again soon without being woken.
-    pub fn take(&self) -> VecDeque<Entry> {
-        let mut state = self.state.lock();
-        state.interest = if state.entries.is_empty() { Interest::Anything } else { Interest::Urgent };
-        state.swept = 0;
-        std::mem::take(&mut state.entries)
+        let was_last = state.entries.is_empty() && state.open.load.publishes == 0;
+        state.interest = if was_last { Interest::Urgent } else { Interest::Nothing };
+        Some((entry, was_last))
     }
 
     /// Waits until there may be something to take.
@@ -249,28 +221,52 @@ impl Outbox {
         self.stirred.notified().await;
     }
 
-    /// These publishes are acknowledged, refused or lost.
-    pub fn settle(&self, load: Load) {
-        let pending = &mut self.state.lock().pending;
-        pending.publishes -= load.publishes;
-        pending.bytes -= load.bytes;
+    /// Every entry so far is before this place.
+    pub fn end(&self) -> Place {
+        self.state.lock().next_place
+    }
+
+    /// Every new subscription that waits here is before this place.
+    pub fn end_of_subscriptions(&self) -> Place {
+        self.state.lock().unsent.values().max().map_or(0, |last| last + 1)
+    }
+
+    pub fn has_any_before(&self, place: Place) -> bool {
+        self.state.lock().entries.first_key_value().is_some_and(|(first, _)| *first < place)
+    }
+
+    /// These publishes are acknowledged, refused or lost. `possibly_lost` of them had no answer.
+    pub fn settle(&self, load: Load, possibly_lost: usize) {
+        let mut state = self.state.lock();
+        state.pending.subtract(load);
+        state.possibly_lost += possibly_lost as u64;
     }
 
     pub fn pending(&self) -> usize {
         self.state.lock().pending.publishes
     }
 
-    /// How many flushes have been called for.
-    pub fn flushes(&self) -> u64 {
-        self.state.lock().flushes
+    pub fn set_outage(&self, cause: String) {
+        self.state.lock().outage = Some(cause);
     }
 
-    pub fn set_outage(&self, cause: Option<String>) {
-        self.state.lock().outage = cause;
+    pub fn end_outage(&self, is_reconnect: bool) {
+        let mut state = self.state.lock();
+        state.outage = None;
+        state.reconnects += u64::from(is_reconnect);
     }
 
     pub fn status(&self) -> Status {
         if self.state.lock().outage.is_some() { Status::Disconnected } else { Status::Connected }
+    }
+
+    pub fn totals(&self) -> LinkTotals {
+        let state = self.state.lock();
+        LinkTotals {
+            reconnects: state.reconnects,
+            buffered_bytes: state.pending.bytes as u64,
+            possibly_lost: state.possibly_lost,
+        }
     }
 
     pub fn timed_out(&self, timeout: Duration) -> Failure {
@@ -284,6 +280,7 @@ impl Outbox {
     pub fn close(&self) -> usize {
         let mut state = self.state.lock();
         state.closed = true;
+        (state.open, state.unsent) = Default::default();
         let (entries, unacknowledged) = (std::mem::take(&mut state.entries), state.pending.publishes);
         drop(state);
         drop(entries);

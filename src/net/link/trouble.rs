@@ -1,8 +1,7 @@
 //! Refusals and losses that their callers did not wait for: the error hook and a flush tell of them.
 
-use redis::ServerError;
-
-use super::outbox::{Outbox, Reply};
+use super::outbox::{Outbox, Place};
+use super::setback::words;
 use crate::net::notices::Notices;
 use crate::{Error, Failure};
 
@@ -10,26 +9,13 @@ pub(super) struct Trouble {
     notices: Notices,
     /// The first failure that no flush has told of, and how many have followed it.
     untold: Option<(Failure, usize)>,
-    /// The last that was told, and the last flush that had been called by then. Those up to it may
-    /// be other threads', with as much right to know.
-    told: Option<(Failure, u64)>,
+    /// The last that was told, and where the outbox ended by then. The flushes before that may be other threads',
+    /// with as much right to know.
+    told: Option<(Failure, Place)>,
     /// Refused publishes that the hook has yet to hear of, and the reason for the first.
     refused: (usize, String),
     /// The hook has heard of some since the last heartbeat.
     is_hushed: bool,
-}
-
-/// The server's words, at any length.
-pub(super) fn said(error: &ServerError) -> String {
-    // A server that does not know a command repeats its arguments.
-    let details = error.details().unwrap_or_default();
-    let details = details.split_once(", with args").map_or(details, |(start, _)| start);
-    format!("{} {details}", error.code())
-}
-
-/// The server's words, safe to put in a line of text.
-pub(super) fn words(error: &ServerError) -> String {
-    said(error).chars().take(200).map(|it| if it.is_control() { char::REPLACEMENT_CHARACTER } else { it }).collect()
 }
 
 impl Trouble {
@@ -42,6 +28,11 @@ impl Trouble {
         self.notices.failure(failure);
     }
 
+    /// For the error hook alone.
+    pub fn tell(&self, failure: Failure) {
+        self.notices.failure(failure);
+    }
+
     fn keep_for_flush(&mut self, failure: impl FnOnce() -> Failure) {
         match &mut self.untold {
             Some((_, more)) => *more += 1,
@@ -49,12 +40,12 @@ impl Trouble {
         }
     }
 
-    pub fn refused_publish(error: &ServerError) -> Failure {
+    pub fn refused_publish(error: &[u8]) -> Failure {
         Failure::new(Error::Refused, format!("the server refused a publish: {}", words(error)))
     }
 
     /// A stream of refused publishes reaches the hook once at its start, and then as a count at each heartbeat.
-    pub fn report_refused_publish(&mut self, error: &ServerError) {
+    pub fn report_refused_publish(&mut self, error: &[u8]) {
         self.keep_for_flush(|| Self::refused_publish(error));
         if !std::mem::replace(&mut self.is_hushed, true) {
             return self.notices.failure(Self::refused_publish(error));
@@ -74,16 +65,13 @@ impl Trouble {
         }
     }
 
-    pub fn answer_flush(&mut self, number: u64, reply: Reply, outbox: &Outbox) {
-        if reply.is_closed() {
-            return;
-        }
+    /// What the flush at `place` must fail with.
+    pub fn tell_flush(&mut self, place: Place, outbox: &Outbox) -> Option<Failure> {
         if let Some((first, more)) = self.untold.take() {
             let text = if more > 0 { format!("{first} (further failures: {more})") } else { first.to_string() };
-            self.told = Some((Failure::new(first.error(), text), outbox.flushes()));
+            self.told = Some((Failure::new(first.error(), text), outbox.end()));
         }
-        let failure = self.told.as_ref().filter(|(_, last)| number <= *last);
-        let _ = reply.send(failure.map_or(Ok(0), |(failure, _)| Err(failure.clone())));
+        self.told.as_ref().filter(|(_, end)| place < *end).map(|(failure, _)| failure.clone())
     }
 }
 

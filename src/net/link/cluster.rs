@@ -1,0 +1,60 @@
+//! The other nodes of a Redis Cluster. Any one will do, because each passes every publish to all.
+
+use super::resp::Value;
+use super::setback::{code, words};
+use super::target::Address;
+
+pub(super) const NODES: &[&[u8]] = &[b"CLUSTER", b"NODES"];
+
+#[derive(Default)]
+pub(super) struct Cluster {
+    /// In no order, so that a dead node's clients spread out, but with those that are failing last.
+    pub nodes: Vec<Address>,
+    pub is_denied: bool,
+    is_cut_off: bool,
+}
+
+/// What the program must be told.
+pub(super) enum News {
+    Denied(String),
+    CutOff,
+}
+
+struct Node {
+    address: Option<Address>,
+    is_ours: bool,
+    is_failing: bool,
+}
+
+impl Node {
+    /// A line is `id ip:port@bus[,hostname] flags ...`. A node that has yet to join, or has left, gives `None`.
+    fn of(line: &str) -> Option<Self> {
+        let mut fields = line.split(' ').skip(1);
+        let (mut names, flags) = (fields.next()?.split(','), fields.next()?);
+        let has = |wanted: &[&str]| flags.split(',').any(|flag| wanted.contains(&flag));
+        let (ip, port) = names.next()?.split('@').next()?.rsplit_once(':')?;
+        let host = names.next().filter(|name| !name.is_empty()).unwrap_or(ip);
+        let address = port.parse().ok().filter(|_| !host.is_empty()).map(|port| Address::Tcp(host.into(), port));
+        let node = Self { address, is_ours: has(&["myself"]), is_failing: has(&["fail", "fail?"]) };
+        (!has(&["handshake", "noaddr"])).then_some(node)
+    }
+}
+
+impl Cluster {
+    /// Takes the answer to [`NODES`]. A refusal that may pass leaves what is known.
+    pub fn learn(&mut self, answer: Value<'_>) -> Option<News> {
+        if let Value::Error(error) = answer {
+            self.is_denied = code(error) == b"NOPERM" || error.starts_with(b"ERR unknown");
+            return self.is_denied.then(|| News::Denied(words(error)));
+        }
+        let mut nodes: Vec<_> = String::from_utf8_lossy(answer.text()?).lines().filter_map(Node::of).collect();
+        let had_others = nodes.len().max(self.nodes.len()) > 1;
+        let is_cut_off = had_others && nodes.iter().all(|node| node.is_ours || node.is_failing);
+        if nodes.len() > 1 {
+            fastrand::shuffle(&mut nodes);
+            nodes.sort_by_key(|node| node.is_failing);
+            self.nodes = nodes.into_iter().filter_map(|node| node.address).collect();
+        }
+        (!std::mem::replace(&mut self.is_cut_off, is_cut_off) && is_cut_off).then_some(News::CutOff)
+    }
+}

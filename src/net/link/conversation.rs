@@ -1,0 +1,163 @@
+//! What the link has said to its server and still has to say, and what survives a broken connection.
+//!
+//! Invariant: commands reach a connection in the outbox's order, after the subscriptions that a new connection
+//! needs. A publish is handed to a connection once; if that breaks first, the publish is reported as possibly
+//! lost and never sent again.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::health::Health;
+use super::ledger::{Ledger, Occasion, Purpose};
+use super::mirror::{Mirror, Name, Ticket};
+use super::outbox::{Outbox, Place, Reply, Wait};
+use super::refusals::{Refusal, Refusals};
+use super::run::{Load, Run};
+use super::setback::Setback;
+use super::trouble::Trouble;
+use crate::delivery::ClientState;
+use crate::{Error, Failure};
+
+/// Something to send ahead of the outbox.
+pub(super) enum Errand {
+    /// Make the server agree with the mirror on this name.
+    Align(Name, Occasion),
+    /// A run, from this offset on.
+    Publishes(Run, usize),
+    Wait(Wait, Reply),
+}
+
+/// How far a connection is from holding the broker's subscriptions.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Restoration {
+    /// It lacks the errands, and what is before this place in the outbox.
+    Sending(Place),
+    Sent,
+    /// Refusals that will pass are all that is left.
+    Answered,
+    Done,
+}
+
+pub(super) struct Conversation {
+    pub outbox: Arc<Outbox>,
+    pub health: Health,
+    pub trouble: Trouble,
+    pub errands: VecDeque<Errand>,
+    pub ledger: Ledger,
+    /// Publishes that are answered, and that the outbox still counts. Their echoes may follow in the same read, and a
+    /// broker with nothing pending closes without waiting.
+    pub acknowledged: Load,
+    pub refusals: Refusals,
+    pub restoration: Restoration,
+    /// The latest ticket whose command this connection, or an earlier one, is done with.
+    pub answered: Ticket,
+    pub has_subscriptions: bool,
+    pub awaits_role: bool,
+    /// The link can do without either, so what an ACL has denied is not asked for again.
+    pub may_ping: bool,
+    pub may_introduce: bool,
+}
+
+/// Picks out the refusals that leave a subscription of `client` deaf.
+pub(super) fn deafens<'a>(client: &'a ClientState, mirror: &'a Mirror) -> impl Fn(&Name, &Refusal) -> bool + Copy {
+    move |name, refusal| {
+        mirror.holders(name).any(|(ticket, held)| *ticket >= refusal.since && std::ptr::eq(&*held.client, client))
+    }
+}
+
+impl Conversation {
+    pub fn new(outbox: Arc<Outbox>, health: Health, trouble: Trouble) -> Self {
+        Self {
+            outbox,
+            health,
+            trouble,
+            errands: VecDeque::new(),
+            ledger: Ledger::default(),
+            acknowledged: Load::default(),
+            refusals: Refusals::default(),
+            restoration: Restoration::Done,
+            answered: 0,
+            has_subscriptions: false,
+            awaits_role: false,
+            may_ping: true,
+            may_introduce: true,
+        }
+    }
+
+    /// Puts the subscriptions that the last connection held first. The link counts as up once the server has those,
+    /// and the ones that were made since.
+    pub fn restore(&mut self, mirror: &Mirror) {
+        self.answered = mirror.issued;
+        mirror.held().for_each(|name| self.errands.push_front(Errand::Align(name, Occasion::NewConnection)));
+        self.restoration = Restoration::Sending(self.outbox.end_of_subscriptions());
+    }
+
+    pub fn retry_due(&mut self) {
+        self.errands.extend(self.refusals.retry_due().map(|name| Errand::Align(name, Occasion::Retry)));
+    }
+
+    pub fn release_acknowledged(&mut self) {
+        if self.acknowledged.publishes > 0 {
+            self.outbox.settle(std::mem::take(&mut self.acknowledged), 0);
+        }
+    }
+
+    /// Accounts for a connection that has ended.
+    pub fn break_off(&mut self, broke: &Setback) {
+        (self.refusals, self.awaits_role) = Default::default();
+        let (mut settled, mut lost) = (std::mem::take(&mut self.acknowledged), 0);
+        let (mut confirming, mut waiting) = (Vec::new(), Vec::new());
+        while let Some(purpose) = self.ledger.pop() {
+            match purpose {
+                Purpose::Publishes { load, unanswered } => {
+                    settled.add(load);
+                    lost += unanswered;
+                }
+                Purpose::Confirm(load, caller) => {
+                    settled.add(load);
+                    confirming.push(caller);
+                }
+                Purpose::Counted(count, caller) => drop(caller.send(Ok(count))),
+                Purpose::Wait(wait, caller) => waiting.push((wait, caller)),
+                Purpose::Subscribe(..) | Purpose::Unsubscribe(_) | Purpose::Restored => {}
+                Purpose::Ping | Purpose::Introduce | Purpose::Role | Purpose::Nodes => {}
+            }
+        }
+        // The counters are up to date before anybody hears of the break.
+        self.outbox.settle(settled, lost + confirming.len());
+        self.health.down(broke, std::mem::take(&mut self.has_subscriptions));
+        for caller in confirming {
+            let failure = Failure::new(Error::Connection, format!("{broke}; the publish may be lost"));
+            lost += usize::from(caller.send(Err(failure)).is_err());
+        }
+        if lost > 0 {
+            self.trouble
+                .report(Failure::new(Error::Connection, format!("{broke}; publishes that may be lost: {lost}")));
+        }
+
+        // A flush has its answer if something was lost. If not, the next connection can still give it.
+        for (wait, caller) in waiting.into_iter().rev() {
+            match wait {
+                Wait::Flush(place) if lost > 0 => self.answer_flush(place, caller),
+                Wait::Idle if lost > 0 => drop(caller.send(Ok(0))),
+                Wait::Flush(_) | Wait::Idle | Wait::Subscriptions(_) => {
+                    self.errands.push_front(Errand::Wait(wait, caller));
+                }
+            }
+        }
+        self.errands.retain(|errand| match errand {
+            Errand::Align(..) => false,
+            Errand::Publishes(..) => true,
+            Errand::Wait(_, caller) => !caller.is_closed(),
+        });
+    }
+
+    /// A refusal fails one flush. One that will pass also fails every flush until it has.
+    pub fn answer_flush(&mut self, place: Place, caller: Reply) {
+        if !caller.is_closed() {
+            let failure = self.trouble.tell_flush(place, &self.outbox);
+            let failure = failure.or_else(|| self.refusals.any_passing().map(|refusal| refusal.failure.clone()));
+            let _ = caller.send(failure.map_or(Ok(0), Err));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Whether the link is up, and telling the program what is wrong with it.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::cluster::News;
+use super::outbox::Outbox;
+use super::setback::Setback;
+use super::target::Address;
+use crate::delivery::broker::BrokerState;
+use crate::net::notices::Notices;
+use crate::{Error, Failure, Status};
+
+pub(super) struct Health {
+    broker: Arc<BrokerState>,
+    outbox: Arc<Outbox>,
+    notices: Notices,
+    /// When the link broke, while it is down.
+    down_since: Option<Instant>,
+    has_been_up: bool,
+    /// The last cause in this outage that the error hook was given.
+    told: Option<String>,
+    /// The server is a replica, and whether the error hook has been told so.
+    replica: Option<(Address, bool)>,
+}
+
+impl Health {
+    pub fn new(broker: Arc<BrokerState>, outbox: Arc<Outbox>, notices: Notices) -> Self {
+        Self { broker, outbox, notices, down_since: None, has_been_up: false, told: None, replica: None }
+    }
+
+    /// The first connection was made while the caller waited, so there is no change to tell.
+    pub fn start_up(&mut self) {
+        self.has_been_up = true;
+        self.outbox.end_outage(false);
+    }
+
+    /// A connection ended, or an attempt failed. `had_subscriptions` if the server had accepted any on it.
+    pub fn down(&mut self, setback: &Setback, had_subscriptions: bool) {
+        if self.down_since.is_none() || had_subscriptions {
+            self.broker.add_gap();
+        }
+        self.outbox.set_outage(setback.cause.clone());
+        if self.down_since.is_none() {
+            self.down_since = Some(Instant::now());
+            self.notices.status(Status::Disconnected, setback.cause.clone());
+        }
+        if setback.is_lasting && self.told.as_ref() != Some(&setback.cause) {
+            self.told = Some(setback.cause.clone());
+            self.notices.failure(setback.clone().into());
+        }
+    }
+
+    /// The server holds the subscriptions.
+    pub fn up(&mut self, server: &Address) {
+        let again = if self.has_been_up { " again" } else { "" };
+        let after = self.down_since.take().map(|since| format!(" after {:.1?}", since.elapsed())).unwrap_or_default();
+        self.outbox.end_outage(std::mem::replace(&mut self.has_been_up, true));
+        self.told = None;
+        // A first connection that went well is not worth a line in the log.
+        if !after.is_empty() || self.broker.on_status.get().is_some() {
+            self.notices.status(Status::Connected, format!("connected to {server}{again}{after}"));
+        }
+    }
+
+    /// Notes the role of a server that stands alone. [`tell_of_replica`](Self::tell_of_replica) reports it later,
+    /// since a program can set its hooks only once it has connected.
+    pub fn set_replica(&mut self, server: Option<&Address>) {
+        if self.replica.as_ref().map(|(known, _)| known) != server {
+            self.replica = server.map(|server| (server.clone(), false));
+        }
+    }
+
+    pub fn tell_of_replica(&mut self) {
+        if let Some((server, is_told @ false)) = &mut self.replica {
+            *is_told = true;
+            let text = format!(
+                "{server} is a replica: what this broker publishes does not reach the primary's subscribers; \
+                 connect to the primary, or through redis+sentinel://"
+            );
+            self.notices.failure(Failure::new(Error::Connection, text));
+        }
+    }
+
+    pub fn tell_of_cluster(&self, news: News, node: &Address) {
+        self.notices.failure(match news {
+            News::Denied(answer) => Failure::new(
+                Error::Refused,
+                format!(
+                    "the link cannot move to another node if {node} dies: CLUSTER NODES was answered with {answer}"
+                ),
+            ),
+            News::CutOff => {
+                self.broker.add_gap();
+                let text = format!("{node} reaches no other node of its cluster, so messages do not pass between them");
+                Failure::new(Error::Connection, text)
+            }
+        });
+    }
+}

@@ -1,0 +1,75 @@
+//! Which server the link connects to: the URL's, another node of its cluster, or the sentinels' primary.
+
+use std::sync::Arc;
+
+use super::cluster::{Cluster, NODES, News};
+use super::endpoint::{Endpoint, Opened};
+use super::sentinel::Sentinels;
+use super::setback::Setback;
+use super::target::Address;
+
+pub(super) struct Locator {
+    endpoint: Arc<Endpoint>,
+    sentinels: Option<Sentinels>,
+    pub cluster: Cluster,
+    /// The server of the latest connection.
+    last: Option<Address>,
+}
+
+impl Locator {
+    /// Call it on the network thread.
+    pub fn new(endpoint: Arc<Endpoint>) -> Self {
+        let sentinels = endpoint.target.service.clone().map(|service| Sentinels::follow(endpoint.clone(), service));
+        Self { endpoint, sentinels, cluster: Cluster::default(), last: None }
+    }
+
+    pub fn needs_a_primary(&self) -> bool {
+        self.sentinels.is_some()
+    }
+
+    /// Makes one attempt.
+    pub async fn open(&mut self) -> Result<(Opened, Option<News>), Setback> {
+        let opened = match &mut self.sentinels {
+            Some(sentinels) => sentinels.open().await.map(|opened| (opened, None)),
+            None => self.open_any_node().await,
+        };
+        opened.map_err(|setback| self.endpoint.name_ignored(setback))
+    }
+
+    async fn open_any_node(&mut self) -> Result<(Opened, Option<News>), Setback> {
+        let (endpoint, time) = (&*self.endpoint, self.endpoint.allowance());
+        let own = &endpoint.target.addresses[0];
+        let mut addresses = vec![own];
+        addresses.extend(self.cluster.nodes.iter().filter(|node| *node != own));
+        addresses.sort_by_key(|address| Some(*address) == self.last.as_ref());
+        let open_one = async |address: &Address| {
+            let opened = endpoint.open(address, &endpoint.target.logins, time).await?;
+            if address != own && !opened.greeting.is_cluster_node {
+                return Err(Setback::connection(format_args!("{address} is no longer a node of a cluster")));
+            }
+            Ok(opened)
+        };
+        let mut attempts = Vec::new();
+        for address in addresses {
+            attempts.push(open_one(address));
+        }
+        let mut opened = time.race(attempts).await?;
+        self.last = Some(opened.address.clone());
+
+        if !opened.greeting.is_cluster_node || self.cluster.is_denied {
+            return Ok((opened, None));
+        }
+        opened.connection.output.command(NODES);
+        let learnt = time.limit(opened.connection.receive(|answer| self.cluster.learn(answer.value))).await;
+        let news = learnt.map_err(|setback| setback.of(format_args!("cannot connect to {}", opened.address)))?;
+        Ok((opened, news))
+    }
+
+    /// Waits until the server of the latest connection is no longer the right one.
+    pub async fn failover(&mut self) -> Setback {
+        match &mut self.sentinels {
+            Some(sentinels) => sentinels.failover().await,
+            None => std::future::pending().await,
+        }
+    }
+}

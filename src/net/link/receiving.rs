@@ -1,0 +1,226 @@
+//! Acting on what the server sends: delivering messages, and settling each answer with its purpose.
+
+use super::conversation::{Conversation, Restoration, deafens};
+use super::hello::Greeting;
+use super::ledger::{Occasion, Purpose};
+use super::locator::Locator;
+use super::mirror::{Mirror, Name};
+use super::outbox::Wait;
+use super::reader::{Reader, Received};
+use super::resp::{Frame, Value};
+use super::setback::{ONLY_RESP2, Setback, code, words};
+use super::target::Address;
+use super::trouble::Trouble;
+use crate::delivery::arrivals::Arrivals;
+use crate::delivery::broker::BrokerState;
+use crate::delivery::hook::quoted;
+use crate::ground::Thread;
+use crate::{Error, Failure};
+
+/// Those versions send the payload ahead of its push, which would then take the next frame for its payload.
+const TORN: &str = "the server sent a torn message, as Valkey 9.0 to 9.1.0 do to a publisher that subscribes to \
+    its own message of 16 KiB or more; upgrade it, or set its min-string-size-avoid-copy-reply to 0";
+
+/// What answers are settled against, beside the conversation.
+pub(super) struct Surroundings<'a> {
+    pub broker: &'a BrokerState,
+    pub mirror: &'a Mirror,
+    pub locator: &'a mut Locator,
+    pub server: &'a Address,
+}
+
+impl Conversation {
+    /// Takes every whole frame. After an error nothing more from this connection can be trusted.
+    pub fn receive(&mut self, input: &mut Reader, mut around: Surroundings<'_>) -> Result<(), Setback> {
+        let (thread, mirror) = (Thread::current(), around.mirror);
+        let (mut arrivals, mut paths) = (Arrivals::new(around.broker, &thread), Vec::new());
+        while let Some(Received { frame, left_out }) = input.next()? {
+            if frame.value != Value::Push {
+                self.settle(frame, &mut around)?;
+                continue;
+            }
+            let mut parts = frame;
+            let kind = parts.next().and_then(Value::text).ok_or_else(Setback::not_resp)?;
+            let mut part = || match parts.next() {
+                Some(Value::Bytes(bytes)) => Ok(bytes),
+                _ => Err(Setback::connection(TORN)),
+            };
+            let pattern = match kind {
+                b"message" => None,
+                b"pmessage" => Some(part()?),
+                b"subscribe" | b"psubscribe" | b"unsubscribe" | b"punsubscribe" => {
+                    self.settle(frame, &mut around)?;
+                    continue;
+                }
+                _ => continue,
+            };
+            let channel = part()?;
+            let receivers = mirror.receivers((pattern, channel), self.answered, &arrivals, &mut paths);
+            let dropped_len = match left_out {
+                None => {
+                    let data = part()?;
+                    arrivals.deliver(channel, data, receivers).err().map(|_| data.len())
+                }
+                Some(len) => {
+                    arrivals.lose(receivers);
+                    Some(len)
+                }
+            };
+            if let Some(len) = dropped_len {
+                let text = format!("a message of {len} bytes on {} was dropped: no room for it", quoted(channel));
+                self.trouble.tell(Failure::new(Error::OutOfMemory, text));
+            }
+        }
+        self.release_acknowledged();
+        Ok(())
+    }
+
+    #[inline]
+    fn settle(&mut self, answer: Frame<'_>, around: &mut Surroundings<'_>) -> Result<(), Setback> {
+        if let (Value::Integer(_), Some(Purpose::Publishes { unanswered: unanswered @ 2.., .. })) =
+            (answer.value, self.ledger.oldest())
+        {
+            *unanswered -= 1;
+            return Ok(());
+        }
+        self.settle_any(answer, around)
+    }
+
+    fn settle_any(&mut self, answer: Frame<'_>, around: &mut Surroundings<'_>) -> Result<(), Setback> {
+        // An answer that does not fit leaves its command among the unanswered.
+        let oldest = self.ledger.oldest();
+        check(answer, oldest.as_deref())?;
+        let error = if let Value::Error(error) = answer.value { Some(error) } else { None };
+        if let Some(Purpose::Publishes { unanswered, .. }) = oldest {
+            *unanswered -= 1;
+            error.inspect(|error| self.trouble.report_refused_publish(error));
+            if *unanswered > 0 {
+                return Ok(());
+            }
+        }
+        let is_denied = error.is_some_and(|error| code(error) == b"NOPERM");
+        let purpose = self.ledger.pop().expect("it was checked");
+        if let Purpose::Counted(..) | Purpose::Wait(..) = purpose {
+            self.release_acknowledged();
+        }
+        if let Purpose::Counted(..) | Purpose::Wait(..) | Purpose::Restored | Purpose::Ping = purpose {
+            self.may_ping &= !is_denied;
+        }
+        match purpose {
+            Purpose::Publishes { load, .. } => {
+                self.acknowledged.add(load);
+                self.health.tell_of_replica();
+            }
+            Purpose::Confirm(load, caller) => {
+                self.acknowledged.add(load);
+                self.health.tell_of_replica();
+                if let (Value::Integer(count), Some(ping)) = (answer.value, self.ledger.oldest()) {
+                    *ping = Purpose::Counted(count.unsigned_abs() as usize, caller);
+                } else if let Some(error) = error
+                    && caller.send(Err(Trouble::refused_publish(error))).is_err()
+                {
+                    self.trouble.report_refused_publish(error);
+                }
+            }
+            Purpose::Subscribe(name, occasion) => self.settle_subscribe(name, occasion, error, around.mirror),
+            Purpose::Unsubscribe(name) => match error {
+                // Nobody is harmed: what the server goes on sending reaches no client.
+                Some(error) if !around.mirror.has(&name) => {
+                    let text = format!("the server refused to end the subscription to {name}: {}", words(error));
+                    self.refusals.add(name, error, Failure::new(Error::Refused, text), u64::MAX);
+                }
+                Some(_) | None => self.refusals.remove(&name),
+            },
+            Purpose::Counted(count, caller) => drop(caller.send(Ok(count))),
+            Purpose::Wait(Wait::Flush(place), caller) => self.answer_flush(place, caller),
+            Purpose::Wait(Wait::Idle, caller) => drop(caller.send(Ok(0))),
+            Purpose::Wait(Wait::Subscriptions(client), caller) => {
+                let refusal = self.refusals.find(deafens(&client, around.mirror));
+                let _ = caller.send(refusal.map_or(Ok(0), |refusal| Err(refusal.failure.clone())));
+            }
+            Purpose::Restored => self.restoration = Restoration::Answered,
+            Purpose::Ping => {}
+            Purpose::Introduce => self.may_introduce &= !is_denied,
+            Purpose::Role => {
+                self.awaits_role = false;
+                if answer.value == Value::Map {
+                    self.note_role(Greeting::of(answer), around.locator, around.server)?;
+                    self.health.tell_of_replica();
+                }
+            }
+            Purpose::Nodes => {
+                if let Some(news) = around.locator.cluster.learn(answer.value) {
+                    self.health.tell_of_cluster(news, around.server);
+                }
+            }
+        }
+        if self.restoration == Restoration::Answered && self.refusals.any_passing().is_none() {
+            self.restoration = Restoration::Done;
+            self.health.up(around.server);
+        }
+        Ok(())
+    }
+
+    /// A cluster's replica passes publishes on like any other node.
+    pub fn note_role(&mut self, greeting: Greeting, locator: &Locator, server: &Address) -> Result<(), Setback> {
+        let is_replica = greeting.is_replica && !greeting.is_cluster_node;
+        if is_replica && locator.needs_a_primary() {
+            return Err(Setback::connection("the server has become a replica"));
+        }
+        self.health.set_replica(is_replica.then_some(server));
+        Ok(())
+    }
+
+    fn settle_subscribe(&mut self, name: Name, occasion: Occasion, error: Option<&[u8]>, mirror: &Mirror) {
+        if let Occasion::New((ticket, _)) = occasion {
+            self.answered = ticket;
+        }
+        let Some(error) = error else {
+            self.has_subscriptions = true;
+            return self.refusals.remove(&name);
+        };
+        let failure =
+            Failure::new(Error::Refused, format!("the server refused a subscription to {name}: {}", words(error)));
+        let since = match occasion {
+            Occasion::New((ticket, new)) => {
+                new.client.add_gap();
+                self.trouble.report(failure.clone());
+                ticket
+            }
+            Occasion::NewConnection => {
+                self.trouble.report(failure.clone());
+                0
+            }
+            Occasion::Retry => u64::MAX,
+        };
+        if mirror.has(&name) {
+            self.refusals.add(name, error, failure, since);
+        }
+    }
+}
+
+/// Whether this can be the answer to that command.
+fn check(mut answer: Frame<'_>, purpose: Option<&Purpose>) -> Result<(), Setback> {
+    let value = answer.value;
+    let mut confirms = |name: &Name, subscribes| {
+        answer.next().and_then(Value::text).is_some_and(|verb| verb.eq_ignore_ascii_case(name.verb(subscribes)))
+            && answer.next() == Some(Value::Bytes(&name.text))
+    };
+    let fits = match (purpose, value) {
+        (None, Value::Error(error)) => {
+            return Err(Setback::connection(format_args!("the server said {}", words(error))));
+        }
+        (Some(_), Value::Error(_)) => true,
+        (None | Some(Purpose::Publishes { .. } | Purpose::Confirm(..)), Value::Bytes(_)) => {
+            return Err(Setback::connection(TORN));
+        }
+        (Some(Purpose::Subscribe(..)), Value::Array) => return Err(Setback::new(Error::Refused, ONLY_RESP2)),
+        (None, _) => false,
+        (Some(Purpose::Publishes { .. } | Purpose::Confirm(..)), _) => matches!(value, Value::Integer(0..)),
+        (Some(Purpose::Subscribe(name, _)), _) => value == Value::Push && confirms(name, true),
+        (Some(Purpose::Unsubscribe(name)), _) => value == Value::Push && confirms(name, false),
+        (Some(Purpose::Counted(..) | Purpose::Wait(..) | Purpose::Restored | Purpose::Ping), _)
+        | (Some(Purpose::Introduce | Purpose::Role | Purpose::Nodes), _) => value != Value::Push,
+    };
+    if fits { Ok(()) } else { Err(Setback::not_resp()) }
+}

@@ -1,0 +1,68 @@
+//! Publishes in a row, as they go on the wire.
+
+use super::resp::{Frame, Value, WORD_OVERHEAD, write_word};
+use crate::{Error, Result};
+
+/// What a command is charged beside its arguments: about what frames it on the wire.
+pub(super) const OVERHEAD: usize = 32;
+/// A run is closed at this charge.
+pub(super) const RUN_BYTES: usize = 64 << 10;
+
+const PUBLISH: &[u8] = b"*3\r\n$7\r\nPUBLISH\r\n";
+
+/// How many publishes, and what they count towards `max_buffered_bytes`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    pub publishes: usize,
+    pub bytes: usize,
+}
+
+impl Load {
+    #[inline]
+    pub fn of(channel: &[u8], data: &[u8]) -> Self {
+        Self { publishes: 1, bytes: OVERHEAD + channel.len() + data.len() }
+    }
+
+    #[inline]
+    pub fn add(&mut self, other: Self) {
+        self.publishes += other.publishes;
+        self.bytes += other.bytes;
+    }
+
+    pub fn subtract(&mut self, other: Self) {
+        self.publishes -= other.publishes;
+        self.bytes -= other.bytes;
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Run {
+    pub commands: Vec<u8>,
+    pub load: Load,
+}
+
+impl Run {
+    pub fn of(channel: &[u8], data: &[u8]) -> Result<Self> {
+        let mut run = Self::default();
+        run.push(channel, data)?;
+        Ok(run)
+    }
+
+    #[inline]
+    pub fn push(&mut self, channel: &[u8], data: &[u8]) -> Result<()> {
+        let most = PUBLISH.len() + 2 * WORD_OVERHEAD + channel.len() + data.len();
+        self.commands.try_reserve(most).map_err(|_| Error::OutOfMemory)?;
+        self.commands.extend_from_slice(PUBLISH);
+        write_word(&mut self.commands, channel);
+        write_word(&mut self.commands, data);
+        self.load.add(Load::of(channel, data));
+        Ok(())
+    }
+
+    /// The channel and payload of the publish at `offset`, and the offset of the next.
+    pub fn at(&self, offset: usize) -> Option<(&[u8], &[u8], usize)> {
+        let mut words = Frame::new(&self.commands[offset..]);
+        let (channel, data) = (words.nth(1).and_then(Value::text)?, words.next().and_then(Value::text)?);
+        Some((channel, data, self.commands.len() - words.rest().len()))
+    }
+}

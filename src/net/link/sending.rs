@@ -1,0 +1,156 @@
+//! Turning errands and the outbox into commands, as far as the window allows.
+
+use super::cluster::NODES;
+use super::connection::Output;
+use super::conversation::{Conversation, Errand, Restoration, deafens};
+use super::hello::HELLO;
+use super::ledger::{Occasion, Purpose};
+use super::mirror::{Mirror, Name};
+use super::outbox::{Entry, Wait};
+use super::run::{Load, OVERHEAD, RUN_BYTES, Run};
+
+impl Conversation {
+    /// Names the library in the server's `CLIENT LIST`.
+    pub fn introduce(&mut self, out: &mut Output) {
+        for (attribute, value) in [("LIB-NAME", "libpubsub"), ("LIB-VER", env!("CARGO_PKG_VERSION"))] {
+            if self.may_introduce {
+                self.command(&[b"CLIENT", b"SETINFO", attribute.as_bytes(), value.as_bytes()], Purpose::Introduce, out);
+            }
+        }
+    }
+
+    /// The heartbeat's commands. A busy link needs no ping, but its server may still have become a replica.
+    pub fn test(&mut self, asks_for_nodes: bool, out: &mut Output) {
+        if std::mem::replace(&mut self.awaits_role, true) {
+            return;
+        }
+        if self.ledger.is_empty() && self.may_ping {
+            self.ping(Purpose::Ping, out);
+        }
+        if asks_for_nodes {
+            self.command(NODES, Purpose::Nodes, out);
+        }
+        self.command(HELLO, Purpose::Role, out);
+    }
+
+    /// Returns whether publishes may now gather without a wake, so that the session must look again soon.
+    pub fn send(&mut self, mirror: &mut Mirror, out: &mut Output) -> bool {
+        let mut has_emptied_outbox = false;
+        while self.ledger.has_room() {
+            if let Some(errand) = self.errands.pop_front() {
+                self.run_errand(errand, mirror, out);
+            } else if matches!(self.restoration, Restoration::Sending(end) if !self.outbox.has_any_before(end)) {
+                self.restoration = Restoration::Sent;
+                self.ping(Purpose::Restored, out);
+            } else if has_emptied_outbox {
+                return true;
+            } else if let Some((entry, was_last)) = self.outbox.take() {
+                has_emptied_outbox = was_last;
+                self.enter(entry, mirror, out);
+            } else {
+                break;
+            }
+        }
+        false
+    }
+
+    fn enter(&mut self, entry: Entry, mirror: &mut Mirror, out: &mut Output) {
+        match entry {
+            Entry::Publishes(run) => self.publish(run, 0, mirror, out),
+            Entry::Confirm(run, caller) => {
+                self.ledger.push(Purpose::Confirm(run.load, caller), portion(&run, 0, mirror).weight);
+                out.give(run.commands);
+                self.ping(Purpose::Ping, out);
+            }
+            Entry::Subscribed(new) => {
+                let (name, ticket) = mirror.add(new.clone());
+                self.subscribe(name, Occasion::New((ticket, new)), out);
+            }
+            Entry::Unsubscribed(old) => {
+                if let Some(name) = mirror.remove(&old) {
+                    self.refusals.remove(&name);
+                    self.unsubscribe(name, out);
+                }
+            }
+            Entry::Wait(wait, caller) => {
+                // The caller is told how things stand now, and not at the last pause.
+                let retry = |name| Errand::Align(name, Occasion::Retry);
+                match &wait {
+                    Wait::Flush(_) => self.errands.extend(self.refusals.retry_passing().map(retry)),
+                    Wait::Subscriptions(client) => {
+                        self.errands.extend(self.refusals.retry_if(deafens(client, mirror)).map(retry));
+                    }
+                    Wait::Idle => {}
+                }
+                self.errands.push_back(Errand::Wait(wait, caller));
+            }
+        }
+    }
+
+    fn run_errand(&mut self, errand: Errand, mirror: &Mirror, out: &mut Output) {
+        match errand {
+            Errand::Align(name, occasion) if mirror.has(&name) => self.subscribe(name, occasion, out),
+            Errand::Align(name, _) => self.unsubscribe(name, out),
+            Errand::Publishes(run, offset) => self.publish(run, offset, mirror, out),
+            Errand::Wait(wait, caller) => self.ping(Purpose::Wait(wait, caller), out),
+        }
+    }
+
+    fn command(&mut self, words: &[&[u8]], purpose: Purpose, out: &mut Output) {
+        out.command(words);
+        self.ledger.push(purpose, OVERHEAD + words.iter().map(|word| word.len()).sum::<usize>());
+    }
+
+    /// A command whose answer, even an error, shows that all before it have had theirs.
+    fn ping(&mut self, purpose: Purpose, out: &mut Output) {
+        self.command(if self.may_ping { &[b"PING"] } else { HELLO }, purpose, out);
+    }
+
+    fn subscribe(&mut self, name: Name, occasion: Occasion, out: &mut Output) {
+        self.command(&[name.verb(true), &name.text.clone()], Purpose::Subscribe(name, occasion), out);
+    }
+
+    fn unsubscribe(&mut self, name: Name, out: &mut Output) {
+        self.command(&[name.verb(false), &name.text.clone()], Purpose::Unsubscribe(name), out);
+    }
+
+    /// Sends the next portion of a run, and leaves the rest as the first errand.
+    fn publish(&mut self, run: Run, offset: usize, mirror: &Mirror, out: &mut Output) {
+        let Portion { load, weight, end } = portion(&run, offset, mirror);
+        self.ledger.push(Purpose::Publishes { load, unanswered: load.publishes }, weight);
+        if (offset, end) == (0, run.commands.len()) {
+            return out.give(run.commands);
+        }
+        out.copy(&run.commands[offset..end]);
+        if end < run.commands.len() {
+            self.errands.push_front(Errand::Publishes(run, end));
+        }
+    }
+}
+
+/// Publishes that are sent together.
+struct Portion {
+    load: Load,
+    /// Their share of the window: their own bytes, and those of every copy that comes back. Each pattern that has to
+    /// be tried counts as a byte, which bounds the time that a window takes, here and on the server.
+    weight: usize,
+    end: usize,
+}
+
+fn portion(run: &Run, offset: usize, mirror: &Mirror) -> Portion {
+    if offset == 0 && mirror.is_empty() {
+        return Portion { load: run.load, weight: run.load.bytes, end: run.commands.len() };
+    }
+    let (mut portion, mut last) = (Portion { load: Load::default(), weight: 0, end: offset }, None);
+    while portion.weight < 2 * RUN_BYTES
+        && let Some((channel, data, end)) = run.at(portion.end)
+    {
+        last = last.filter(|&(known, _)| known == channel);
+        let (_, (copies, pattern_bytes)) = *last.get_or_insert_with(|| (channel, mirror.echoes(channel)));
+        let load = Load::of(channel, data);
+        portion.load.add(load);
+        portion.weight += (1 + copies) * load.bytes + pattern_bytes + mirror.pattern_count();
+        portion.end = end;
+    }
+    portion
+}

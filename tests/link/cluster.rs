@@ -1,0 +1,96 @@
+//! A real Redis Cluster.
+
+use super::*;
+
+fn node(files: &Scratch, name: &str, arguments: &[&str]) -> RedisServer {
+    let cluster = ["--cluster-enabled", "yes", "--cluster-port", RedisServer::SECOND_PORT];
+    let state = ["--cluster-node-timeout", "1500", "--cluster-config-file", &files.path(name)];
+    RedisServer::start(&[&cluster[..], &state, arguments].concat())
+}
+
+/// Returns once each node is linked to all the others.
+fn join(nodes: &[RedisServer]) {
+    let own = text(&mut nodes[0].connect(), &["CLUSTER", "MYID"]);
+    let listing = text(&mut nodes[0].connect(), &["CLUSTER", "NODES"]);
+    let line = listing.lines().find(|line| line.starts_with(&own)).unwrap();
+    let bus = line.split(['@', ',', ' ']).nth(2).unwrap();
+    for node in &nodes[1..] {
+        node.connect().call(&["CLUSTER", "MEET", "127.0.0.1", &nodes[0].port().to_string(), bus]);
+    }
+    let is_linked = |line: &&str| line.contains(" connected") && !line.contains("handshake");
+    for mut admin in nodes.iter().map(RedisServer::connect) {
+        eventually(|| text(&mut admin, &["CLUSTER", "NODES"]).lines().filter(is_linked).count() == nodes.len());
+    }
+}
+
+fn three_nodes(files: &Scratch) -> [RedisServer; 3] {
+    let nodes = ["a", "b", "c"].map(|name| node(files, name, &[]));
+    for (node, [first, last]) in nodes.iter().zip([["0", "4999"], ["5000", "9999"], ["10000", "16383"]]) {
+        node.connect().call(&["CLUSTER", "ADDSLOTSRANGE", first, last]);
+    }
+    nodes
+}
+
+#[track_caller]
+fn assert_hears(mailbox: &Mailbox, node: &RedisServer) {
+    node.connect().call(&["PUBLISH", "a", &node.address()]);
+    assert_eq!(show(&mailbox.receive_timeout(PATIENCE).unwrap()), format!("a={}", node.address()));
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_link_moves_from_node_to_node_as_they_die_or_freeze() {
+    let files = Scratch::new("moves");
+    let mut nodes = three_nodes(&files);
+    join(&nodes);
+    let broker = Watched::connect_with(&nodes[0].url(), ConnectOptions::new().heartbeat(HEARTBEAT));
+    let mailbox = subscribed(&broker, "a");
+    broker.flush(PATIENCE).unwrap();
+    nodes.iter().for_each(|node| assert_hears(&mailbox, node));
+
+    nodes[0].stop();
+    broker.expect_status(Status::Disconnected);
+    let [second, third] =
+        if broker.expect_status(Status::Connected).contains(&nodes[1].address()) { [1, 2] } else { [2, 1] };
+    nodes[1..].iter().for_each(|node| assert_hears(&mailbox, node));
+    assert_eq!(mailbox.gaps(), 1);
+
+    nodes[second].pause();
+    assert!(broker.expect_status(Status::Disconnected).contains("heartbeat"));
+    assert!(broker.expect_status(Status::Connected).contains(&nodes[third].address()));
+    assert_hears(&mailbox, &nodes[third]);
+    broker.expect_failure(Error::Connection, "reaches no other node");
+    assert_eq!(mailbox.gaps(), 3);
+}
+
+#[test]
+#[ignore = "slow"]
+fn nodes_that_join_later_are_learnt() {
+    let files = Scratch::new("join-later");
+    let mut nodes = three_nodes(&files);
+    let broker = Watched::connect_with(&nodes[0].url(), ConnectOptions::new().heartbeat(HEARTBEAT));
+    let mailbox = subscribed(&broker, "a");
+    join(&nodes);
+    let mut admin = nodes[0].connect();
+    let before = calls(&mut admin, "hello");
+    eventually(|| calls(&mut admin, "hello") > before + 1);
+    nodes[0].stop();
+    broker.expect_status(Status::Disconnected);
+    broker.expect_status(Status::Connected);
+    assert_hears(&mailbox, &nodes[2]);
+}
+
+#[test]
+fn a_user_who_may_not_list_the_nodes_is_told_once_and_served() {
+    let files = Scratch::new("unlisted");
+    let node = node(&files, "a", &["--user", "app", "on", ">sesame", "&*", "+@all"]);
+    let options = ConnectOptions::new().heartbeat(HEARTBEAT);
+    let (broker, mut admin) = (Watched::connect_with(&with_login(&node, "app:sesame"), options), node.connect());
+    admin.call(&["ACL", "SETUSER", "app", "-cluster"]);
+    broker.expect_failure(Error::Refused, "CLUSTER NODES was answered with NOPERM");
+    admin.call(&["ACL", "LOG", "RESET"]);
+    admin.call(&["CLIENT", "KILL", "USER", "app"]);
+    broker.expect_status(Status::Disconnected);
+    assert_works(&broker);
+    assert_eq!((admin.call(&["ACL", "LOG"]).items().len(), broker.failures.try_recv().ok()), (0, None));
+}
