@@ -4,7 +4,7 @@
 #include "../c/redis.h"
 #include "host.h"
 
-enum { LIMIT = 700 << 20, LARGE = 400 << 20, OUT_OF_MEMORY = -29 };
+enum { LIMIT = 700 << 20, LARGE = 400 << 20 };
 
 static atomic_int calls;
 
@@ -22,7 +22,7 @@ static int64_t publish_zeros(size_t len, size_t held) {
 static int64_t publish_large(void) { return publish_zeros(LARGE, LARGE); }
 
 static void check_refused_or_counted(int64_t result) {
-    if (result < 0) CHECK_EQ(result, OUT_OF_MEMORY);
+    if (result < 0) CHECK_EQ(result, PUBSUB_ERR_OUT_OF_MEMORY);
     else CHECK_EQ(totals().dropped, 1);
 }
 
@@ -74,7 +74,7 @@ static void connect_and_publish(void) {
     limit_memory();
     CHECK_EQ(pubsub_broker_connect(redis.url, NULL, &broker, NULL, 0), 0);
     pubsub_client *mailbox = keep(mailbox_on("news", NULL));
-    CHECK_EQ(publish_large(), OUT_OF_MEMORY);
+    CHECK_EQ(publish_large(), PUBSUB_ERR_OUT_OF_MEMORY);
     CHECK(publish("news", "small") >= 0);
     CHECK_EQ(take(mailbox, -1), 0);
     CHECK_NOTES("box:news=small");
