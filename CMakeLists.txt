@@ -1,15 +1,15 @@
 # For add_subdirectory and FetchContent. Cargo builds the library, in CMake's build tree.
 #
-#   pubsub::pubsub          shared if PUBSUB_SHARED is on, and else static
+#   pubsub::pubsub          static, or shared if BUILD_SHARED_LIBS or PUBSUB_SHARED says so
 #   pubsub::pubsub_static   static
 
-cmake_minimum_required(VERSION 3.15)
+cmake_minimum_required(VERSION 3.15...3.25)
 
 file(STRINGS "${CMAKE_CURRENT_LIST_DIR}/Cargo.toml" version REGEX "^version = " LIMIT_COUNT 1)
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 project(pubsub VERSION ${version} LANGUAGES NONE)
 
-option(PUBSUB_SHARED "Make pubsub::pubsub the shared library" ${BUILD_SHARED_LIBS})
+set(PUBSUB_SHARED "" CACHE STRING "Whether pubsub::pubsub is the shared library; empty follows BUILD_SHARED_LIBS")
 set(PUBSUB_FEATURES "redis,server" CACHE STRING "Cargo's features; with none, brokers are only embedded")
 set(PUBSUB_PROFILE release CACHE STRING "Cargo's profile: release or dev")
 
@@ -55,7 +55,7 @@ function(pubsub_library name kind)
 endfunction()
 
 pubsub_library(pubsub::pubsub_static STATIC)
-if(PUBSUB_SHARED)
+if(PUBSUB_SHARED OR (PUBSUB_SHARED STREQUAL "" AND BUILD_SHARED_LIBS))
   pubsub_library(pubsub::pubsub SHARED)
 else()
   pubsub_library(pubsub::pubsub STATIC)

@@ -115,3 +115,19 @@ BROKER_TEST(a_server_may_outlive_its_broker) {
     close(fd);
     pubsub_server_free(server);
 }
+
+/* The wait ends only if the total bound applies: the connection's own is never reached. */
+BROKER_TEST(the_total_bound_closes_a_connection_that_does_not_read) {
+    static char payload[1000];
+    pubsub_listen_options options = PUBSUB_LISTEN_OPTIONS_INIT;
+    options.max_bytes = 1 << 30;
+    options.max_total_bytes = 1 << 20;
+    pubsub_server *server;
+    CHECK_EQ(pubsub_listen(broker, "0", &options, &server, NULL, 0), 0);
+    int fd = dial_port(pubsub_server_port(server));
+    ask(fd, "SUBSCRIBE a\r\n", "*3\r\n$9\r\nsubscribe\r\n$1\r\na\r\n:1\r\n");
+    for (int i = 0; i < 40000 && pubsub_publish(broker, "a", 1, payload, sizeof payload) == 1; i++) continue;
+    while (numsub("a") > 0) usleep(1000);
+    close(fd);
+    pubsub_server_free(server);
+}

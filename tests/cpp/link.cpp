@@ -79,3 +79,39 @@ TEST(a_broker_may_connect_to_one_that_listens) {
     CHECK_EQ(server.totals().connections, 0);
     CHECK(server.totals().accepted >= 2);
 }
+
+TEST(a_broker_that_does_not_wait_catches_up_with_its_server) {
+    start_redis();
+    kill_redis();
+    ConnectOptions options;
+    options.wait = false;
+    Broker broker = Broker::connect(redis.url, options);
+    broker.on_error([](const Error &, const pubsub::Message *) {});
+    auto counts = broker.topic<int>("count").mailbox();
+    broker.topic<int>("count").publish(7);
+    CHECK(broker.link_totals().buffered_bytes > 0 && broker.members() == 0 && Broker().members() == 1);
+    check_throws([&] { counts.flush(1ms); }, PUBSUB_ERR_TIMEOUT, "");
+    start_redis();
+    counts.flush(60s);
+    CHECK_EQ(counts.receive(), 7);
+
+    const std::size_t gaps = counts.gaps();
+    kill_redis();
+    while (counts.gaps() == gaps) usleep(1000);
+    start_redis();
+    broker.rejoin();
+    broker.flush(60s);
+    broker = Broker();
+    end_redis();
+}
+
+TEST(the_files_of_a_client_certificate_reach_the_library) {
+    Broker host;
+    pubsub::Server server = host.listen("0");
+    const std::string address = "127.0.0.1:" + std::to_string(server.port());
+    ConnectOptions options;
+    options.cert_file = "no-such-certificate.pem";
+    check_throws([&] { Broker::connect("rediss://" + address, options); }, PUBSUB_ERR_INVALID, "no-such-certificate");
+    options.key_file = std::exchange(options.cert_file, "");
+    check_throws([&] { Broker::connect("rediss://" + address, options); }, PUBSUB_ERR_INVALID, "key_file");
+}
