@@ -9,6 +9,8 @@ mod call;
 pub(crate) mod callback;
 mod callbacks;
 mod client;
+#[cfg(feature = "server")]
+mod direct;
 pub(crate) mod hook;
 mod lane;
 mod lent;
@@ -20,8 +22,6 @@ mod offers;
 pub(crate) mod options;
 mod origin;
 mod pending;
-#[cfg(feature = "server")]
-mod post;
 mod publish;
 mod queue;
 mod select;
@@ -39,4 +39,4 @@ pub(crate) use queue::Queue;
 #[cfg(any(feature = "redis", feature = "server"))]
 pub(crate) use thread::start_delivery_thread;
 #[cfg(feature = "server")]
-pub(crate) use {memory::Memory, post::post, spool::Front};
+pub(crate) use {direct::post, direct::publish_through, memory::Memory, spool::Front};

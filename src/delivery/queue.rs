@@ -368,6 +368,13 @@ impl Queue {
         outlet.spool.queued().plus(intake.spool.queued())
     }
 
+    /// Whether it has ended, or anything has come since the last swap.
+    #[cfg(feature = "server")]
+    #[inline]
+    pub fn is_stirred(&self) -> bool {
+        self.stirred.load(Relaxed)
+    }
+
     /// It looks at every message.
     #[cfg(feature = "server")]
     pub fn memory(&self) -> super::memory::Memory {

@@ -12,7 +12,7 @@ use crate::{OwnedMessage, Queued, Result};
 /// What each message is charged beside its bytes. It covers the record and the chunks' slack.
 const OVERHEAD: usize = 64;
 /// A channel and payload larger than this together are stored once, and shared.
-const MAX_COPIED: usize = 1024;
+pub(super) const MAX_COPIED: usize = 1024;
 const CHUNK_BYTES: usize = 16 << 10;
 const CHUNK_RECORDS: usize = 512;
 /// What an idle spool may keep for reuse.

@@ -17,7 +17,7 @@ mod thread;
 pub(crate) use dial::{dial_tcp, dial_unix};
 pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
 #[cfg(feature = "server")]
-pub(crate) use file_lock::open_and_try_lock;
+pub(crate) use file_lock::open_locked;
 pub(crate) use flag::PollFlag;
 pub(crate) use fork::at_fork;
 #[cfg(feature = "server")]

@@ -194,3 +194,31 @@ fn a_publisher_gets_its_reply_before_its_own_message() {
     connection.send_raw(b"PUBLISH a hi\r\n");
     assert_eq!(connection.drain(), [Reply::Integer(1), Reply::Push(message("a", "hi").items().to_vec())]);
 }
+
+#[test]
+fn messages_from_the_program_and_from_connections_arrive_in_the_order_of_their_causes() {
+    let bus = Bus::new();
+    let mut subscribers = [("2", "SUBSCRIBE"), ("3", "SUBSCRIBE"), ("2", "PSUBSCRIBE"), ("3", "PSUBSCRIBE")].map(
+        |(protocol, command)| {
+            let mut subscriber = bus.connect();
+            subscriber.call(&["HELLO", protocol]);
+            subscriber.call(&[command, "a"]);
+            subscriber
+        },
+    );
+    let (mut publisher, mut rng, mut sent) = (bus.connect(), fastrand::Rng::with_seed(1), Vec::new());
+    for _ in 0..500 {
+        let sizes: Vec<_> = (0..rng.usize(1..6)).map(|_| rng.choice([1, 1, 1, 900, 2000]).unwrap()).collect();
+        let burst: Vec<_> = (sent.len()..).zip(sizes).map(|(number, size)| format!("{number:size$}")).collect();
+        if rng.bool() {
+            burst.iter().for_each(|data| assert_eq!(bus.broker.publish("a", data), Ok(4)));
+        } else {
+            publisher.send_raw(&burst.iter().flat_map(|data| encode(&["PUBLISH", "a", data])).collect::<Vec<_>>());
+            burst.iter().for_each(|_| assert_eq!(publisher.read(), Reply::Integer(4)));
+        }
+        sent.extend(burst.iter().map(Reply::bulk));
+    }
+    for subscriber in &mut subscribers {
+        assert!(subscriber.drain().iter().map(|message| message.items().last().unwrap()).eq(&sent));
+    }
+}

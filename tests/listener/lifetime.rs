@@ -230,12 +230,12 @@ impl Child {
 
 /// Runs the calling test again in a process of its own, and returns whether this is that process.
 /// A fork among other tests would inherit their locks, and hold their sockets open.
-fn is_alone() -> bool {
+pub fn is_alone() -> bool {
     if std::env::var_os("PUBSUB_TEST_ALONE").is_some() {
         return true;
     }
     let mut test = std::process::Command::new(std::env::current_exe().unwrap());
-    let output = test.args(["--exact", thread::current().name().unwrap()]).env("PUBSUB_TEST_ALONE", "1").output();
+    let output = test.args(["--include-ignored", "--exact", thread::current().name().unwrap()]).env("PUBSUB_TEST_ALONE", "1").output();
     let printed = String::from_utf8(output.unwrap().stdout).unwrap();
     assert!(printed.contains("ok. 1 passed"), "{printed}");
     false
@@ -279,6 +279,46 @@ fn a_forked_child_keeps_neither_the_port_nor_a_connection_open() {
     assert_eq!(subscriber.read_until_closed(), b"");
     drop(bus.broker.listen(&bus.port().to_string()).unwrap());
     child.wait();
+}
+
+#[test]
+fn a_server_that_dies_can_be_restarted_while_its_forked_child_lives() {
+    if !is_alone() {
+        return;
+    }
+    let path = socket_path("orphan");
+    let (mut here, mut there) = UnixStream::pair().unwrap();
+    let doomed = Child::fork(|| {
+        let bus = Bus::new();
+        let unix = listen_on(&bus.broker, &path).unwrap();
+        there.write_all(&bus.port().to_be_bytes()).unwrap();
+        std::mem::forget((bus, unix));
+        thread::spawn(move || {
+            there.read_exact(&mut [0]).unwrap();
+            // SAFETY: the child only writes, reads and exits, and an alarm ends it if it hangs.
+            unsafe {
+                if libc::fork() == 0 {
+                    libc::alarm(2 * PATIENCE.as_secs() as u32);
+                    let _ = (there.write(b"."), there.read(&mut [0]));
+                    libc::_exit(0);
+                }
+            }
+        });
+    });
+    let mut port = [0; 2];
+    here.read_exact(&mut port).unwrap();
+    let port = u16::from_be_bytes(port);
+    let mut connection = Connection::open(port);
+    assert_eq!(connection.call(&["PING"]), status("PONG"));
+    here.write_all(b".").unwrap();
+    here.read_exact(&mut [0]).unwrap();
+    // It exits without closing anything.
+    doomed.wait();
+
+    assert_eq!(connection.read_until_closed(), b"");
+    let broker = Broker::new();
+    drop((broker.listen(&port.to_string()).unwrap(), listen_on(&broker, &path).unwrap()));
+    here.write_all(b".").expect("the child still lives");
 }
 
 #[test]

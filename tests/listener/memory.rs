@@ -92,3 +92,28 @@ fn the_program_stays_near_its_total_while_subscribers_do_not_read() {
     // Without the total they would hold 32 MiB each.
     assert!(server.mebibytes("VmHWM:") < 64, "it took {} MiB", server.mebibytes("VmHWM:"));
 }
+
+#[test]
+#[ignore = "slow"]
+#[cfg(target_os = "linux")]
+fn a_thousand_subscribers_that_stop_reading_leave_a_publishing_host_in_bounds() {
+    if !super::lifetime::is_alone() {
+        return;
+    }
+    for (resource, most) in [(libc::RLIMIT_DATA, 1536 * MIB as u64), (libc::RLIMIT_NOFILE, 2048)] {
+        // SAFETY: the pointer is to a live value, and this process runs no other test.
+        assert_eq!(unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur: most, rlim_max: most }) }, 0);
+    }
+    // A Unix socket's own buffer is small.
+    let (broker, path) = (Broker::new(), socket_path("thousand"));
+    let server = broker.listen(&format!("unix:{}", path.display())).unwrap();
+    let stuck: Vec<_> = (0..1000).map(|_| std::os::unix::net::UnixStream::connect(&path).unwrap()).collect();
+    stuck.iter().for_each(|mut subscriber| std::io::Write::write_all(&mut subscriber, b"SUBSCRIBE a\n").unwrap());
+    eventually(|| broker.numsub("a") == Ok(1000));
+    while broker.publish("a", [0; 1000]).unwrap() > 0 {}
+    eventually(|| server.totals().overflowed == 1000);
+
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let peak: usize = status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1).unwrap().parse().unwrap();
+    assert!(peak < 1 << 20, "it took {peak} KiB");
+}

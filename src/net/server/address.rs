@@ -12,6 +12,7 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::lock_file::{LockFile, identity};
 use crate::delivery::hook::quoted;
+use crate::ground::inherited::CloseOnFork;
 use crate::{Error, Failure};
 
 /// The system lowers this to its own limit.
@@ -76,7 +77,7 @@ impl Address {
 pub(super) struct Listener {
     /// Dropped first: while the socket is open, no other file can be given its inode.
     file: Option<SocketFile>,
-    socket: Socket,
+    socket: CloseOnFork<Socket>,
 }
 
 impl Listener {
@@ -95,14 +96,14 @@ impl Listener {
     }
 
     fn bind_tcp(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        let socket = open(Domain::for_address(address))?;
         socket.set_reuse_address(true)?;
         socket.bind(&address.into())?;
         Ok(Self { socket, file: None })
     }
 
     fn bind_unix(path: &Path) -> io::Result<Self> {
-        let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM, None)?, SockAddr::unix(path)?);
+        let (socket, address) = (open(Domain::UNIX)?, SockAddr::unix(path)?);
         if is_abandoned(path, &address)? {
             fs::remove_file(path)?;
         }
@@ -117,8 +118,8 @@ impl Listener {
         Some(self.socket.local_addr().ok()?.as_socket()?.port())
     }
 
-    pub fn accept(&self) -> io::Result<Socket> {
-        let (socket, _) = self.socket.accept()?;
+    pub fn accept(&self) -> io::Result<CloseOnFork<Socket>> {
+        let socket = CloseOnFork::new(|| Ok(self.socket.accept()?.0))?;
         socket.set_nonblocking(true)?;
         if self.file.is_none() {
             socket.set_tcp_nodelay(true)?;
@@ -135,10 +136,14 @@ impl AsRawFd for Listener {
 }
 
 impl Drop for Listener {
-    /// Closing is not enough while a forked child holds the descriptor too.
+    /// Closing is not enough while a child that runs no fork handlers, as after `vfork`, holds the descriptor too.
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
+}
+
+fn open(domain: Domain) -> io::Result<CloseOnFork<Socket>> {
+    CloseOnFork::new(|| Socket::new(domain, Type::STREAM, None))
 }
 
 /// Whether `path` is a socket that nobody listens on, as a killed server leaves behind.

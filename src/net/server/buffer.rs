@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 
 /// The size of the allocations that the connections of one thread pass between them.
-const SPARE_BYTES: usize = 128 << 10;
-/// A connection's turn uses one for input and one for output.
-const SPARES: usize = 2;
+const SPARE_BYTES: usize = 256 << 10;
+/// A connection's turn uses one for input and one for output, and the relay one for each of its logs.
+const SPARES: usize = 4;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };

@@ -24,6 +24,7 @@ use super::request::Violation;
 use super::session::Session;
 use super::state::ServerState;
 use super::wakes::Cause;
+use crate::ground::inherited::CloseOnFork;
 
 /// The most that one turn reads.
 const READ_BYTES: usize = 64 << 10;
@@ -161,10 +162,10 @@ impl Connection {
 }
 
 /// A connection's socket.
-pub(super) struct Stream(AsyncFd<Socket>);
+pub(super) struct Stream(AsyncFd<CloseOnFork<Socket>>);
 
 impl Stream {
-    pub fn new(socket: Socket) -> io::Result<Self> {
+    pub fn new(socket: CloseOnFork<Socket>) -> io::Result<Self> {
         // SAFETY: the socket owns its one descriptor.
         Ok(Self(unsafe { AsyncFd::register(socket) }?))
     }
@@ -205,7 +206,7 @@ impl Stream {
     /// Says that nothing more comes, and discards what the peer sends until it says the same.
     async fn linger(&self) -> io::Result<()> {
         self.0.get_ref().shutdown(Shutdown::Write)?;
-        let discard = |socket: &Socket| socket.recv(&mut [MaybeUninit::uninit(); READ_BYTES]);
+        let discard = |socket: &CloseOnFork<Socket>| socket.recv(&mut [MaybeUninit::uninit(); READ_BYTES]);
         while self.0.async_io(Interest::READABLE, discard).await? > 0 {
             yield_now().await;
         }
@@ -223,7 +224,7 @@ impl Stream {
 }
 
 impl Drop for Stream {
-    /// Closing is not enough while a forked child holds the descriptor too.
+    /// Closing is not enough while a child that runs no fork handlers, as after `vfork`, holds the descriptor too.
     fn drop(&mut self) {
         let _ = self.0.get_ref().shutdown(Shutdown::Both);
     }

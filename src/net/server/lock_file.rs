@@ -7,6 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::ground::inherited::CloseOnFork;
+
 /// A holder needs only a few system calls, so one that takes this long is frozen.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -14,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// stays, unlocked, for the next one to take and remove.
 pub(super) struct LockFile {
     path: PathBuf,
-    _file: File,
+    _file: CloseOnFork<File>,
 }
 
 impl LockFile {
@@ -23,12 +25,16 @@ impl LockFile {
         path.push(".pubsub-lock");
         let (path, start) = (PathBuf::from(path), Instant::now());
         while start.elapsed() < PATIENCE {
-            if let Some(file) = crate::sys::open_and_try_lock(&path)? {
-                // The last holder may have removed this file since it was opened.
-                let opened = file.metadata()?;
-                if identity(&path).is_ok_and(|now| now == (opened.dev(), opened.ino())) {
-                    return Ok(Self { path, _file: file });
+            match CloseOnFork::new(|| crate::sys::open_locked(&path)) {
+                Ok(file) => {
+                    // The last holder may have removed this file since it was opened.
+                    let opened = file.metadata()?;
+                    if identity(&path).is_ok_and(|now| now == (opened.dev(), opened.ino())) {
+                        return Ok(Self { path, _file: file });
+                    }
                 }
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
+                Err(cause) => return Err(cause),
             }
             std::thread::sleep(Duration::from_millis(1));
         }

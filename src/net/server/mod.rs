@@ -19,6 +19,7 @@ mod options;
 mod output;
 mod pace;
 mod peer;
+mod relay;
 mod request;
 mod scheduler;
 mod session;

@@ -61,6 +61,33 @@ fn put_bulk(bytes: &mut Vec<u8>, data: &[u8]) {
     bytes.extend_from_slice(b"\r\n");
 }
 
+/// The most bytes that [`put_message`] appends.
+#[inline]
+pub(super) fn message_room(pattern: Option<&[u8]>, channel: &[u8], data: &[u8]) -> usize {
+    5 * HEADER_BYTES + pattern.map_or(0, <[u8]>::len) + channel.len() + data.len()
+}
+
+#[inline(always)]
+pub(super) fn put_message(bytes: &mut Vec<u8>, resp3: bool, pattern: Option<&[u8]>, channel: &[u8], data: &[u8]) {
+    put_message_start(bytes, resp3, pattern, channel);
+    put_bulk(bytes, data);
+}
+
+/// All of a message but its payload.
+#[inline(always)]
+fn put_message_start(bytes: &mut Vec<u8>, resp3: bool, pattern: Option<&[u8]>, channel: &[u8]) {
+    bytes.push(if resp3 { b'>' } else { b'*' });
+    match pattern {
+        None => bytes.extend_from_slice(b"3\r\n$7\r\nmessage\r\n"),
+        Some(SHARD_MARK) => bytes.extend_from_slice(b"3\r\n$8\r\nsmessage\r\n"),
+        Some(pattern) => {
+            bytes.extend_from_slice(b"4\r\n$8\r\npmessage\r\n");
+            put_bulk(bytes, pattern);
+        }
+    }
+    put_bulk(bytes, channel);
+}
+
 impl Output {
     #[inline]
     pub fn len(&self) -> usize {
@@ -129,7 +156,8 @@ impl Output {
     #[inline(always)]
     fn append(&mut self, room: usize, write: impl FnOnce(&mut Vec<u8>)) {
         if !self.is_muted {
-            self.buffer.with_room(room).map_or_else(|| self.is_torn = true, write);
+            let Some(bytes) = self.buffer.with_room(room) else { return self.is_torn = true };
+            write(bytes);
         }
     }
 
@@ -212,26 +240,19 @@ impl Output {
     }
 
     #[inline]
+    pub fn encoded_messages(&mut self, encoded: &[u8]) {
+        let Some(bytes) = self.buffer.with_room(encoded.len()) else { return self.is_torn = true };
+        bytes.extend_from_slice(encoded);
+    }
+
+    #[inline]
     pub fn message(&mut self, message: &Front<'_, ()>) {
         let (channel, data) = message.channel_and_data();
         let shared = message.shared().filter(|_| data.len() > MAX_COPIED);
-        let copied = if shared.is_some() { &[] } else { data };
-        let room = 5 * HEADER_BYTES + message.pattern.map_or(0, <[u8]>::len) + channel.len() + copied.len();
+        let room = message_room(message.pattern, channel, if shared.is_some() { &[] } else { data });
         let Some(bytes) = self.buffer.with_room(room) else { return self.is_torn = true };
-        let start = bytes.len();
-        match message.pattern {
-            None => bytes.extend_from_slice(b"*3\r\n$7\r\nmessage\r\n"),
-            Some(SHARD_MARK) => bytes.extend_from_slice(b"*3\r\n$8\r\nsmessage\r\n"),
-            Some(pattern) => {
-                bytes.extend_from_slice(b"*4\r\n$8\r\npmessage\r\n");
-                put_bulk(bytes, pattern);
-            }
-        }
-        if self.resp3 {
-            bytes[start] = b'>';
-        }
-        put_bulk(bytes, channel);
-        let Some(shared) = shared else { return put_bulk(bytes, data) };
+        let Some(shared) = shared else { return put_message(bytes, self.resp3, message.pattern, channel, data) };
+        put_message_start(bytes, self.resp3, message.pattern, channel);
         put_header(bytes, b'$', data.len());
         bytes.extend_from_slice(b"\r\n");
         let gap = self.buffer.bytes().len() - 2 - self.before_large;

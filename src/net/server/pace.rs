@@ -14,7 +14,7 @@ pub(super) const LONG_WORK: usize = 1024;
 /// The work of a command that only parses and answers.
 pub(super) const SHORT_WORK: usize = 8;
 /// The most that a round publishes. More would save few writes, and no longer fit the processor's cache.
-const ROUND_BYTES: usize = 64 << 10;
+const ROUND_BYTES: usize = 192 << 10;
 /// The same, with a message counted once for each of its subscribers.
 const ROUND_DELIVERED_BYTES: usize = 64 << 20;
 /// What a mailbox charges for a message beside its bytes.
@@ -96,6 +96,11 @@ impl Pace {
         if std::mem::take(&mut self.is_transaction_awaited) {
             (self.slice_ends, self.work) = (Instant::now(), LONG_WORK);
         }
+    }
+
+    /// Leaves a round that has just started a quarter of its allowance.
+    pub fn shorten_round(&mut self) {
+        self.spent.published = self.allowed.published / 4 * 3;
     }
 
     pub fn start_round(&mut self) {

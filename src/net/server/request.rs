@@ -141,7 +141,7 @@ impl Parser {
         Ok(Some((Words { bytes, spans: &self.spans }, std::mem::take(&mut self.at))))
     }
 
-    #[inline]
+    #[inline(always)]
     fn array(&mut self, input: &[u8], limits: Limits) -> Result<bool, Violation> {
         if self.at == 0 {
             let Some((count, size)) = header(input, Violation::Count)? else { return Ok(false) };
@@ -202,8 +202,17 @@ impl Parser {
 }
 
 /// The number after a type byte, and the size of their line.
-#[inline]
+#[inline(always)]
 fn header(input: &[u8], invalid: Violation) -> Result<Option<(i64, usize)>, Violation> {
+    let digit = |byte: u8| i64::from(byte - b'0');
+    match *input {
+        [_, ones @ b'0'..=b'9', b'\r', b'\n', ..] => Ok(Some((digit(ones), 4))),
+        [_, tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n', ..] => Ok(Some((10 * digit(tens) + digit(ones), 5))),
+        _ => header_of_any_length(input, invalid),
+    }
+}
+
+fn header_of_any_length(input: &[u8], invalid: Violation) -> Result<Option<(i64, usize)>, Violation> {
     const LONGEST: usize = "*-9223372036854775808".len();
     let Some(end) = input.iter().take(LONGEST + 1).position(|&byte| byte == b'\r' || byte == b'\n') else {
         return if input.len() > LONGEST { Err(invalid) } else { Ok(None) };

@@ -192,6 +192,9 @@ impl Scheduler {
         if !self.budget.is_anybody_losing || now >= self.round_started + BREATH {
             self.round_started = now;
             self.pace.start_round();
+            if self.budget.is_anybody_losing {
+                self.pace.shorten_round();
+            }
             // Whoever published longest ago goes first.
             let entries = &self.entries;
             self.next_round.sort_by_key(|&index| entries[index].connection.as_ref().map(|it| it.session.peer.round));

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::options::ListenOptions;
+use super::relay::Relay;
 use super::shards::Shards;
 use crate::delivery::broker::BrokerState;
 use crate::ground::Lock;
@@ -27,6 +28,7 @@ pub(super) struct ServerState {
     /// Not a handle, so the broker can close.
     pub broker: Arc<BrokerState>,
     pub shards: Arc<Shards>,
+    pub relay: Lock<Relay>,
     pub options: ListenOptions,
     pub port: Option<u16>,
     pub started: Instant,
@@ -35,7 +37,8 @@ pub(super) struct ServerState {
 
 impl ServerState {
     pub fn new(broker: Arc<BrokerState>, options: ListenOptions, port: Option<u16>) -> Self {
-        Self { shards: Shards::of(&broker), broker, options, port, started: Instant::now(), totals: Lock::default() }
+        let (shards, relay) = (Shards::of(&broker), Lock::new(Relay::new(options.max_bytes)));
+        Self { shards, relay, broker, options, port, started: Instant::now(), totals: Lock::default() }
     }
 
     /// Takes one of the places for a connection, if any is left, and gives the connection's id.

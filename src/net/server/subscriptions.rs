@@ -85,6 +85,7 @@ impl Subscriptions {
             let options = MailboxOptions::new().max_bytes(self.server.options.max_bytes);
             let mailbox = Mailbox::new(&self.server.broker, options);
             mailbox.set_waker(Some(self.waker.clone()));
+            self.server.relay.lock().add(mailbox.state(), self.waker.clone());
             Arc::new(mailbox)
         });
         let names = &mut self.names[space as usize];
@@ -136,6 +137,7 @@ impl Subscriptions {
     pub fn forget(&mut self) {
         let [_, _, shards] = std::mem::take(&mut self.names);
         if let Some(mailbox) = self.mailbox.take() {
+            self.server.relay.lock().remove(mailbox.state());
             shards.iter().for_each(|name| self.server.shards.unsubscribe(&mailbox, name));
         }
         (self.may_have_strays, self.queued_bytes) = (false, 0);
@@ -173,6 +175,7 @@ impl Subscriptions {
         }
         let Some(mailbox) = self.mailbox.as_ref().filter(|_| !self.is_held) else { return Ok(false) };
         let queue = mailbox.queue()?;
+        self.server.relay.lock().read(mailbox.state(), output);
         while most > 0 && output.len() < enough {
             let write = |message: &Front<'_, ()>| {
                 if !self.is_stray(message) {
@@ -182,7 +185,10 @@ impl Subscriptions {
             match queue.receive_in_place(Some(Duration::ZERO), most.min(BATCH), write) {
                 Ok(count) => most -= count,
                 Err(Error::Overflow) => return Err(Error::Overflow),
-                Err(_) => return Ok(false),
+                Err(_) => {
+                    self.server.relay.lock().resume(mailbox.state(), output.resp3);
+                    return Ok(false);
+                }
             }
         }
         Ok(true)

@@ -3,7 +3,7 @@
 use hashbrown::HashSet;
 
 use super::command::{Outcome, Refusal};
-use crate::delivery::{self, Origin};
+use crate::delivery::publish_through;
 use crate::ground::limits;
 use crate::net::server::peer::{Peer, Transaction};
 use crate::net::server::request::Words;
@@ -15,8 +15,7 @@ use crate::routes::Kind;
 const NO_MEMORY: &str = "ERR the server has no memory for this command";
 
 pub(super) fn publish(server: &ServerState, channel: &[u8], data: &[u8]) -> crate::Result<usize> {
-    let origin = Origin { network: true, ..Origin::PLAIN };
-    delivery::publish(&server.broker, &origin, channel, data)
+    publish_through(&server.broker, channel, data, |receivers| server.relay.lock().deliver(channel, data, receivers))
 }
 
 /// Takes all the names, or none.
