@@ -54,23 +54,51 @@ fn changes_that_cancel_are_forgotten_while_the_server_is_frozen() {
 
 #[test]
 fn our_own_echoes_stay_within_the_servers_output_limit() {
-    let server = RedisServer::start(&["--client-output-buffer-limit", "pubsub", "4mb", "0", "0"]);
-    let broker = Watched::connect(&server.url());
-    let mailbox = broker.mailbox(MailboxOptions::new().max_messages(1).overflow(pubsub::Overflow::DropOldest));
-    let name = "abcdefghijklmnopqrstuvwxyz";
-    for length in 0..20 {
-        // These path patterns match nothing here, but the server sends all that starts like them.
-        let start = &name[..length];
-        if length % 4 == 0 {
-            mailbox.psubscribe(format!("{start}*"))
-        } else {
-            mailbox.path_subscribe(format!("{start}?"))
+    const CHANNEL: &str = "a[bcdefghijklmnopqrstuvwxyz";
+    let server = RedisServer::start(&["--client-output-buffer-limit", "pubsub", "3mb", "0", "0"]);
+    // Path patterns that match nothing here still bring all that starts like them. So do patterns that have ended
+    // behind the publishes.
+    for (is_path, ends_at_once, delivered) in [(false, false, 20 * 300), (true, false, 0), (false, true, 0)] {
+        let broker = Watched::connect(&server.url());
+        let mailbox = broker.mailbox(MailboxOptions::new().max_messages(1).overflow(pubsub::Overflow::DropOldest));
+        for start in (0..20).map(|length| CHANNEL[..length].replace('[', r"\[")) {
+            if is_path { mailbox.path_subscribe(start + "?") } else { mailbox.psubscribe(start + "*") }.unwrap();
         }
-        .unwrap();
+        broker.flush(PATIENCE).unwrap();
+        server.pause();
+        (0..300).for_each(|_| assert!(broker.publish(CHANNEL, [0; 10_000]).is_ok()));
+        if ends_at_once {
+            mailbox.close();
+        }
+        server.resume();
+        broker.flush(PATIENCE).unwrap();
+        assert_eq!(mailbox.dropped() + waiting(&mailbox).len() as u64, delivered);
+        assert_eq!(broker.link_totals().reconnects, 0);
     }
-    (0..1000).for_each(|_| assert_eq!(broker.publish(name, [0; 10_000]), Ok(5)));
-    broker.flush(PATIENCE).unwrap();
-    assert_eq!((mailbox.dropped(), mailbox.gaps()), (4999, 0));
+}
+
+#[test]
+fn about_two_mebibytes_are_at_stake_counting_what_would_come_back() {
+    let (channel, payload) = ("[".repeat(30), [0; 10_000]);
+    for (end, copies) in [("none", 0), ("*", 20), ("?", 20)] {
+        let mut server = RedisServer::start(&[]);
+        let broker = Watched::connect_with(&server.url(), ConnectOptions::new().close_timeout(Duration::ZERO));
+        let sharers = [(); 2].map(|()| broker.mailbox(MailboxOptions::new()));
+        for pattern in (0..20).map(|length| r"\[".repeat(length) + end) {
+            for mailbox in &sharers {
+                if end == "?" { mailbox.path_subscribe(&pattern) } else { mailbox.psubscribe(&pattern) }.unwrap();
+            }
+        }
+        broker.flush(PATIENCE).unwrap();
+        server.pause();
+        (0..300).for_each(|_| assert!(broker.publish(&channel, payload).is_ok()));
+        // The timeout runs on the network thread, which by then has sent all that it may.
+        broker.flush(Duration::from_millis(100)).unwrap_err();
+        server.stop();
+        broker.expect_status(Status::Disconnected);
+        let at_stake = broker.link_totals().possibly_lost as usize * payload.len() * (1 + copies);
+        assert!((3 * MIB / 2..5 * MIB / 2).contains(&at_stake), "{at_stake} bytes with {end}");
+    }
 }
 
 #[test]

@@ -81,6 +81,19 @@ fn nodes_that_join_later_are_learnt() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_forked_child_rejoins_though_the_urls_node_has_died() {
+    alone(&[], || {
+        let files = Scratch::new("forked");
+        let mut nodes = three_nodes(&files);
+        join(&nodes);
+        let broker = Watched::connect(&nodes[0].url());
+        nodes[0].stop();
+        in_child(|| broker.rejoin().is_ok() && broker.publish_confirmed("a", "", PATIENCE) == Ok(0));
+    });
+}
+
+#[test]
 fn a_user_who_may_not_list_the_nodes_is_told_once_and_served() {
     let files = Scratch::new("unlisted");
     let node = node(&files, "a", &["--user", "app", "on", ">sesame", "&*", "+@all"]);

@@ -180,3 +180,17 @@ fn alone(environment: &[(&str, &str)], test: impl FnOnce()) {
     let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert!(output.status.success() && out.contains("1 passed"), "{}: {out}{errors}", output.status);
 }
+
+/// Forks, and checks that `is_sound` holds in the child. Only a test that runs [`alone`] may.
+fn in_child(is_sound: impl FnOnce() -> bool) {
+    // SAFETY: the other threads are the library's, which is made to be forked under, or wait in a read.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let code = i32::from(!is_sound());
+        // SAFETY: it takes no pointer.
+        unsafe { libc::_exit(code) };
+    }
+    let mut status = -1;
+    // SAFETY: the pointer is to a live integer.
+    assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+}

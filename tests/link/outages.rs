@@ -284,20 +284,13 @@ fn a_forked_child_that_rejoins_has_a_link_of_its_own() {
         let client = broker.client(move |_| _ = sender.send(()));
         client.subscribe("a").unwrap();
         broker.flush(PATIENCE).unwrap();
-        // SAFETY: the other threads are the library's, which is made to be forked under.
-        let child = unsafe { libc::fork() };
-        if child == 0 {
-            let is_sound = broker.publish("a", "") == Err(Error::Forked)
+        in_child(|| {
+            broker.publish("a", "") == Err(Error::Forked)
                 && broker.rejoin().is_ok()
                 && broker.publish_confirmed("a", "from the child", PATIENCE) == Ok(2)
                 && waiting(&mailbox) == ["a=from the child"]
-                && called.recv_timeout(PATIENCE).is_ok();
-            // SAFETY: it takes no pointer.
-            unsafe { libc::_exit(i32::from(!is_sound)) };
-        }
-        let mut status = -1;
-        // SAFETY: the pointer is to a live integer.
-        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+                && called.recv_timeout(PATIENCE).is_ok()
+        });
         assert_eq!((received(&broker, &mailbox), mailbox.gaps()), (vec!["a=from the child".into()], 0));
     });
 }

@@ -235,7 +235,10 @@ pub fn is_alone() -> bool {
         return true;
     }
     let mut test = std::process::Command::new(std::env::current_exe().unwrap());
-    let output = test.args(["--include-ignored", "--exact", thread::current().name().unwrap()]).env("PUBSUB_TEST_ALONE", "1").output();
+    let output = test
+        .args(["--include-ignored", "--exact", thread::current().name().unwrap()])
+        .env("PUBSUB_TEST_ALONE", "1")
+        .output();
     let printed = String::from_utf8(output.unwrap().stdout).unwrap();
     assert!(printed.contains("ok. 1 passed"), "{printed}");
     false

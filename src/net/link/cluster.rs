@@ -1,15 +1,19 @@
 //! The other nodes of a Redis Cluster. Any one will do, because each passes every publish to all.
 
+use std::sync::Arc;
+
 use super::resp::Value;
 use super::setback::{code, words};
 use super::target::Address;
+use crate::ground::Lock;
 
 pub(super) const NODES: &[&[u8]] = &[b"CLUSTER", b"NODES"];
 
-#[derive(Default)]
+/// In no order, so that a dead node's clients spread out, but with those that are failing last.
+pub(super) type Nodes = Arc<Lock<Vec<Address>>>;
+
 pub(super) struct Cluster {
-    /// In no order, so that a dead node's clients spread out, but with those that are failing last.
-    pub nodes: Vec<Address>,
+    pub nodes: Nodes,
     pub is_denied: bool,
     is_cut_off: bool,
 }
@@ -41,6 +45,10 @@ impl Node {
 }
 
 impl Cluster {
+    pub fn new(nodes: Nodes) -> Self {
+        Self { nodes, is_denied: false, is_cut_off: false }
+    }
+
     /// Takes the answer to [`NODES`]. A refusal that may pass leaves what is known.
     pub fn learn(&mut self, answer: Value<'_>) -> Option<News> {
         if let Value::Error(error) = answer {
@@ -48,12 +56,12 @@ impl Cluster {
             return self.is_denied.then(|| News::Denied(words(error)));
         }
         let mut nodes: Vec<_> = String::from_utf8_lossy(answer.text()?).lines().filter_map(Node::of).collect();
-        let had_others = nodes.len().max(self.nodes.len()) > 1;
+        let had_others = nodes.len().max(self.nodes.lock().len()) > 1;
         let is_cut_off = had_others && nodes.iter().all(|node| node.is_ours || node.is_failing);
         if nodes.len() > 1 {
             fastrand::shuffle(&mut nodes);
             nodes.sort_by_key(|node| node.is_failing);
-            self.nodes = nodes.into_iter().filter_map(|node| node.address).collect();
+            *self.nodes.lock() = nodes.into_iter().filter_map(|node| node.address).collect();
         }
         (!std::mem::replace(&mut self.is_cut_off, is_cut_off) && is_cut_off).then_some(News::CutOff)
     }

@@ -16,6 +16,8 @@ use super::run::{Load, Run};
 use super::setback::Setback;
 use super::trouble::Trouble;
 use crate::delivery::ClientState;
+use crate::delivery::broker::BrokerState;
+use crate::net::notices::Notices;
 use crate::{Error, Failure};
 
 /// Something to send ahead of the outbox.
@@ -39,6 +41,7 @@ pub(super) enum Restoration {
 }
 
 pub(super) struct Conversation {
+    pub broker: Arc<BrokerState>,
     pub outbox: Arc<Outbox>,
     pub health: Health,
     pub trouble: Trouble,
@@ -66,11 +69,12 @@ pub(super) fn deafens<'a>(client: &'a ClientState, mirror: &'a Mirror) -> impl F
 }
 
 impl Conversation {
-    pub fn new(outbox: Arc<Outbox>, health: Health, trouble: Trouble) -> Self {
+    pub fn new(broker: Arc<BrokerState>, outbox: Arc<Outbox>, notices: Notices) -> Self {
         Self {
+            health: Health::new(broker.clone(), outbox.clone(), notices.clone()),
+            trouble: Trouble::new(notices),
+            broker,
             outbox,
-            health,
-            trouble,
             errands: VecDeque::new(),
             ledger: Ledger::default(),
             acknowledged: Load::default(),

@@ -1,10 +1,11 @@
-//! All that is fixed about a link, and how it opens a connection to one address.
+//! All that a link hands on to a forked child, and how it opens a connection to one address.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio_rustls::rustls::pki_types::ServerName;
 
+use super::cluster::Nodes;
 use super::connection::{CLOSED, Connection, Stream, setback_of};
 use super::dial::{self, Allowance};
 use super::hello::{Greeting, log_in};
@@ -16,6 +17,8 @@ use crate::{ConnectOptions, Failure, Result};
 pub(super) struct Endpoint {
     pub target: Target,
     pub options: ConnectOptions,
+    /// Those of its cluster, if the server is in one.
+    pub nodes: Nodes,
     tls: Option<Tls>,
     /// The URL's parameters that have no effect.
     ignored: Vec<String>,
@@ -34,7 +37,7 @@ impl Endpoint {
         let (mut target, mut ignored) = (Target::parse(url)?, Vec::new());
         let tls = Tls::new(&mut target, &options, &mut ignored)?;
         ignored.extend(target.parameters.names());
-        Ok(Self { target, options, tls, ignored })
+        Ok(Self { target, options, nodes: Nodes::default(), tls, ignored })
     }
 
     pub fn heartbeat(&self) -> Duration {

@@ -12,6 +12,9 @@ use crate::delivery::broker::BrokerState;
 use crate::net::notices::Notices;
 use crate::{Error, Failure, Status};
 
+/// How many causes of one outage are reported.
+const MOST_TOLD: usize = 16;
+
 pub(super) struct Health {
     broker: Arc<BrokerState>,
     outbox: Arc<Outbox>,
@@ -19,15 +22,15 @@ pub(super) struct Health {
     /// When the link broke, while it is down.
     down_since: Option<Instant>,
     has_been_up: bool,
-    /// The last cause in this outage that the error hook was given.
-    told: Option<String>,
+    /// The causes in this outage that the error hook was given, without their digits: times and ports vary.
+    told: Vec<String>,
     /// The server is a replica, and whether the error hook has been told so.
     replica: Option<(Address, bool)>,
 }
 
 impl Health {
     pub fn new(broker: Arc<BrokerState>, outbox: Arc<Outbox>, notices: Notices) -> Self {
-        Self { broker, outbox, notices, down_since: None, has_been_up: false, told: None, replica: None }
+        Self { broker, outbox, notices, down_since: None, has_been_up: false, told: Vec::new(), replica: None }
     }
 
     /// The first connection was made while the caller waited, so there is no change to tell.
@@ -46,8 +49,9 @@ impl Health {
             self.down_since = Some(Instant::now());
             self.notices.status(Status::Disconnected, setback.cause.clone());
         }
-        if setback.is_lasting && self.told.as_ref() != Some(&setback.cause) {
-            self.told = Some(setback.cause.clone());
+        let gist = setback.cause.replace(|it: char| it.is_ascii_digit(), "");
+        if setback.is_lasting && self.told.len() < MOST_TOLD && !self.told.contains(&gist) {
+            self.told.push(gist);
             self.notices.failure(setback.clone().into());
         }
     }
@@ -57,7 +61,7 @@ impl Health {
         let again = if self.has_been_up { " again" } else { "" };
         let after = self.down_since.take().map(|since| format!(" after {:.1?}", since.elapsed())).unwrap_or_default();
         self.outbox.end_outage(std::mem::replace(&mut self.has_been_up, true));
-        self.told = None;
+        self.told.clear();
         // A first connection that went well is not worth a line in the log.
         if !after.is_empty() || self.broker.on_status.get().is_some() {
             self.notices.status(Status::Connected, format!("connected to {server}{again}{after}"));

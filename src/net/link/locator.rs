@@ -20,7 +20,7 @@ impl Locator {
     /// Call it on the network thread.
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         let sentinels = endpoint.target.service.clone().map(|service| Sentinels::follow(endpoint.clone(), service));
-        Self { endpoint, sentinels, cluster: Cluster::default(), last: None }
+        Self { cluster: Cluster::new(endpoint.nodes.clone()), endpoint, sentinels, last: None }
     }
 
     pub fn needs_a_primary(&self) -> bool {
@@ -38,9 +38,9 @@ impl Locator {
 
     async fn open_any_node(&mut self) -> Result<(Opened, Option<News>), Setback> {
         let (endpoint, time) = (&*self.endpoint, self.endpoint.allowance());
-        let own = &endpoint.target.addresses[0];
+        let (own, nodes) = (&endpoint.target.addresses[0], endpoint.nodes.lock().clone());
         let mut addresses = vec![own];
-        addresses.extend(self.cluster.nodes.iter().filter(|node| *node != own));
+        addresses.extend(nodes.iter().filter(|node| *node != own));
         addresses.sort_by_key(|address| Some(*address) == self.last.as_ref());
         let open_one = async |address: &Address| {
             let opened = endpoint.open(address, &endpoint.target.logins, time).await?;

@@ -6,6 +6,7 @@
 //! Invariant: tickets rise in the order of sending, and a subscription hears a message exactly if it is live and
 //! the command with its ticket has been answered. Only the network thread uses this.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
@@ -14,7 +15,6 @@ use hashbrown::HashMap;
 use crate::delivery::arrivals::Arrivals;
 use crate::delivery::hook::quoted;
 use crate::delivery::{Subscription, SubscriptionRef};
-use crate::pattern::glob;
 use crate::pattern::path::literal_prefix;
 use crate::routes::Kind;
 
@@ -28,6 +28,11 @@ pub(super) struct Name {
     pub text: Arc<[u8]>,
 }
 
+/// `text` as a Redis pattern that matches only itself.
+fn escaped(text: &[u8]) -> impl Iterator<Item = u8> {
+    text.iter().flat_map(|byte| b"*?[]\\".contains(byte).then_some(b'\\').into_iter().chain([*byte]))
+}
+
 impl Name {
     /// A path pattern goes as a Redis pattern that covers it.
     fn of(subscription: &Subscription) -> Self {
@@ -35,13 +40,7 @@ impl Name {
         match subscription.topic.kind() {
             Kind::Channel => Self { is_pattern: false, text: text.into() },
             Kind::Pattern => Self { is_pattern: true, text: text.into() },
-            Kind::Path => {
-                let escaped = |byte| b"*?[]\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
-                Self {
-                    is_pattern: true,
-                    text: literal_prefix(text).into_iter().flat_map(escaped).chain([b'*']).collect(),
-                }
-            }
+            Kind::Path => Self { is_pattern: true, text: escaped(&literal_prefix(text)).chain([b'*']).collect() },
         }
     }
 
@@ -84,15 +83,13 @@ impl Sharers {
 pub(super) struct Mirror {
     channels: HashMap<Arc<[u8]>, Sharers>,
     patterns: HashMap<Arc<[u8]>, Sharers>,
+    /// How many path patterns have a covering pattern of each length.
+    cover_lengths: BTreeMap<usize, usize>,
     /// The latest ticket.
     pub issued: Ticket,
 }
 
 impl Mirror {
-    fn names(&mut self, is_pattern: bool) -> &mut HashMap<Arc<[u8]>, Sharers> {
-        if is_pattern { &mut self.patterns } else { &mut self.channels }
-    }
-
     fn sharers(&self, name: &Name) -> Option<&Sharers> {
         if name.is_pattern { &self.patterns } else { &self.channels }.get(&name.text)
     }
@@ -101,10 +98,14 @@ impl Mirror {
     pub fn add(&mut self, new: Arc<Subscription>) -> (Name, Ticket) {
         self.issued += 1;
         let (name, ticket) = (Name::of(&new), self.issued);
-        let sharers = self.names(name.is_pattern).entry(name.text.clone()).or_default();
+        let names = if name.is_pattern { &mut self.patterns } else { &mut self.channels };
+        let sharers = names.entry(name.text.clone()).or_default();
         match new.topic.kind() {
             Kind::Channel | Kind::Pattern => sharers.exact.push((ticket, new)),
-            Kind::Path => drop(sharers.paths.insert(Arc::as_ptr(&new).addr(), (ticket, new))),
+            Kind::Path => {
+                sharers.paths.insert(Arc::as_ptr(&new).addr(), (ticket, new));
+                *self.cover_lengths.entry(name.text.len()).or_default() += 1;
+            }
         }
         (name, ticket)
     }
@@ -112,7 +113,7 @@ impl Mirror {
     /// Returns the name to unsubscribe from, if this was the last to hold it.
     pub fn remove(&mut self, old: &Arc<Subscription>) -> Option<Name> {
         let name = Name::of(old);
-        let names = self.names(name.is_pattern);
+        let names = if name.is_pattern { &mut self.patterns } else { &mut self.channels };
         let sharers = names.get_mut(&name.text)?;
         match old.topic.kind() {
             Kind::Channel | Kind::Pattern => {
@@ -123,7 +124,12 @@ impl Mirror {
                     sharers.left = 0;
                 }
             }
-            Kind::Path => drop(sharers.paths.remove(&Arc::as_ptr(old).addr())),
+            Kind::Path => {
+                sharers.paths.remove(&Arc::as_ptr(old).addr());
+                if let Some(count) = self.cover_lengths.remove(&name.text.len()).filter(|count| *count > 1) {
+                    self.cover_lengths.insert(name.text.len(), count - 1);
+                }
+            }
         }
         if !sharers.exact.is_empty() || !sharers.paths.is_empty() {
             return None;
@@ -156,16 +162,34 @@ impl Mirror {
         })
     }
 
-    pub fn pattern_count(&self) -> usize {
-        self.patterns.len()
-    }
-
-    /// How many copies of a publish come back to us, and the bytes of the patterns in them. It tries every pattern,
-    /// as the server is about to.
-    pub fn echoes(&self, channel: &[u8]) -> (usize, usize) {
-        let matching = self.patterns.keys().filter(|pattern| glob::matches(pattern, channel));
-        let own = usize::from(self.channels.contains_key(channel));
-        matching.fold((own, 0), |(copies, bytes), pattern| (copies + 1, bytes + pattern.len()))
+    /// At most how many copies of a publish come back to us, and the bytes of the patterns in them. Redis patterns
+    /// that have ended here are left out, though the server may still hold them.
+    pub fn echoes(&self, channel: &[u8], arrivals: &Arrivals<'_>) -> (usize, usize) {
+        let (mut copies, mut bytes) = (usize::from(self.channels.contains_key(channel)), 0);
+        let mut count = |pattern: &[u8]| (copies, bytes) = (copies + 1, bytes + pattern.len());
+        if !self.patterns.is_empty() {
+            // The subscriptions to one pattern come together.
+            let mut last = std::ptr::null();
+            arrivals.resolve(channel, |receiver| match receiver.topic.kind() {
+                Kind::Pattern if std::mem::replace(&mut last, Arc::as_ptr(&receiver.topic)) != last => {
+                    count(receiver.topic.name());
+                }
+                Kind::Channel | Kind::Pattern | Kind::Path => {}
+            });
+        }
+        let (mut cover, mut rest) = (Vec::new(), escaped(channel));
+        for &length in self.cover_lengths.keys() {
+            cover.extend(rest.by_ref().take(length - 1 - cover.len()));
+            if cover.len() < length - 1 {
+                break;
+            }
+            cover.push(b'*');
+            if self.patterns.contains_key(&cover[..]) {
+                count(&cover);
+            }
+            cover.pop();
+        }
+        (copies, bytes)
     }
 
     /// Who hears a message that came for `pattern`, or else for its channel, once the tickets up to `answered` are.

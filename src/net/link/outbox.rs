@@ -15,6 +15,7 @@ use super::run::{Load, RUN_BYTES, Run};
 use crate::delivery::transport::{Answer, Request};
 use crate::delivery::{ClientState, Subscription};
 use crate::ground::{Lock, Locked};
+use crate::routes::Kind;
 use crate::{Error, Failure, LinkTotals, Result, Status};
 
 pub(super) type Reply = oneshot::Sender<Answer>;
@@ -56,6 +57,8 @@ struct State {
     next_place: Place,
     /// The place of each subscription among the entries, by its address.
     unsent: HashMap<usize, Place>,
+    /// How many of the entries end a Redis pattern.
+    ended_patterns: usize,
     pending: Load,
     interest: Interest,
     /// Why the link is down, while it is.
@@ -100,6 +103,13 @@ impl State {
     }
 }
 
+fn redis_patterns(subscription: &Subscription) -> usize {
+    match subscription.topic.kind() {
+        Kind::Pattern => 1,
+        Kind::Channel | Kind::Path => 0,
+    }
+}
+
 pub(super) struct Outbox {
     state: Lock<State>,
     stirred: Notify,
@@ -130,8 +140,9 @@ impl Outbox {
         Ok(())
     }
 
-    /// The payload is copied outside the lock.
+    /// The payload is copied outside the lock, and only if there seems to be room.
     fn publish_alone(&self, channel: &[u8], data: &[u8], entry: impl FnOnce(Run) -> Entry) -> Result<()> {
+        self.state.lock().has_room(Load::of(channel, data), self.max_bytes)?;
         let run = Run::of(channel, data)?;
         let mut state = self.state.lock();
         state.has_room(run.load, self.max_bytes)?;
@@ -157,6 +168,7 @@ impl Outbox {
             state.entries.remove(&place);
         } else if !state.closed {
             state.push(|_| Entry::Unsubscribed(old.clone()));
+            state.ended_patterns += redis_patterns(old);
             self.stir(state, Interest::Urgent);
         }
     }
@@ -208,8 +220,10 @@ impl Outbox {
                 return None;
             }
         };
-        if let Entry::Subscribed(new) = &entry {
-            state.forget_unsent(new);
+        match &entry {
+            Entry::Subscribed(new) => drop(state.forget_unsent(new)),
+            Entry::Unsubscribed(old) => state.ended_patterns -= redis_patterns(old),
+            Entry::Publishes(_) | Entry::Confirm(..) | Entry::Wait(..) => {}
         }
         let was_last = state.entries.is_empty() && state.open.load.publishes == 0;
         state.interest = if was_last { Interest::Urgent } else { Interest::Nothing };
@@ -229,6 +243,11 @@ impl Outbox {
     /// Every new subscription that waits here is before this place.
     pub fn end_of_subscriptions(&self) -> Place {
         self.state.lock().unsent.values().max().map_or(0, |last| last + 1)
+    }
+
+    /// How many Redis patterns have ended, and the server has yet to be told.
+    pub fn ended_patterns(&self) -> usize {
+        self.state.lock().ended_patterns
     }
 
     pub fn has_any_before(&self, place: Place) -> bool {

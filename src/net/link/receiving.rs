@@ -12,7 +12,6 @@ use super::setback::{ONLY_RESP2, Setback, code, words};
 use super::target::Address;
 use super::trouble::Trouble;
 use crate::delivery::arrivals::Arrivals;
-use crate::delivery::broker::BrokerState;
 use crate::delivery::hook::quoted;
 use crate::ground::Thread;
 use crate::{Error, Failure};
@@ -23,7 +22,6 @@ const TORN: &str = "the server sent a torn message, as Valkey 9.0 to 9.1.0 do to
 
 /// What answers are settled against, beside the conversation.
 pub(super) struct Surroundings<'a> {
-    pub broker: &'a BrokerState,
     pub mirror: &'a Mirror,
     pub locator: &'a mut Locator,
     pub server: &'a Address,
@@ -32,8 +30,8 @@ pub(super) struct Surroundings<'a> {
 impl Conversation {
     /// Takes every whole frame. After an error nothing more from this connection can be trusted.
     pub fn receive(&mut self, input: &mut Reader, mut around: Surroundings<'_>) -> Result<(), Setback> {
-        let (thread, mirror) = (Thread::current(), around.mirror);
-        let (mut arrivals, mut paths) = (Arrivals::new(around.broker, &thread), Vec::new());
+        let (broker, thread, mirror) = (self.broker.clone(), Thread::current(), around.mirror);
+        let (mut arrivals, mut paths) = (Arrivals::new(&broker, &thread), Vec::new());
         while let Some(Received { frame, left_out }) = input.next()? {
             if frame.value != Value::Push {
                 self.settle(frame, &mut around)?;

@@ -8,6 +8,8 @@ use super::ledger::{Occasion, Purpose};
 use super::mirror::{Mirror, Name};
 use super::outbox::{Entry, Wait};
 use super::run::{Load, OVERHEAD, RUN_BYTES, Run};
+use crate::delivery::arrivals::Arrivals;
+use crate::ground::Thread;
 
 impl Conversation {
     /// Names the library in the server's `CLIENT LIST`.
@@ -58,7 +60,7 @@ impl Conversation {
         match entry {
             Entry::Publishes(run) => self.publish(run, 0, mirror, out),
             Entry::Confirm(run, caller) => {
-                self.ledger.push(Purpose::Confirm(run.load, caller), portion(&run, 0, mirror).weight);
+                self.ledger.push(Purpose::Confirm(run.load, caller), self.portion(&run, 0, mirror).weight);
                 out.give(run.commands);
                 self.ping(Purpose::Ping, out);
             }
@@ -116,7 +118,7 @@ impl Conversation {
 
     /// Sends the next portion of a run, and leaves the rest as the first errand.
     fn publish(&mut self, run: Run, offset: usize, mirror: &Mirror, out: &mut Output) {
-        let Portion { load, weight, end } = portion(&run, offset, mirror);
+        let Portion { load, weight, end } = self.portion(&run, offset, mirror);
         self.ledger.push(Purpose::Publishes { load, unanswered: load.publishes }, weight);
         if (offset, end) == (0, run.commands.len()) {
             return out.give(run.commands);
@@ -126,31 +128,34 @@ impl Conversation {
             self.errands.push_front(Errand::Publishes(run, end));
         }
     }
+
+    fn portion(&self, run: &Run, offset: usize, mirror: &Mirror) -> Portion {
+        if offset == 0 && mirror.is_empty() {
+            return Portion { load: run.load, weight: run.load.bytes, end: run.commands.len() };
+        }
+        // The broker no longer knows these patterns, so each is taken to match.
+        let (thread, ended) = (Thread::current(), self.outbox.ended_patterns());
+        let arrivals = Arrivals::new(&self.broker, &thread);
+        let (mut portion, mut last) = (Portion { load: Load::default(), weight: 0, end: offset }, None);
+        while portion.weight < 2 * RUN_BYTES
+            && let Some((channel, data, end)) = run.at(portion.end)
+        {
+            last = last.filter(|&(known, _)| known == channel);
+            let (_, (copies, pattern_bytes)) =
+                *last.get_or_insert_with(|| (channel, mirror.echoes(channel, &arrivals)));
+            let load = Load::of(channel, data);
+            portion.load.add(load);
+            portion.weight += (1 + copies + ended) * load.bytes + pattern_bytes;
+            portion.end = end;
+        }
+        portion
+    }
 }
 
 /// Publishes that are sent together.
 struct Portion {
     load: Load,
-    /// Their share of the window: their own bytes, and those of every copy that comes back. Each pattern that has to
-    /// be tried counts as a byte, which bounds the time that a window takes, here and on the server.
+    /// Their share of the window: their own bytes, and those of every copy that comes back.
     weight: usize,
     end: usize,
-}
-
-fn portion(run: &Run, offset: usize, mirror: &Mirror) -> Portion {
-    if offset == 0 && mirror.is_empty() {
-        return Portion { load: run.load, weight: run.load.bytes, end: run.commands.len() };
-    }
-    let (mut portion, mut last) = (Portion { load: Load::default(), weight: 0, end: offset }, None);
-    while portion.weight < 2 * RUN_BYTES
-        && let Some((channel, data, end)) = run.at(portion.end)
-    {
-        last = last.filter(|&(known, _)| known == channel);
-        let (_, (copies, pattern_bytes)) = *last.get_or_insert_with(|| (channel, mirror.echoes(channel)));
-        let load = Load::of(channel, data);
-        portion.load.add(load);
-        portion.weight += (1 + copies) * load.bytes + pattern_bytes + mirror.pattern_count();
-        portion.end = end;
-    }
-    portion
 }

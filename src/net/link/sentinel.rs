@@ -79,9 +79,10 @@ impl Sentinels {
 
     /// Waits until the sentinels name another primary.
     pub async fn failover(&mut self) -> Setback {
-        while !self.choose() {
-            if self.views.changed().await.is_err() {
-                std::future::pending::<()>().await;
+        loop {
+            self.views.changed().await.expect("the followers last as long as this");
+            if self.choose() {
+                break;
             }
         }
         let (primary, _) = self.chosen.as_ref().expect("a choice is never taken back");

@@ -9,14 +9,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::backoff::Backoff;
 use super::conversation::Conversation;
 use super::endpoint::{Endpoint, Opened};
-use super::health::Health;
 use super::locator::Locator;
 use super::mirror::Mirror;
 use super::outbox::Outbox;
 use super::reader::READ_BYTES;
 use super::receiving::Surroundings;
 use super::setback::Setback;
-use super::trouble::Trouble;
 use crate::delivery::broker::BrokerState;
 use crate::delivery::transport::Completion;
 use crate::net::notices::Notices;
@@ -29,7 +27,6 @@ const SILENT_BEATS: u32 = 2;
 
 pub(super) struct Session {
     endpoint: Arc<Endpoint>,
-    broker: Arc<BrokerState>,
     locator: Locator,
     mirror: Mirror,
     conversation: Conversation,
@@ -38,9 +35,8 @@ pub(super) struct Session {
 impl Session {
     /// Call it on the network thread.
     pub fn new(endpoint: Arc<Endpoint>, broker: Arc<BrokerState>, outbox: Arc<Outbox>, notices: Notices) -> Self {
-        let health = Health::new(broker.clone(), outbox.clone(), notices.clone());
-        let conversation = Conversation::new(outbox, health, Trouble::new(notices));
-        Self { locator: Locator::new(endpoint.clone()), endpoint, broker, mirror: Mirror::default(), conversation }
+        let conversation = Conversation::new(broker, outbox, notices);
+        Self { locator: Locator::new(endpoint.clone()), endpoint, mirror: Mirror::default(), conversation }
     }
 
     /// If a caller waits, `connected` hears how the first attempt went, and a failure is the end. Nothing else is.
@@ -84,7 +80,7 @@ impl Session {
 
     /// Returns why the connection ended.
     async fn serve(&mut self, Opened { connection, address, greeting, .. }: &mut Opened) -> Setback {
-        let Self { endpoint, broker, locator, mirror, conversation } = self;
+        let Self { endpoint, locator, mirror, conversation } = self;
         let (heartbeat, outbox) = (endpoint.heartbeat(), conversation.outbox.clone());
         let (mut beat, mut silent_beats) = (pin!(sleep(heartbeat)), 0);
         conversation.introduce(&mut connection.output);
@@ -115,7 +111,7 @@ impl Session {
                 () = outbox.stirred() => continue,
                 () = async { sleep(LINGER).await }, if must_look_again => continue,
             };
-            let around = Surroundings { broker, mirror, locator, server: address };
+            let around = Surroundings { mirror, locator, server: address };
             match read.and_then(|count| conversation.receive(&mut connection.input, around).map(|()| count)) {
                 // Other links and listeners share this thread.
                 Ok(count) if count >= READ_BYTES / 2 => tokio::task::yield_now().await,
