@@ -21,10 +21,10 @@
 #include <stdint.h>
 
 /** The defaults of a mailbox: no bound on the count, 32 MiB, disconnect when full. */
-#define PUBSUB_MAILBOX_OPTIONS_INIT {sizeof(pubsub_mailbox_options), 0, 33554432, PUBSUB_OVERFLOW_DISCONNECT, 1000}
+#define PUBSUB_MAILBOX_OPTIONS_INIT {sizeof(pubsub_mailbox_options), 0, 33554432, PUBSUB_OVERFLOW_DISCONNECT, 1000, 0, 0}
 
 /** The defaults of a callback client: the same bounds, and drop the oldest when full. */
-#define PUBSUB_CALLBACK_OPTIONS_INIT {sizeof(pubsub_mailbox_options), 0, 33554432, PUBSUB_OVERFLOW_DROP_OLDEST, 1000}
+#define PUBSUB_CALLBACK_OPTIONS_INIT {sizeof(pubsub_mailbox_options), 0, 33554432, PUBSUB_OVERFLOW_DROP_OLDEST, 1000, 0, 0}
 
 /** The defaults of a link: 64 MiB of publishes, 10 s to connect, a heartbeat of 5 s, 2 s to close. */
 #define PUBSUB_CONNECT_OPTIONS_INIT {sizeof(pubsub_connect_options), NULL, 67108864, 10000, 5000, 2000, 0, NULL, NULL, 0}
@@ -416,6 +416,17 @@ typedef struct pubsub_mailbox_options {
    * How long a publisher waits under PUBSUB_OVERFLOW_BLOCK; -1 waits for ever.
    */
   int block_timeout_ms;
+  /**
+   * Nonzero keeps only the newest waiting message of each channel and subscription, in the place of
+   * the one that it replaces. Each replaced message counts as dropped.
+   */
+  int latest;
+  /**
+   * Nonzero makes a mailbox that takes all of `max_bytes` at once, and to which publishing never
+   * allocates, frees or waits. It needs PUBSUB_OVERFLOW_DROP_OLDEST or PUBSUB_OVERFLOW_DROP_NEWEST,
+   * at most 1 GiB, and no `latest`. A message that can never fit is dropped. Not for callbacks.
+   */
+  int realtime;
 } pubsub_mailbox_options;
 
 /**
@@ -742,6 +753,12 @@ int64_t pubsub_client_path_patterns(struct pubsub_client *client, pubsub_visit v
  * Returns how many messages the client has lost to overflow.
  */
 int64_t pubsub_client_dropped(struct pubsub_client *client);
+
+/**
+ * Returns 1 if the client has been cut off by PUBSUB_OVERFLOW_DISCONNECT, and otherwise 0. It turns 1 at
+ * once, while what was queued is still to be read, and the broker's error hook hears PUBSUB_ERR_OVERFLOW.
+ */
+int pubsub_client_overflowed(struct pubsub_client *client);
 
 /**
  * Returns how many times the client may have missed messages that pubsub_client_dropped cannot count,

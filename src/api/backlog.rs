@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::delivery::broker::BrokerState;
 use crate::delivery::callback::Callback;
-use crate::delivery::{self, Host, Origin, PublishCall};
+use crate::delivery::{self, Host, Origin, PublishCall, PublishOptions, Published};
 use crate::ground::Thread;
 use crate::routes::{Destination, Subscriber};
 use crate::{Broker, Client, Error, MailboxOptions, Result};
@@ -42,6 +42,14 @@ impl Backlog {
         delivery::publish(&self.broker, &origin, channel, data)
     }
 
+    #[inline]
+    pub fn publish_with(&self, channel: &[u8], data: &[u8], options: &PublishOptions) -> Result<Published> {
+        if self.broker.is_closed() {
+            return Err(Error::Closed);
+        }
+        delivery::publish_with(&self.broker, &self.backlog, options, channel, data)
+    }
+
     /// Runs the callbacks of the publishes that were made with `nested`.
     pub fn run_nested(&self) {
         self.with_call(|call| call.finish_for_host());
@@ -53,14 +61,15 @@ impl Backlog {
     }
 
     /// Shows `visit` the callback's data and the pattern of each receiver of the channel, for as long
-    /// as they are this backlog's. Returns whether nobody else would get a publish.
+    /// as they are this backlog's. Returns whether nobody else would get a publish, and it would overtake nothing.
     pub fn resolve(&self, channel: &[u8], mut visit: impl FnMut(*mut c_void, Option<&[u8]>)) -> bool {
+        let own = Destination::of(&*self.backlog);
         let mut show = |receiver: delivery::SubscriptionRef<'_>| {
-            let is_own = receiver.client.destination() == Destination::of(&*self.backlog);
+            let is_own = receiver.client.destination() == own;
             is_own.then(|| visit(receiver.client.data(), receiver.topic.as_pattern())).is_some()
         };
         self.broker.transport().is_none()
-            && self.with_call(|call| call.resolve(channel, |receivers| receivers.iter().all(&mut show)))
+            && self.with_call(|call| call.may_call(own) && call.resolve(channel, |all| all.iter().all(&mut show)))
     }
 
     /// Adds publishes that the host delivered by itself to the totals.

@@ -117,7 +117,7 @@ impl Broker {
     }
 
     /// Sets the hook for failures that no caller can be told of: a callback's panic, which comes with
-    /// its message, or loss from the backlog. With no hook, each is a line on standard error.
+    /// its message, loss from the backlog, or a client's cut-off. With no hook, each is a line on standard error.
     pub fn on_error(&self, hook: impl Fn(&Failure, Option<&Message>) + Send + Sync + 'static) {
         self.set_error_hook(Some(Arc::new(hook)));
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::delivery::broker::BrokerState;
 use crate::delivery::callback::{Callback, UserData};
+use crate::delivery::hook::ErrorFn;
 use crate::delivery::transport::{Completion, Request, Transport};
 use crate::delivery::{Backlog, ClientState, Inbox, Queue};
 use crate::ground::Lock;
@@ -100,9 +101,15 @@ impl Client {
         }
     }
 
-    /// How many messages the client has lost to overflow.
+    /// How many messages the client has lost to overflow, or had replaced by a later one.
     pub fn dropped(&self) -> u64 {
         self.state.dropped.load(Relaxed)
+    }
+
+    /// Whether the client has been cut off by [`Overflow::Disconnect`](crate::Overflow). It turns true at once,
+    /// while what was queued is still to be read, and [the error hook](crate::Broker::on_error) is told.
+    pub fn overflowed(&self) -> bool {
+        self.state.has_overflowed()
     }
 
     /// How many times the client may have missed messages that [`dropped`](Self::dropped) cannot count, as in an
@@ -157,6 +164,11 @@ impl Client {
     #[cfg(feature = "server")]
     pub(crate) fn state(&self) -> &ClientState {
         &self.state
+    }
+
+    /// Has `hook` hear of this client's cut-off, in place of the broker's hook or the backlog's host.
+    pub(crate) fn set_cut_off_hook(&self, hook: Option<Arc<ErrorFn>>) {
+        self.state.on_cut_off.set(hook);
     }
 
     pub(crate) fn subscribe_to(&self, kind: Kind, name: &[u8]) -> Result<usize> {
@@ -239,6 +251,7 @@ impl Drop for Client {
         } else if self.data.lock().is_some() {
             self.retire(true);
         }
+        self.set_cut_off_hook(None);
     }
 }
 

@@ -58,7 +58,7 @@ impl<'a> Arrivals<'a> {
         for receiver in receivers {
             self.call.count(0, 1);
             receiver.client.dropped.fetch_add(1, Relaxed);
-            self.call.settle_loss(&receiver.client, Offer::Settled { dropped: 1 });
+            self.call.settle_loss(&receiver.client, receiver.topic.name(), Offer::Settled { dropped: 1 });
         }
     }
 }

@@ -4,12 +4,14 @@
 //! bounded share of it, and draining merges the shares back into the order of publishing.
 //!
 //! Invariant: one publish enters under one hold of the lock and leaves in one batch. Deliveries are
-//! numbered as they enter. `heads` has the first number of every share, no share is empty, and all
+//! numbered as they enter, but one that replaces another has that one's number, and leaves in its turn.
+//! `heads` has the first number of every share, no share is empty, and all
 //! the numbers below `done` have been run or dropped. One thread drains at a time.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use hashbrown::HashMap;
@@ -18,16 +20,18 @@ use super::client::ClientOf;
 use super::hook::quoted;
 use super::offer::{Offer, Patience};
 use super::pending::{Pending, Runs};
+use super::share::{self, Place};
 use super::spool::{Outgoing, Spool};
 use crate::ground::fork::ForkGeneration;
 use crate::ground::primitives::atomic::AtomicU64;
-use crate::ground::{ArcRef, Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::ground::{ArcRef, CachePadded, Lock, Locked, Parker, Sleepers, ThreadId};
 use crate::{Error, Failure, Overflow, Queued, routes};
 
 /// The part of a client that the routes and the publishers share.
 pub(crate) type ClientState = ClientOf<Backlog>;
 pub(crate) type Subscription = routes::Subscription<ClientState>;
 pub(crate) type SubscriptionRef<'a> = ArcRef<'a, Subscription>;
+type Share = share::Share<Subscription>;
 
 /// A batch has left its clients' bounds and has not run yet, so it is kept small.
 const BATCH_BYTES: usize = 256 << 10;
@@ -51,6 +55,8 @@ pub(crate) trait Host: Send + Sync {
 pub(crate) struct Backlog {
     state: Lock<State>,
     done: Arc<AtomicU64>,
+    /// A hint, for a drain that is under way, that the state has cut-offs.
+    has_cut_offs: CachePadded<AtomicBool>,
 }
 
 #[derive(Default)]
@@ -68,6 +74,9 @@ struct State {
     /// A forked child has no host to wait for until one of its own threads drains.
     drained_in: ForkGeneration,
     publishers: Sleepers,
+    /// What the host has yet to be told of.
+    cut_offs: Vec<Failure>,
+    /// It is empty, unless a callback stopped the last drain.
     spare: Batch,
     /// An emptied share's buffer, for the next share.
     spare_spool: Spool<Place>,
@@ -76,55 +85,26 @@ struct State {
 /// What one drain has taken. It is in one form or the other.
 #[derive(Default)]
 struct Batch {
-    merged: Pending<Subscription>,
+    merged: Pending<Subscription, ()>,
     /// Whole chunks of the only share, each message a publish of its own.
     stream: Spool<Place>,
     stream_receivers: Runs<Subscription>,
 }
 
-#[derive(Clone, Copy)]
-struct Place {
-    delivery: u64,
-    /// The number of the first delivery of the same publish.
-    publish: u64,
+impl Batch {
+    fn is_empty(&self) -> bool {
+        self.merged.is_empty() && self.stream.is_empty()
+    }
 }
 
-#[derive(Default)]
-struct Share {
-    messages: Spool<Place>,
-    receivers: Runs<Subscription>,
-    unreported: u64,
-    reported: bool,
-    overflowed: bool,
-    /// The publish of the newest delivery.
-    newest: Option<u64>,
-    /// Some publish has had several deliveries here.
-    has_repeats: bool,
-}
+/// A report of dropped messages, and whether the client's last was of the same run of drops.
+type Loss = (Failure, bool);
 
-impl Share {
-    fn head(&self) -> Option<Place> {
-        self.messages.front().map(|front| front.tag)
-    }
-
-    fn pop(&mut self) {
-        self.messages.pop();
-        self.receivers.pop();
-    }
-
-    fn take_loss(&mut self) -> Option<(Failure, bool)> {
-        let lost = std::mem::take(&mut self.unreported);
-        let name = quoted(self.receivers.front().filter(|_| lost > 0)?.topic.name());
-        let failure = if self.overflowed {
-            Failure::new(
-                Error::Overflow,
-                format!("overflow: a callback for {name} fell behind and lost its subscriptions"),
-            )
-        } else {
-            Failure::new(Error::Dropped, format!("a callback for {name} fell behind; messages dropped: {lost}"))
-        };
-        Some((failure, std::mem::replace(&mut self.reported, true)))
-    }
+fn take_loss(share: &mut Share) -> Option<Loss> {
+    let lost = std::mem::take(&mut share.unreported);
+    let name = quoted(share.receivers.front().filter(|_| lost > 0)?.topic.name());
+    let text = format!("a callback for {name} fell behind; messages dropped: {lost}");
+    Some((Failure::new(Error::Dropped, text), std::mem::replace(&mut share.reported, true)))
 }
 
 fn key(client: &ClientState) -> usize {
@@ -169,7 +149,7 @@ impl State {
         let lacks_room = blocking.any(|receiver| {
             let (key, bytes) = (key(&receiver.client), outgoing.charge(None));
             let Some(share) = self.shares.get(&key).filter(|_| receiver.may_call()) else { return false };
-            let mut queued = share.messages.queued();
+            let mut queued = share.queued_beside(outgoing.channel, *receiver);
             if receivers.len() > 1 {
                 let claimed = claimed.get_or_insert_default().entry(key).or_default();
                 queued = queued.plus(*claimed);
@@ -181,51 +161,61 @@ impl State {
         lacks_room && (matches!(patience, Patience::Later) || may_wait())
     }
 
-    fn add(&mut self, outgoing: &Outgoing<'_>, receiver: SubscriptionRef<'_>, publish: u64) -> Offer {
+    fn add(
+        &mut self,
+        outgoing: &Outgoing<'_>,
+        receiver: SubscriptionRef<'_>,
+        publish: u64,
+        patience: Patience<'_>,
+    ) -> Offer {
         let (key, options) = (key(&receiver.client), &receiver.client.options);
         if let Err(reason) = receiver.client.check_open() {
             return Offer::Settled { dropped: u64::from(reason == Error::Overflow) };
         }
-        let new_share = || Share { messages: std::mem::take(&mut self.spare_spool), ..Share::default() };
+        let new_share = || Share::new(std::mem::take(&mut self.spare_spool), options.latest);
         let share = self.shares.entry(key).or_insert_with(new_share);
-        let has_room = |share: &Share| options.admits(share.messages.queued(), outgoing.charge(None));
         if share.overflowed {
             return Offer::Settled { dropped: 1 };
         }
         let old_head = share.head().map(|place| place.delivery);
         let mut dropped = 0;
-        while !has_room(share) {
-            share.unreported += 1;
+        while !options.admits(share.queued_beside(outgoing.channel, receiver), outgoing.charge(None)) {
             match options.overflow {
-                Some(Overflow::Block | Overflow::DropNewest) => return Offer::Settled { dropped: 1 },
+                Some(Overflow::Block) if patience.insists(options) && self.drained_in.is_current() => break,
+                Some(Overflow::Block | Overflow::DropNewest) => {
+                    share.unreported += 1;
+                    return Offer::Settled { dropped: 1 };
+                }
                 Some(Overflow::Disconnect) => {
                     share.overflowed = true;
                     return Offer::Overflowed;
                 }
-                _ => share.pop(),
+                Some(Overflow::DropOldest) | None => share.pop(),
             }
+            share.unreported += 1;
             dropped += 1;
         }
-        share.messages.push(Place { delivery: self.next, publish }, outgoing, None);
-        share.receivers.push(receiver);
-        share.has_repeats |= share.newest.replace(publish) == Some(publish);
+        let replaced = share.push(Place { delivery: self.next, publish }, outgoing, receiver);
         self.next += 1;
         if old_head.is_none() || dropped > 0 {
             old_head.and_then(|head| self.heads.remove(&head));
             self.heads.extend(share.head().map(|head| (head.delivery, key)));
         }
-        Offer::Settled { dropped }
+        Offer::Settled { dropped: dropped + u64::from(replaced) }
     }
 
-    /// Moves whole publishes to `batch`, oldest first, until it has `most` deliveries or is large.
-    fn fill(&mut self, batch: &mut Batch, most: usize, losses: &mut Vec<(Failure, bool)>) {
+    /// Moves whole publishes to an empty `batch`, oldest first, until it has `most` deliveries or is large.
+    ///
+    /// A message that can still be replaced stays until those before it have run. If that ends the batch early,
+    /// this returns how many deliveries it lacks.
+    fn fill(&mut self, batch: &mut Batch, most: usize, losses: &mut Vec<Loss>) -> Option<usize> {
         let Batch { merged, stream, stream_receivers } = batch;
-        let mut count = 0;
+        let (mut count, mut lacking, mut last_publish) = (0, None, None);
         while let Some((_, key)) = self.heads.pop_first() {
             let rival = self.heads.first_key_value().and_then(|(_, key)| self.shares[key].head());
             let share = self.shares.get_mut(&key).expect("a head has a share");
-            losses.extend(share.take_loss());
-            if count == 0 && rival.is_none() && !share.has_repeats {
+            losses.extend(take_loss(share));
+            if count == 0 && rival.is_none() && share.is_stream() {
                 // A stream is not copied, because its publisher would wait for the lock meanwhile.
                 // Chunks are whole, so this gives about `most` only if it may pass that.
                 let limit = Queued { messages: most.saturating_mul(2).saturating_sub(1), bytes: BATCH_BYTES };
@@ -236,11 +226,16 @@ impl State {
             while let Some(place) =
                 share.head().filter(|place| !is_full && rival.is_none_or(|rival| place.delivery < rival.delivery))
             {
+                if last_publish.replace(place.publish).is_some_and(|last| last != place.publish) && share.keeps_latest()
+                {
+                    (is_full, lacking) = (true, Some(most - count));
+                    break;
+                }
                 merged.add_receiver(share.receivers.front().expect("a message has a receiver"));
                 count += 1;
-                let goes_on = |other: Option<Place>| other.is_some_and(|other| other.publish == place.publish);
-                if !goes_on(rival) && !goes_on(share.messages.second_tag()) {
-                    merged.add_message(&share.messages.front().expect("it has a head").outgoing());
+                let next = rival.into_iter().chain(share.second()).min_by_key(|next| next.delivery);
+                if next.is_none_or(|next| next.publish != place.publish) {
+                    merged.add_message((), &share.front().expect("it has a head").outgoing());
                     is_full = count >= most || merged.bytes() >= BATCH_BYTES;
                 }
                 share.pop();
@@ -256,6 +251,12 @@ impl State {
         if self.shares.is_empty() {
             self.shares.shrink_to(1024);
         }
+        lacking
+    }
+
+    /// The host, if it is to be woken for what has just come.
+    fn host_to_wake(&mut self) -> Option<Arc<dyn Host>> {
+        if self.armed.take().is_some_and(ForkGeneration::is_current) { self.host.clone() } else { None }
     }
 
     fn is_draining(&self) -> bool {
@@ -283,10 +284,11 @@ impl Backlog {
     pub fn close(&self) {
         let mut state = self.state.lock();
         let (host, shares) = (state.host.take(), std::mem::take(&mut state.shares));
+        let batch = std::mem::take(&mut state.spare);
         state.opened = None;
         state.heads.clear();
         self.made_room(state);
-        drop((host, shares));
+        drop((host, shares, batch));
     }
 
     pub(super) fn host(&self) -> Option<Arc<dyn Host>> {
@@ -303,7 +305,7 @@ impl Backlog {
     }
 
     fn made_room(&self, mut state: Locked<'_, State>) {
-        if !state.is_draining() {
+        if !state.is_draining() && state.spare.is_empty() {
             self.done.store(state.heads.first_key_value().map_or(state.next, |(head, _)| *head), Release);
         }
         let publishers = state.publishers.take();
@@ -312,7 +314,23 @@ impl Backlog {
     }
 
     pub fn queued(&self, client: &ClientState) -> Queued {
-        self.state.lock().shares.get(&key(client)).map_or_else(Queued::default, |share| share.messages.queued())
+        self.state.lock().shares.get(&key(client)).map_or_else(Queued::default, Share::queued)
+    }
+
+    /// Whether a publisher that can come back later should, before it offers this message.
+    pub(super) fn lacks_room(&self, outgoing: &Outgoing<'_>, receiver: SubscriptionRef<'_>) -> bool {
+        let state = self.state.lock();
+        state.drained_in.is_current() && state.must_wait(outgoing, &[receiver], Patience::Later)
+    }
+
+    /// Has the host hear of a cut-off before it runs one more message.
+    pub(super) fn report_cut_off(&self, failure: Failure) {
+        let mut state = self.state.lock();
+        state.cut_offs.push(failure);
+        self.has_cut_offs.store(true, Relaxed);
+        let host = state.host_to_wake();
+        drop(state);
+        host.inspect(|host| host.wake());
     }
 
     /// Queues one publish for all of `receivers`, and tells `lost` of each that lost something.
@@ -329,7 +347,7 @@ impl Backlog {
         if state.host.is_none() {
             return true;
         }
-        if !matches!(patience, Patience::None) && state.must_wait(outgoing, receivers, patience) {
+        if !matches!(patience, Patience::None | Patience::Insist(_)) && state.must_wait(outgoing, receivers, patience) {
             if let Patience::Wait(parker) = patience {
                 state.publishers.add(parker);
             }
@@ -338,7 +356,7 @@ impl Backlog {
         let publish = state.next;
         let mut losses = Vec::new();
         for &receiver in receivers {
-            match state.add(outgoing, receiver, publish) {
+            match state.add(outgoing, receiver, publish, patience) {
                 Offer::Settled { dropped: 0 } => {}
                 offer => {
                     // Under the lock, so that the drain which reports a loss finds it counted.
@@ -350,7 +368,7 @@ impl Backlog {
         if state.next > publish {
             goals.borrow_mut().set(self, state.next);
         }
-        let host = if state.armed.take().is_some_and(ForkGeneration::is_current) { state.host.clone() } else { None };
+        let host = state.host_to_wake();
         drop(state);
         losses.into_iter().for_each(|(receiver, offer)| lost(receiver, offer));
         host.inspect(|host| host.wake());
@@ -362,12 +380,25 @@ impl Backlog {
         self.state.lock().publishers.remove(parker);
     }
 
-    /// Gives `deliver` a batch of about `most` deliveries. Returns whether more are waiting; if not,
-    /// the host is woken for the next.
+    /// Lets go of the lock, and tells the host of `losses` and of the cut-offs.
+    fn report(&self, mut state: Locked<'_, State>, mut losses: Vec<Loss>) {
+        if !state.cut_offs.is_empty() {
+            self.has_cut_offs.store(false, Relaxed);
+            losses.extend(std::mem::take(&mut state.cut_offs).into_iter().map(|failure| (failure, false)));
+        }
+        let host = if losses.is_empty() { None } else { state.host.clone() };
+        self.made_room(state);
+        if let Some(host) = host {
+            losses.iter().for_each(|(failure, again)| host.report(failure, *again));
+        }
+    }
+
+    /// Gives `deliver` about `most` deliveries, for as long as it says to go on. Returns whether more are
+    /// waiting; if not, the host is woken for the next.
     pub(super) fn drain(
         &self,
         most: usize,
-        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>),
+        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>) -> bool,
     ) -> bool {
         let mut state = self.state.lock();
         if state.is_draining() {
@@ -375,20 +406,26 @@ impl Backlog {
         }
         (state.draining, state.last_drainer) = (Some(ForkGeneration::current()), Some(ThreadId::current()));
         state.drained_in = ForkGeneration::current();
-        let (mut batch, mut losses) = (std::mem::take(&mut state.spare), Vec::new());
-        state.fill(&mut batch, most, &mut losses);
-        let host = if losses.is_empty() { None } else { state.host.clone() };
-        self.made_room(state);
-
-        if let Some(host) = host {
-            losses.iter().for_each(|(failure, again)| host.report(failure, *again));
+        let mut deliver = |outgoing: &Outgoing<'_>, receivers: &mut Vec<SubscriptionRef<'_>>| {
+            if self.has_cut_offs.load(Relaxed) {
+                self.report(self.state.lock(), Vec::new());
+            }
+            deliver(outgoing, receivers)
+        };
+        let (mut batch, mut wanted) = (std::mem::take(&mut state.spare), Some(most));
+        while let Some(most) = wanted {
+            let mut losses = Vec::new();
+            let lacking = if batch.is_empty() { state.fill(&mut batch, most, &mut losses) } else { None };
+            self.report(state, losses);
+            let goes_on = batch.merged.deliver(|(), outgoing, receivers| deliver(outgoing, receivers))
+                && batch.stream_receivers.deliver(&mut batch.stream, |_| 1, |_, outgoing, one| deliver(outgoing, one));
+            wanted = lacking.filter(|_| goes_on);
+            state = self.state.lock();
         }
-        batch.merged.drain(&mut deliver);
-        batch.stream_receivers.deliver_all(&mut batch.stream, |_| 1, deliver);
-
-        let mut state = self.state.lock();
-        let more = !state.heads.is_empty();
-        (state.draining, state.spare, state.armed) = (None, batch, (!more).then(ForkGeneration::current));
+        // The rest of a batch would keep a closed backlog alive, through its clients.
+        state.spare = if state.host.is_some() { batch } else { Batch::default() };
+        let more = !(state.heads.is_empty() && state.spare.is_empty() && state.cut_offs.is_empty());
+        (state.draining, state.armed) = (None, (!more).then(ForkGeneration::current));
         self.made_room(state);
         more
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
+use super::cut_off::Reporter;
 use super::hook::{ErrorHook, Hook};
 use super::lane::LaneState;
 use super::transport::{StatusFn, Transport, Transports};
@@ -21,6 +22,7 @@ pub(crate) struct BrokerState {
     transports: Transports,
     pub on_error: ErrorHook,
     pub on_status: Hook<StatusFn>,
+    pub(super) reporter: Reporter,
     /// Where plain callbacks wait when the publisher is a network thread.
     pub(super) backlog: CachePadded<Backlog>,
     pub(super) dropped: CachePadded<AtomicU64>,
@@ -60,6 +62,7 @@ impl BrokerState {
             transports: Transports::default(),
             on_error: Hook::new(),
             on_status: Hook::new(),
+            reporter: Reporter::default(),
             backlog: CachePadded::default(),
             dropped: CachePadded::default(),
             handles: CachePadded(AtomicUsize::new(1)),

@@ -37,14 +37,27 @@ impl<'a> PublishCall<'a> {
         self.lane.busy.get() || self.origin.nested
     }
 
+    /// Whether it is nested in a publish that is not this host's.
+    #[inline]
+    pub(super) fn is_under_another(&self) -> bool {
+        self.lane.busy.get() && !self.lane.busy.is_with(self.origin.host())
+    }
+
     /// Whether this publisher may run callbacks of that destination now. A host must not overtake what its
     /// own thread has already put in its backlog.
     #[inline(always)]
-    pub(super) fn may_call(&self, destination: Destination) -> bool {
+    pub fn may_call(&self, destination: Destination) -> bool {
         if destination == Destination::ANY_THREAD {
             return !self.origin.network;
         }
         let is_own = |own| Destination::of(own) == destination && !self.lane.goals.borrow().is_waiting_in(own);
         self.origin.backlog.is_some_and(is_own)
+    }
+
+    /// Whether this thread is sure to run callbacks of that destination itself, at once or in this publish's turn.
+    /// A turn is given by the outermost publisher, who runs no other host's.
+    #[inline]
+    pub(super) fn will_call(&self, destination: Destination) -> bool {
+        self.may_call(destination) && (!self.is_under_another() || destination == Destination::ANY_THREAD)
     }
 }

@@ -3,17 +3,21 @@
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
 
-use super::lane::{KeepAlive, LaneState};
+use super::cut_off::CutOff;
+use super::lane::{KeepAlive, LaneState, Nested, Turn};
 use super::lent::Lent;
-use super::pending::Pending;
 use super::select::Receivers;
 use super::spool::Outgoing;
-use super::{ClientState, PublishCall, Subscription, SubscriptionRef};
+use super::{ClientState, Origin, PublishCall, PublishOptions, Subscription, SubscriptionRef};
 use crate::ground::lane::OwnLane;
 use crate::ground::limits::{MAX_NESTED_BYTES, MAX_NESTED_PUBLISHES};
 use crate::routes::{Destination, Entry, Snapshot, Subscriber};
 use crate::{Error, Message, Result};
+
+/// A callback that sets this in its message's note ends the drain after that message.
+pub(crate) const STOP_DRAIN: usize = 1 << (usize::BITS - 1);
 
 #[inline(always)]
 fn call(lane: OwnLane<'_, LaneState>, receiver: SubscriptionRef<'_>, message: &Message) {
@@ -50,7 +54,7 @@ impl PublishCall<'_> {
     /// Makes the lane busy, and a message for its callbacks. [`end_calls`](Self::end_calls) follows them.
     #[inline(always)]
     fn begin_calls<'m>(&'m self, channel: &'m [u8], data: &'m [u8], note: usize) -> Lent<'m> {
-        self.lane.busy.set(true);
+        self.lane.busy.begin(self.origin.host());
         Lent::new(channel, data, &self.broker.on_error, note)
     }
 
@@ -132,55 +136,77 @@ impl PublishCall<'_> {
 
     pub(super) fn check_nested_limits(&self, outgoing: &Outgoing<'_>, callbacks: usize) -> Result<()> {
         let fits = self.lane.nested_count.get() < MAX_NESTED_PUBLISHES
-            && self.lane.nested_bytes.get() + Pending::<Subscription>::charge(outgoing, callbacks) <= MAX_NESTED_BYTES;
+            && self.lane.nested_bytes.get() + Nested::charge(outgoing, callbacks) <= MAX_NESTED_BYTES;
         if fits || callbacks == 0 || !self.is_nested() { Ok(()) } else { Err(Error::FeedbackLoop) }
+    }
+
+    /// The note that a nested publish keeps. Under somebody else's outermost publish it keeps none, since its
+    /// host would not know when that ends.
+    pub(super) fn queued_note(&self) -> Option<usize> {
+        self.origin.options.filter(|_| !self.is_under_another()).map(|options| options.queued_note)
     }
 
     fn queue(&self, outgoing: &Outgoing<'_>, callbacks: &[SubscriptionRef<'_>]) {
         let mut nested = self.lane.nested.borrow_mut();
         callbacks.iter().for_each(|&receiver| nested.add_receiver(receiver));
-        nested.add_message(outgoing);
+        let (note, may_wait) = (self.queued_note().unwrap_or(0), self.origin.trying_for().is_none());
+        nested.add_message(Turn { host: self.origin.host(), note, may_wait }, outgoing);
         self.lane.nested_count.update(|count| count + 1);
-        self.lane.nested_bytes.update(|bytes| bytes + Pending::<Subscription>::charge(outgoing, callbacks.len()));
+        self.lane.nested_bytes.update(|bytes| bytes + Nested::charge(outgoing, callbacks.len()));
         self.lane.shared().unfinished.store(true, Relaxed);
     }
 
-    /// Ends an outermost publish that has run callbacks, and holds no pin.
+    /// Ends an outermost publish that holds no pin. Only one that `ran_callbacks` may free garbage.
     #[inline(always)]
-    pub(super) fn finish(&self) -> KeepAlive {
-        let keep_alive = if self.lane.shared().unfinished.load(Relaxed) { Self { ..*self }.run_nested() } else { None };
-        self.lane.busy.set(false);
+    pub(super) fn finish(&self, ran_callbacks: bool) -> KeepAlive {
+        let keep_alive =
+            if self.lane.shared().unfinished.load(Relaxed) { Self { ..*self }.run_nested(ran_callbacks) } else { None };
+        self.lane.busy.end();
         keep_alive
     }
 
-    /// Gives each nested publish its turn, and those that they make in turn.
+    /// Reports the cut-offs, and gives each nested publish its turn, and those that they make in turn.
     #[cold]
-    fn run_nested(self) -> KeepAlive {
-        let mut round = Pending::default();
-        while !self.lane.nested.borrow().is_empty() {
+    fn run_nested(self, ran_callbacks: bool) -> KeepAlive {
+        self.lane.busy.begin(self.origin.host());
+        let mut round = Nested::default();
+        loop {
+            while self.lane.has_cut_offs.take() {
+                self.lane.cut_offs.take().into_iter().for_each(CutOff::report);
+            }
+            if self.lane.nested.borrow().is_empty() {
+                break;
+            }
             round = self.lane.nested.replace(round);
-            round.drain(|outgoing, callbacks| {
-                self.lane
-                    .nested_bytes
-                    .update(|bytes| bytes - Pending::<Subscription>::charge(outgoing, callbacks.len()));
-                let full_backlogs = self.run(outgoing, 0, callbacks);
-                self.wait_for_backlogs(outgoing, &full_backlogs);
+            round.deliver(|turn, outgoing, callbacks| {
+                self.take_turn(turn, outgoing, callbacks);
+                true
             });
         }
         self.lane.nested_count.set(0);
         let shared = self.lane.shared();
         shared.unfinished.store(false, Relaxed);
-        if shared.owes_collection.load(Acquire) {
+        if ran_callbacks && shared.owes_collection.load(Acquire) {
             shared.owes_collection.store(false, Relaxed);
             drop(self.broker.write_routes());
         }
         self.lane.keep_alive.take()
     }
 
+    /// Runs a nested publish's callbacks as the outermost publisher may, but waits for room as its own would.
+    fn take_turn(&self, turn: Turn, outgoing: &Outgoing<'_>, callbacks: &mut Vec<SubscriptionRef<'_>>) {
+        self.lane.nested_bytes.update(|bytes| bytes - Nested::charge(outgoing, callbacks.len()));
+        let out_of_time = PublishOptions { trying_for: Some(Duration::MAX), ..PublishOptions::default() };
+        let origin = Origin { options: (!turn.may_wait).then_some(&out_of_time), ..*self.origin };
+        let call = PublishCall { origin: &origin, ..*self };
+        let full_backlogs = call.run(outgoing, if turn.host == origin.host() { turn.note } else { 0 }, callbacks);
+        call.wait_for_backlogs(outgoing, &full_backlogs);
+    }
+
     /// Runs what a host queued with [`Origin::nested`](super::Origin::nested), once its own callbacks are over.
     pub fn finish_for_host(&self) {
         if !self.lane.busy.get() {
-            self.finish();
+            self.finish(true);
         }
     }
 
@@ -194,7 +220,8 @@ impl PublishCall<'_> {
                 callbacks.iter().for_each(|&receiver| self.call_with_own_pattern(receiver, &mut message));
                 self.end_calls();
                 // The caller holds the broker.
-                self.finish();
+                self.finish(true);
+                message.note.load(Relaxed) & STOP_DRAIN == 0
             })
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Queue;
 use super::callback::{CallFn, Callback, abort_on_unwind};
+use super::hook::ErrorHook;
 use super::message::View;
 use crate::ground::Lock;
 use crate::ground::primitives::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -35,7 +36,7 @@ pub(crate) enum Inbox<B> {
 /// A client whose backlog, if it has one, is a `B`. The backlog refers to its clients in turn, so it is there
 /// that this becomes `ClientState`.
 ///
-/// Dropping one runs no user code: the client's handle owns the callback's data.
+/// Dropping one runs no user code: the client's handle owns the callback's data, and empties the hook.
 #[repr(C)]
 pub(crate) struct ClientOf<B> {
     // What a publisher reads comes first, on one cache line.
@@ -52,6 +53,8 @@ pub(crate) struct ClientOf<B> {
     /// Its place in the broker's list of open clients.
     pub position: AtomicUsize,
     holdings: Lock<Holdings<Self>>,
+    /// Who hears of its cut-off, in place of the broker's hook or the backlog's host.
+    pub on_cut_off: ErrorHook,
 }
 
 // SAFETY: `data` is a `UserData`'s pointer, which any thread may use.
@@ -93,7 +96,13 @@ impl<B> ClientOf<B> {
 
     pub fn with_mailbox(options: MailboxOptions) -> Self {
         extern "C-unwind" fn never_called(_: *const View, _: *mut c_void) {}
-        Self::new(never_called, std::ptr::null_mut(), Destination::MAILBOX, Inbox::Mailbox(Box::default()), options)
+        Self::new(
+            never_called,
+            std::ptr::null_mut(),
+            Destination::MAILBOX,
+            Inbox::Mailbox(Box::new(Queue::new(&options))),
+            options,
+        )
     }
 
     fn new(
@@ -115,6 +124,7 @@ impl<B> ClientOf<B> {
             gaps: 0.into(),
             position: 0.into(),
             holdings: Lock::default(),
+            on_cut_off: ErrorHook::new(),
         }
     }
 
@@ -146,6 +156,15 @@ impl<B> ClientOf<B> {
         if reason == Error::Overflow { &self.overflowed } else { &self.closed }.store(true, Relaxed);
     }
 
+    /// Returns whether this is news.
+    pub(super) fn set_overflowed(&self) -> bool {
+        !self.overflowed.swap(true, Relaxed)
+    }
+
+    pub fn has_overflowed(&self) -> bool {
+        self.overflowed.load(Relaxed)
+    }
+
     pub fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }
@@ -153,7 +172,7 @@ impl<B> ClientOf<B> {
     pub fn check_open(&self) -> Result<()> {
         if self.is_closed() {
             Err(Error::Closed)
-        } else if self.overflowed.load(Relaxed) {
+        } else if self.has_overflowed() {
             Err(Error::Overflow)
         } else {
             Ok(())

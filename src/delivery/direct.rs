@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::broker::BrokerState;
+use super::latest::Label;
 use super::offer::Patience;
 use super::publish::publish;
 use super::select::select;
@@ -66,10 +67,10 @@ pub(crate) fn post<'a>(
     let call = PublishCall::new(broker, &thread, &Origin::PLAIN);
     for client in clients {
         let Inbox::Mailbox(queue) = &client.inbox else { continue };
-        let offer = queue.offer(&client.options, &outgoing, Some(pattern), Patience::None);
+        let offer = queue.offer(&client.options, &outgoing, Label { pattern: Some(pattern), id: 0 }, Patience::None);
         if offer.dropped() > 0 {
             client.dropped.fetch_add(offer.dropped(), Relaxed);
-            call.settle_loss(client, offer);
+            call.settle_loss(client, channel, offer);
         }
     }
     Ok(())

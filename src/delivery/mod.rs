@@ -9,10 +9,12 @@ mod call;
 pub(crate) mod callback;
 mod callbacks;
 mod client;
+mod cut_off;
 #[cfg(feature = "server")]
 mod direct;
 pub(crate) mod hook;
 mod lane;
+mod latest;
 mod lent;
 #[cfg(feature = "server")]
 mod memory;
@@ -23,8 +25,10 @@ pub(crate) mod options;
 mod origin;
 mod pending;
 mod publish;
+mod publish_with;
 mod queue;
 mod select;
+mod share;
 mod spool;
 #[cfg(any(feature = "redis", feature = "server"))]
 mod thread;
@@ -32,9 +36,12 @@ pub(crate) mod transport;
 
 pub(crate) use backlog::{Backlog, ClientState, Host, Subscription, SubscriptionRef};
 pub(crate) use call::PublishCall;
+#[allow(unused_imports, reason = "only the bindings stop a drain")]
+pub(crate) use callbacks::STOP_DRAIN;
 pub(crate) use client::Inbox;
-pub(crate) use origin::Origin;
+pub(crate) use origin::{Origin, PublishOptions};
 pub(crate) use publish::publish;
+pub(crate) use publish_with::{Published, publish_with};
 pub(crate) use queue::Queue;
 #[cfg(any(feature = "redis", feature = "server"))]
 pub(crate) use thread::start_delivery_thread;

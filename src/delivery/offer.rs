@@ -1,5 +1,8 @@
 //! What a publisher and a bounded queue say to each other.
 
+use std::time::Duration;
+
+use crate::MailboxOptions;
 use crate::ground::Parker;
 
 /// What became of a message that was offered to a bounded queue.
@@ -35,4 +38,13 @@ pub(super) enum Patience<'a> {
     Later,
     /// Answer [`Offer::Full`], and wake this thread when there may be room.
     Wait(&'a Parker),
+    /// Go past the bound: the publisher, which has been trying for this long, has just seen room, and another
+    /// has taken it. Drop the message if the timeout has run out.
+    Insist(&'a Duration),
+}
+
+impl Patience<'_> {
+    pub fn insists(self, options: &MailboxOptions) -> bool {
+        matches!(self, Self::Insist(&trying_for) if options.blocks_after(trying_for))
+    }
 }

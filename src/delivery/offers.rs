@@ -9,13 +9,16 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 
+use super::cut_off::CutOff;
+use super::hook::quoted;
+use super::latest::Label;
 use super::offer::{Offer, Patience};
 use super::spool::Outgoing;
-use super::{Backlog, ClientState, Inbox, Origin, PublishCall, Subscription, SubscriptionRef};
+use super::{Backlog, ClientState, Inbox, Origin, PublishCall, PublishOptions, Subscription, SubscriptionRef};
 use crate::ground::fork::ForkGuard;
 use crate::ground::{Deadline, Parker};
 use crate::routes::{Destination, Subscriber};
-use crate::{Error, Overflow};
+use crate::{Error, Failure, Overflow};
 
 /// One publish's wait for room. All its timeouts run from the same start.
 struct Wait {
@@ -39,19 +42,57 @@ impl Wait {
 }
 
 impl PublishCall<'_> {
-    fn patience(&self) -> Patience<'static> {
+    fn patience(&self) -> Patience<'_> {
         match self.origin {
             Origin { holds: true, .. } => Patience::Later,
             Origin { network: true, .. } => Patience::None,
+            Origin { options: Some(PublishOptions { trying_for: Some(time), .. }), .. } => Patience::Insist(time),
             _ => Patience::Ask,
         }
     }
 
-    /// Acts on a loss that its client has counted.
-    pub(super) fn settle_loss(&self, client: &ClientState, offer: Offer) {
+    /// Acts on a loss that its client has counted. `name` is the subscription's.
+    pub(super) fn settle_loss(&self, client: &ClientState, name: &[u8], offer: Offer) {
         self.broker.dropped.fetch_add(offer.dropped(), Relaxed);
-        if matches!(offer, Offer::Overflowed) {
+        if matches!(offer, Offer::Overflowed) && client.set_overflowed() {
             self.broker.dismiss(client, Error::Overflow);
+            if client.options.is_reported {
+                self.report_cut_off(client, name);
+            }
+        }
+    }
+
+    /// It is in mid delivery, so it leaves the report for a moment or a thread that may run user code.
+    #[cold]
+    fn report_cut_off(&self, client: &ClientState, name: &[u8]) {
+        let what = if client.destination() == Destination::MAILBOX { "mailbox" } else { "callback" };
+        let text = format!("overflow: a {what} for {} fell behind and lost its subscriptions", quoted(name));
+        let (failure, own_hook) = (Failure::new(Error::Overflow, text), client.on_cut_off.get());
+        if let (None, Inbox::Hosted(backlog)) = (&own_hook, &client.inbox) {
+            return backlog.report_cut_off(failure);
+        }
+        let cut_off = CutOff::new(own_hook.or_else(|| self.broker.on_error.get()), failure);
+        if self.origin.network {
+            self.broker.reporter.add(cut_off);
+        } else {
+            self.lane.cut_offs.borrow_mut().push(cut_off);
+            self.lane.has_cut_offs.set(true);
+            self.lane.shared().unfinished.store(true, Relaxed);
+        }
+    }
+
+    /// Whether a publisher that never waits, and has been trying for this long, should come back later.
+    pub(super) fn lacks_room(&self, outgoing: &Outgoing<'_>, to: SubscriptionRef<'_>, trying_for: Duration) -> bool {
+        let (client, destination) = (&to.client, to.client.destination());
+        if !client.options.blocks_after(trying_for) {
+            false
+        } else if let Inbox::Mailbox(queue) = &client.inbox {
+            queue.lacks_room(&client.options, outgoing, label(&to))
+        } else if self.is_nested() {
+            // It would enter the backlog only in its turn, and nothing says that there is room then.
+            !self.will_call(destination)
+        } else {
+            !self.may_call(destination) && self.backlog_of(client).lacks_room(outgoing, to)
         }
     }
 
@@ -59,10 +100,10 @@ impl PublishCall<'_> {
     #[inline]
     pub(super) fn offer_to_mailbox(&self, outgoing: &Outgoing<'_>, to: &Subscription, patience: Patience<'_>) -> bool {
         let Inbox::Mailbox(queue) = &to.client.inbox else { unreachable!("its destination is a mailbox") };
-        let offer = queue.offer(&to.client.options, outgoing, to.topic.as_pattern(), patience);
+        let offer = queue.offer(&to.client.options, outgoing, label(to), patience);
         if offer.dropped() > 0 {
             to.client.dropped.fetch_add(offer.dropped(), Relaxed);
-            self.settle_loss(&to.client, offer);
+            self.settle_loss(&to.client, to.topic.name(), offer);
         }
         !matches!(offer, Offer::Full)
     }
@@ -139,7 +180,7 @@ impl PublishCall<'_> {
 
     fn offer_to_backlog(&self, outgoing: &Outgoing<'_>, group: &[SubscriptionRef<'_>], patience: Patience<'_>) -> bool {
         self.backlog_of(&group[0].client).offer(outgoing, group, patience, &self.lane.goals, |receiver, offer| {
-            self.settle_loss(&receiver.client, offer);
+            self.settle_loss(&receiver.client, receiver.topic.name(), offer);
         })
     }
 
@@ -183,6 +224,11 @@ impl PublishCall<'_> {
     fn sleep(&self, wait: &mut Wait, timeout: Duration) {
         wait.interrupted = !self.origin.sleep(&wait.parker, wait.deadline(timeout));
     }
+}
+
+#[inline]
+fn label(subscription: &Subscription) -> Label<'_> {
+    Label { pattern: subscription.topic.as_pattern(), id: subscription.topic.kind() as usize }
 }
 
 fn by_backlog<'s, 'r>(sorted: &'s [SubscriptionRef<'r>]) -> impl Iterator<Item = &'s [SubscriptionRef<'r>]> {

@@ -31,12 +31,22 @@ pub struct MailboxOptions {
     pub(crate) max_bytes: usize,
     pub(crate) overflow: Option<Overflow>,
     pub(crate) block_timeout: Duration,
+    pub(crate) latest: bool,
+    /// Whether a cut-off goes to the error hook. The listener deals with its connections' own.
+    pub(crate) is_reported: bool,
 }
 
 impl MailboxOptions {
     /// 32 MiB, any number of messages, and a block timeout of one second.
     pub const fn new() -> Self {
-        Self { max_messages: 0, max_bytes: 32 << 20, overflow: None, block_timeout: Duration::from_secs(1) }
+        Self {
+            max_messages: 0,
+            max_bytes: 32 << 20,
+            overflow: None,
+            block_timeout: Duration::from_secs(1),
+            latest: false,
+            is_reported: true,
+        }
     }
 
     /// The most messages that may wait; 0 sets no bound.
@@ -58,6 +68,17 @@ impl MailboxOptions {
     /// How long a publisher waits under [`Overflow::Block`]. `Duration::MAX` waits for ever.
     pub const fn block_timeout(self, block_timeout: Duration) -> Self {
         Self { block_timeout, ..self }
+    }
+
+    /// Keeps only the newest waiting message of each channel and subscription, in the place of the one that it
+    /// replaces. Each replaced message counts as dropped. The bounds apply to what is left.
+    pub const fn latest(self, latest: bool) -> Self {
+        Self { latest, ..self }
+    }
+
+    /// Whether a publisher that has been trying for this long has yet to give up on a full queue.
+    pub(crate) fn blocks_after(&self, trying_for: Duration) -> bool {
+        self.overflow == Some(Overflow::Block) && trying_for < self.block_timeout
     }
 
     /// Whether a message of `bytes` may join what is `queued`.
@@ -89,5 +110,9 @@ impl Queued {
     #[inline]
     pub(crate) fn plus(self, other: Self) -> Self {
         Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
+    }
+
+    pub(crate) fn minus(self, other: Self) -> Self {
+        Self { messages: self.messages - other.messages, bytes: self.bytes - other.bytes }
     }
 }

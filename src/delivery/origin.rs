@@ -8,6 +8,22 @@ use crate::ground::{Deadline, Parker};
 /// A host gets its thread back this often while it waits for room, to answer signals.
 const HOST_SLEEP: Duration = Duration::from_millis(50);
 
+/// All that a host can ask of one publish.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PublishOptions {
+    /// What the callbacks that run at once find in the message's note.
+    pub note: usize,
+    /// What those of a nested publish find there, when their turn comes.
+    pub queued_note: usize,
+    /// As in [`Origin`].
+    pub nested: bool,
+    /// Do nothing unless each receiver is a callback of this host that this thread is going to run.
+    pub own_only: bool,
+    /// Never wait, but do nothing while there is no room. It is the time since the caller's first try, which
+    /// counts towards each `block_timeout`.
+    pub trying_for: Option<Duration>,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Origin<'a> {
     /// The backlog whose host is publishing.
@@ -20,11 +36,25 @@ pub(crate) struct Origin<'a> {
     pub network: bool,
     /// The network thread keeps a message that finds no room under `block`, and offers it again.
     pub holds: bool,
+    /// What else the host has asked for.
+    pub options: Option<&'a PublishOptions>,
 }
 
 impl Origin<'_> {
     /// A program's own thread, on behalf of no host.
-    pub const PLAIN: Self = Self { backlog: None, note: 0, nested: false, network: false, holds: false };
+    pub const PLAIN: Self = Self { backlog: None, note: 0, nested: false, network: false, holds: false, options: None };
+
+    /// For how long a host that does not wait has been trying to make this publish.
+    #[inline]
+    pub fn trying_for(&self) -> Option<Duration> {
+        self.options?.trying_for
+    }
+
+    /// A number that tells hosts apart, and is 0 for none.
+    #[inline(always)]
+    pub(super) fn host(&self) -> usize {
+        self.backlog.map_or(0, |backlog| std::ptr::from_ref(backlog).addr())
+    }
 
     /// Sleeps, perhaps for less than until `deadline`. Returns false if the host wants the wait to end.
     pub fn sleep(&self, parker: &Parker, deadline: Deadline) -> bool {

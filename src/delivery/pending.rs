@@ -50,42 +50,50 @@ impl<S> Runs<S> {
         }
     }
 
-    /// Empties both queues in order. A message's tag says how many of the receivers are its own.
-    pub fn deliver_all<T: Copy>(
+    /// Takes from both queues in order, for as long as `deliver` says to go on, and returns whether it still does.
+    /// A message's tag says how many of the receivers are its own.
+    pub fn deliver<T: Copy>(
         &mut self,
         messages: &mut Spool<T>,
         receivers_of: impl Fn(T) -> usize,
-        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<ArcRef<'_, S>>),
-    ) {
+        mut deliver: impl FnMut(T, &Outgoing<'_>, &mut Vec<ArcRef<'_, S>>) -> bool,
+    ) -> bool {
         let runs = self.0.iter();
         let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(ArcRef::of(subscription), *count));
-        let mut own = Vec::new();
-        while let Some(front) = messages.front() {
+        let (mut own, mut taken, mut goes_on) = (Vec::new(), 0, true);
+        while let Some(front) = messages.front().filter(|_| goes_on) {
             own.clear();
             own.extend(all.by_ref().take(receivers_of(front.tag)));
-            deliver(&front.outgoing(), &mut own);
+            taken += own.len();
+            goes_on = deliver(front.tag, &front.outgoing(), &mut own);
             messages.pop();
         }
         drop(all);
-        self.0.clear();
-        self.0.shrink_to(1024);
+        if messages.is_empty() {
+            self.0.clear();
+            self.0.shrink_to(1024);
+        } else {
+            (0..taken).for_each(|_| self.pop());
+        }
+        goes_on
     }
 }
 
-pub(super) struct Pending<S> {
-    /// Each is tagged with how many of the receivers are its own.
-    messages: Spool<usize>,
+/// Messages with their receivers, and with a `T` each.
+pub(super) struct Pending<S, T> {
+    /// Each is also tagged with how many of the receivers are its own.
+    messages: Spool<(usize, T)>,
     receivers: Runs<S>,
     unclaimed: usize,
 }
 
-impl<S> Default for Pending<S> {
+impl<S, T> Default for Pending<S, T> {
     fn default() -> Self {
         Self { messages: Spool::default(), receivers: Runs::default(), unclaimed: 0 }
     }
 }
 
-impl<S> Pending<S> {
+impl<S, T: Copy> Pending<S, T> {
     /// What a message counts towards the limit on nested publishes.
     pub fn charge(outgoing: &Outgoing<'_>, receivers: usize) -> usize {
         outgoing.charge(None) + receivers * size_of::<(Arc<S>, usize)>()
@@ -107,12 +115,12 @@ impl<S> Pending<S> {
 
     /// Adds a message for the receivers added since the last one.
     #[inline]
-    pub fn add_message(&mut self, outgoing: &Outgoing<'_>) {
-        self.messages.push(std::mem::take(&mut self.unclaimed), outgoing, None);
+    pub fn add_message(&mut self, tag: T, outgoing: &Outgoing<'_>) {
+        self.messages.push((std::mem::take(&mut self.unclaimed), tag), outgoing, None);
     }
 
-    /// Empties the queue in order.
-    pub fn drain(&mut self, deliver: impl FnMut(&Outgoing<'_>, &mut Vec<ArcRef<'_, S>>)) {
-        self.receivers.deliver_all(&mut self.messages, |receivers| receivers, deliver);
+    /// As [`Runs::deliver`].
+    pub fn deliver(&mut self, mut deliver: impl FnMut(T, &Outgoing<'_>, &mut Vec<ArcRef<'_, S>>) -> bool) -> bool {
+        self.receivers.deliver(&mut self.messages, |tag| tag.0, |tag, outgoing, own| deliver(tag.1, outgoing, own))
     }
 }

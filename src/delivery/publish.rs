@@ -26,7 +26,7 @@ pub(crate) fn publish(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &
         && !broker.routes.has_patterns()
         && !broker.has_transport()
     {
-        return PublishCall { broker, lane, origin }.deliver::<false>(channel, data, &mut keep_alive);
+        return PublishCall { broker, lane, origin }.deliver::<false>(channel, data, |_| Ok(()), &mut keep_alive);
     }
     rare();
     publish_in_general(broker, origin, channel, data)
@@ -50,7 +50,7 @@ fn publish_in_general(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &
             return Ok(call.resolve(channel, |receivers| receivers.count()));
         }
     }
-    call.deliver::<true>(channel, data, &mut keep_alive)
+    call.deliver::<true>(channel, data, |_| Ok(()), &mut keep_alive)
 }
 
 /// What a publish has left to do once it has let go of its pin, because it has to wait for room.
@@ -63,29 +63,37 @@ struct Rest {
 }
 
 impl PublishCall<'_> {
-    /// Delivers to this broker's own clients.
+    /// Delivers to this broker's own clients, unless `check` refuses them.
     #[inline(always)]
-    fn deliver<const ANY_PATTERNS: bool>(
+    pub(super) fn deliver<const ANY_PATTERNS: bool>(
         self,
         channel: &[u8],
         data: &[u8],
+        check: impl FnOnce(&Receivers<'_, ClientState>) -> Result<()>,
         keep_alive: &mut KeepAlive,
     ) -> Result<usize> {
         let pin = self.lane.pin();
         let receivers = select::<_, ANY_PATTERNS>(&self.broker.routes, channel, &pin, &self.lane.own().scratch);
+        check(&receivers)?;
         let count = receivers.count();
         if !self.is_nested() && receivers.all_at(|destination| self.may_call(destination)) {
             self.lane.count(1, count as u64);
             self.call_all(channel, data, &receivers);
             drop(receivers);
             drop(pin);
-            *keep_alive = self.finish();
+            *keep_alive = self.finish(count > 0);
             return Ok(count);
         }
         if let Some(lone) = receivers.channel.lone().filter(|_| count == 1 && !self.is_nested())
             && (Self { ..self }).fill_one(channel, data, lone)
         {
             self.lane.count(1, 1);
+            if self.lane.has_cut_offs.get() {
+                rare();
+                drop(receivers);
+                drop(pin);
+                *keep_alive = self.finish(false);
+            }
             return Ok(1);
         }
 
@@ -93,8 +101,8 @@ impl PublishCall<'_> {
         let (count, rest) = Self { ..self }.fill_and_call(&outgoing, receivers)?;
         drop(pin);
         Self { ..self }.wait_for_room(&outgoing, rest);
-        if !is_nested && self.lane.busy.get() {
-            *keep_alive = self.finish();
+        if !is_nested && (self.lane.busy.get() || self.lane.has_cut_offs.get()) {
+            *keep_alive = self.finish(true);
         }
         Ok(count)
     }

@@ -6,6 +6,9 @@
 //! Invariant: everything in the outlet is older than everything in the intake. Who needs both locks
 //! takes the outlet's first. The mailbox is found empty, or full, only with both held, and a
 //! sleeper signs up before letting go, so no wake-up is lost.
+//!
+//! A mailbox that keeps only the latest messages uses neither spool. They stay in the intake, where they can be
+//! replaced, and are taken with both locks held.
 
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,6 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::latest::{Label, Latest};
 use super::offer::{Offer, Patience};
 use super::spool::{Front, Outgoing, Spool};
 use crate::ground::fork::{ForkGeneration, ForkGuard};
@@ -49,6 +53,7 @@ pub(crate) struct Queue {
 #[derive(Default)]
 struct Intake {
     spool: Spool<()>,
+    latest: Option<Box<Latest<()>>>,
     /// The outlet holds no more than this: it only shrinks between swaps.
     in_outlet: Queued,
     ended: Option<Error>,
@@ -72,12 +77,39 @@ struct Outlet {
 }
 
 impl Intake {
+    fn queued(&self) -> Queued {
+        self.latest.as_ref().map_or(self.spool.queued(), |latest| latest.queued())
+    }
+
+    /// Whether a message fits beside those that would stay.
+    fn admits(&self, outlet: &Outlet, options: &MailboxOptions, outgoing: &Outgoing<'_>, label: Label<'_>) -> bool {
+        let others = match &self.latest {
+            Some(latest) => latest.queued_beside(outgoing.channel, label),
+            None => self.spool.queued().plus(outlet.spool.queued()),
+        };
+        options.admits(others, outgoing.charge(label.pattern))
+    }
+
+    fn pop(&mut self) -> bool {
+        self.latest.as_mut().map_or_else(|| self.spool.pop(), |latest| latest.pop())
+    }
+
+    /// Takes out all the messages, to be dropped.
+    fn take_messages(&mut self) -> impl Sized + use<> {
+        (std::mem::take(&mut self.spool), self.latest.as_mut().map(std::mem::take))
+    }
+
     fn flag(&mut self) -> Option<&mut PollFlag> {
         self.flag.as_mut().filter(|(_, generation)| generation.is_current()).map(|(flag, _)| flag)
     }
 }
 
 impl Queue {
+    pub fn new(options: &MailboxOptions) -> Self {
+        let intake = Intake { latest: options.latest.then(Box::default), ..Intake::default() };
+        Self { intake: CachePadded(Lock::new(intake)), ..Self::default() }
+    }
+
     /// Tells everyone who waits that a receive would not wait now.
     #[inline]
     fn announce(&self, mut intake: Locked<'_, Intake>) {
@@ -114,25 +146,26 @@ impl Queue {
         &self,
         options: &MailboxOptions,
         outgoing: &Outgoing<'_>,
-        pattern: Option<&[u8]>,
+        label: Label<'_>,
         patience: Patience<'_>,
     ) -> Offer {
-        let intake = self.intake.lock();
-        if intake.ended.is_none()
-            && options.admits(intake.spool.queued().plus(intake.in_outlet), outgoing.charge(pattern))
-        {
-            self.append(intake, outgoing, pattern);
-            return Offer::Settled { dropped: 0 };
+        if !options.latest {
+            let intake = self.intake.lock();
+            if intake.ended.is_none()
+                && options.admits(intake.spool.queued().plus(intake.in_outlet), outgoing.charge(label.pattern))
+            {
+                self.append(intake, outgoing, label.pattern);
+                return Offer::Settled { dropped: 0 };
+            }
         }
-        drop(intake);
-        self.offer_when_it_looks_full(options, outgoing, pattern, patience)
+        self.offer_with_both_locks(options, outgoing, label, patience)
     }
 
-    fn offer_when_it_looks_full(
+    fn offer_with_both_locks(
         &self,
         options: &MailboxOptions,
         outgoing: &Outgoing<'_>,
-        pattern: Option<&[u8]>,
+        label: Label<'_>,
         patience: Patience<'_>,
     ) -> Offer {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
@@ -140,14 +173,15 @@ impl Queue {
             return Offer::Settled { dropped: u64::from(reason == Error::Overflow) };
         }
         let mut dropped = 0;
-        while !options.admits(intake.spool.queued().plus(outlet.spool.queued()), outgoing.charge(pattern)) {
+        while !intake.admits(&outlet, options, outgoing, label) {
             let may_wait = outlet.last_reader != Some(ThreadId::current()) && outlet.read_in.is_current();
             match (options.overflow.unwrap_or(Overflow::Disconnect), patience) {
-                (Overflow::DropOldest, _) => dropped += u64::from(outlet.spool.pop() || intake.spool.pop()),
+                (Overflow::DropOldest, _) => dropped += u64::from(outlet.spool.pop() || intake.pop()),
                 (Overflow::Disconnect, _) => {
                     intake.ended = Some(Error::Overflow);
                     return Offer::Overflowed;
                 }
+                (Overflow::Block, _) if patience.insists(options) && outlet.read_in.is_current() => break,
                 (Overflow::Block, Patience::Later) => return Offer::Full,
                 (Overflow::Block, Patience::Ask) if may_wait => return Offer::Full,
                 (Overflow::Block, Patience::Wait(parker)) if may_wait => {
@@ -159,8 +193,22 @@ impl Queue {
         }
         intake.in_outlet = outlet.spool.queued();
         drop(outlet);
-        self.append(intake, outgoing, pattern);
+        if let Some(latest) = &mut intake.latest {
+            let was_empty = latest.queued().messages == 0;
+            dropped += u64::from(latest.put(outgoing, label, |_| ()));
+            if was_empty {
+                self.announce(intake);
+            }
+        } else {
+            self.append(intake, outgoing, label.pattern);
+        }
         Offer::Settled { dropped }
+    }
+
+    /// Whether a publisher that can come back later should, before it offers this message.
+    pub(super) fn lacks_room(&self, options: &MailboxOptions, outgoing: &Outgoing<'_>, label: Label<'_>) -> bool {
+        let (outlet, intake) = (self.outlet.lock(), self.intake.lock());
+        intake.ended.is_none() && outlet.read_in.is_current() && !intake.admits(&outlet, options, outgoing, label)
     }
 
     /// A publisher has stopped waiting for room.
@@ -283,8 +331,12 @@ impl Queue {
                     Ok(()) => {}
                 }
             }
-            take(&outlet.spool.front().expect("it was refilled"));
-            outlet.spool.pop();
+            if let Some(front) = outlet.spool.front() {
+                take(&front);
+                outlet.spool.pop();
+            } else {
+                self.take_latest(&mut |front| take(front));
+            }
             count += 1;
         }
         if outlet.has_flag && outlet.spool.is_empty() {
@@ -297,7 +349,14 @@ impl Queue {
         Ok(count)
     }
 
-    /// Moves the intake's messages to the empty outlet, or says why there are none.
+    /// The caller has seen a message there, and has held the outlet since.
+    fn take_latest(&self, take: &mut dyn FnMut(&Front<'_, ()>)) {
+        let mut intake = self.intake.lock();
+        take(&intake.latest.as_ref().and_then(|latest| latest.front()).expect("nobody else can take it"));
+        intake.pop();
+    }
+
+    /// Moves the intake's spool to the empty outlet, or says why no message waits.
     fn refill(&self, outlet: &mut Outlet, sleeper: Option<&Parker>) -> Result<()> {
         let mut intake = self.intake.lock();
         self.stirred.store(intake.ended.is_some(), Relaxed);
@@ -309,6 +368,9 @@ impl Queue {
             return Ok(());
         }
         outlet.streamed_at = None;
+        if intake.queued().messages > 0 {
+            return Ok(());
+        }
         if let Some(reason) = intake.ended {
             return Err(reason);
         }
@@ -339,7 +401,7 @@ impl Queue {
     /// Lets go of the messages, the waker and the descriptor of an ended mailbox.
     pub fn clear(&self) {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
-        let spools = (std::mem::take(&mut outlet.spool), std::mem::take(&mut intake.spool));
+        let spools = (std::mem::take(&mut outlet.spool), intake.take_messages());
         let (waker, flag) = (intake.waker.take(), intake.flag.take());
         drop((intake, outlet));
         // A forked child may have closed the descriptor and reused its number.
@@ -355,7 +417,8 @@ impl Queue {
     pub fn reopen(&self) {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         if intake.ended.take_if(|reason| *reason == Error::Forked).is_some() {
-            (outlet.spool, intake.spool, intake.in_outlet) = Default::default();
+            (outlet.spool, intake.in_outlet) = Default::default();
+            intake.take_messages();
             self.stirred.store(false, Relaxed);
             intake.flag().map(PollFlag::lower);
             // The parent's descriptor is not ours to close, and the child may ask for one of its own.
@@ -365,7 +428,7 @@ impl Queue {
 
     pub fn queued(&self) -> Queued {
         let (outlet, intake) = (self.outlet.lock(), self.intake.lock());
-        outlet.spool.queued().plus(intake.spool.queued())
+        outlet.spool.queued().plus(intake.queued())
     }
 
     /// Whether it has ended, or anything has come since the last swap.
@@ -404,7 +467,7 @@ impl Queue {
     }
 
     fn announce_if_readable(&self, outlet: Locked<'_, Outlet>, intake: Locked<'_, Intake>) {
-        let readable = !outlet.spool.is_empty() || !intake.spool.is_empty() || intake.ended.is_some();
+        let readable = !outlet.spool.is_empty() || intake.queued().messages > 0 || intake.ended.is_some();
         drop(outlet);
         if readable {
             self.announce(intake);

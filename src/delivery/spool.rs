@@ -10,7 +10,7 @@ use crate::delivery::message::SharedBytes;
 use crate::{OwnedMessage, Queued, Result};
 
 /// What each message is charged beside its bytes. It covers the record and the chunks' slack.
-const OVERHEAD: usize = 64;
+pub(super) const OVERHEAD: usize = 64;
 /// A channel and payload larger than this together are stored once, and shared.
 pub(super) const MAX_COPIED: usize = 1024;
 const CHUNK_BYTES: usize = 16 << 10;
@@ -35,6 +35,11 @@ impl<'a> Outgoing<'a> {
     #[inline]
     pub fn charge(&self, pattern: Option<&[u8]>) -> usize {
         OVERHEAD + self.channel.len() + self.data.len() + pattern.map_or(0, <[u8]>::len)
+    }
+
+    /// The one copy of a large message, once it is stored.
+    pub fn shared(&self) -> Option<&SharedBytes> {
+        self.shared.get()
     }
 
     /// Makes the one copy of a large message. It comes before the message is offered to anyone, so that
@@ -83,13 +88,14 @@ struct Chunk<T> {
     start: usize,
 }
 
-/// The oldest message of a spool.
+/// The oldest message of a queue.
 pub(crate) struct Front<'a, T> {
     pub tag: T,
     pub pattern: Option<&'a [u8]>,
-    body: &'a [u8],
-    channel_len: usize,
-    shared: Option<&'a SharedBytes>,
+    /// The channel, and then the payload.
+    pub(super) body: &'a [u8],
+    pub(super) channel_len: usize,
+    pub(super) shared: Option<&'a SharedBytes>,
 }
 
 impl<'a, T> Front<'a, T> {

@@ -1,20 +1,42 @@
 //! `pubsub_backlog`: an interpreter's place in a broker. Only the bindings use it, so nothing is exported.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::args::{Bytes, Out, check};
+use super::args::{Bytes, IntoC, Out, check};
 use super::broker::{Broker, OwnBroker};
 use super::callbacks::{ClientId, ForeignHost, OwnHost, Route, Visitor};
 use super::client::Client;
 use super::options::pubsub_mailbox_options;
-use super::sized::Stated;
-use super::table::{AnyHandle, Leaving, Object, OwnHandle, VisitReceiver, pubsub_backlog};
+use super::sized::{Growing, Stated};
+use super::table::{AnyHandle, HostPublishOptions, Leaving, Object, OwnHandle, VisitReceiver, pubsub_backlog};
 use super::types::pubsub_client;
 use crate::api;
-use crate::delivery::Host;
 use crate::delivery::callback::Callback;
+use crate::delivery::{Host, PublishOptions, Published};
 use crate::ground::limits;
-use crate::{MailboxOptions, Message, Overflow, Result};
+use crate::{Error, MailboxOptions, Message, Overflow, Result};
+
+// The flags of `HostPublishOptions`.
+const NESTED: usize = 1;
+const OWN_ONLY: usize = 2;
+const NO_WAIT: usize = 4;
+
+// The outcomes of `backlog_publish_with`.
+const SENT: usize = 0;
+const QUEUED: usize = 1;
+const NOT_OWN: usize = 2;
+const NO_ROOM: usize = 3;
+
+impl Growing for HostPublishOptions {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, trying_for_ns) + size_of::<u64>();
+}
+
+impl IntoC<*const HostPublishOptions> for &HostPublishOptions {
+    fn into_c(self) -> *const HostPublishOptions {
+        self
+    }
+}
 
 // This copy's entries
 
@@ -54,6 +76,27 @@ pub(super) fn backlog_publish(
     nested: bool,
 ) -> Result<usize> {
     backlog.publish(channel.within(limits::CHANNEL)?, data.within(limits::PAYLOAD)?, note, nested)
+}
+
+pub(super) fn backlog_publish_with(
+    backlog: OwnBacklog,
+    channel: Bytes,
+    data: Bytes,
+    options: Stated<HostPublishOptions>,
+) -> Result<usize> {
+    let HostPublishOptions { note, queued_note, flags, trying_for_ns, .. } =
+        options.options()?.ok_or(Error::Invalid)?;
+    if flags & !(NESTED | OWN_ONLY | NO_WAIT) != 0 {
+        return Err(Error::Unsupported);
+    }
+    let trying_for = (flags & NO_WAIT != 0).then(|| Duration::from_nanos(trying_for_ns));
+    let (nested, own_only) = (flags & NESTED != 0, flags & OWN_ONLY != 0);
+    let options = PublishOptions { note, queued_note, nested, own_only, trying_for };
+    Ok(match backlog.publish_with(channel.within(limits::CHANNEL)?, data.within(limits::PAYLOAD)?, &options)? {
+        Published::Sent { count, queued } => count * 4 + if queued { QUEUED } else { SENT },
+        Published::NotOwn => NOT_OWN,
+        Published::NoRoom => NO_ROOM,
+    })
 }
 
 pub(super) fn backlog_run_nested(backlog: OwnBacklog) -> Result<usize> {
@@ -108,18 +151,45 @@ impl Backlog {
         check(self.0.backlog_publish(channel, data, note, nested))
     }
 
+    /// Like [`publish`](Self::publish). A copy that is too old for this keeps no note, takes nobody for the host's
+    /// own, and gives [`Error::Unsupported`] to a caller that cannot wait.
+    #[inline]
+    pub fn publish_with(&self, channel: &[u8], data: &[u8], options: &PublishOptions) -> Result<Published> {
+        let PublishOptions { note, queued_note, nested, own_only, trying_for } = *options;
+        let flag = |flag: usize, is_set: bool| if is_set { flag } else { 0 };
+        let options = HostPublishOptions {
+            size: size_of::<HostPublishOptions>(),
+            note,
+            queued_note,
+            flags: flag(NESTED, nested) | flag(OWN_ONLY, own_only) | flag(NO_WAIT, trying_for.is_some()),
+            trying_for_ns: trying_for.map_or(0, |time| time.as_nanos().try_into().unwrap_or(u64::MAX)),
+        };
+        match check(self.0.backlog_publish_with(channel, data, &options)) {
+            Ok(NOT_OWN) => Ok(Published::NotOwn),
+            Ok(NO_ROOM) => Ok(Published::NoRoom),
+            Ok(code) => Ok(Published::Sent { count: code / 4, queued: code % 4 == QUEUED }),
+            Err(Error::Unsupported) if own_only => Ok(Published::NotOwn),
+            Err(Error::Unsupported) if trying_for.is_none() => {
+                self.publish(channel, data, note, nested).map(|count| Published::Sent { count, queued: false })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     pub fn run_nested(&self) {
         self.0.backlog_run_nested();
     }
 
     /// Runs about `most` waiting callbacks, each message as an outermost publish. Returns whether to
-    /// call again; if not, the host is woken when there is more.
+    /// call again; if not, the host is woken when there is more. A callback can end it sooner, with
+    /// [`STOP_DRAIN`](crate::delivery::STOP_DRAIN).
     pub fn drain(&self, most: usize) -> bool {
         self.0.backlog_drain(most) > 0
     }
 
     /// Who a publish to `channel` would call, if all its receivers are this backlog's. It holds while
-    /// the broker's generation is what it was before.
+    /// the broker's generation is what it was before. There is no answer while something that this thread
+    /// published waits in this backlog.
     pub fn resolve(&self, channel: &[u8]) -> Result<Option<Route>> {
         let mut route = Route::new();
         Ok((check(self.0.backlog_resolve(channel, &mut route))? > 0).then_some(route))

@@ -13,7 +13,7 @@ pub(crate) use super::link::LinkState;
 #[cfg(feature = "server")]
 pub(crate) use super::server::listening::Server;
 pub(crate) use crate::{
-    delivery::Host,
+    delivery::{Host, PublishOptions, Published, STOP_DRAIN},
     ground::fork::ForkGeneration,
     ground::limits::{self, Limit},
     ground::{Deadline, Lock, Locked, Parker, ThreadId},

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::args::{Bytes, FromC, Out, check};
 use super::broker::OwnBroker;
-use super::callbacks::{ClientId, Visitor, collect, handing_over};
+use super::callbacks::{ClientId, ErrorHook, Visitor, collect, handing_over};
 use super::options::pubsub_mailbox_options;
 use super::ordering::{self, ordered};
 use super::sized::Stated;
@@ -26,6 +26,7 @@ const DROPPED: c_int = 0;
 const QUEUED_MESSAGES: c_int = 1;
 const QUEUED_BYTES: c_int = 2;
 const GAPS: c_int = 3;
+const OVERFLOWED: c_int = 4;
 
 /// Makes a client that receives through `callback`. Release it with pubsub_client_free.
 ///
@@ -209,6 +210,13 @@ pub unsafe extern "C" fn pubsub_client_dropped(client: *mut pubsub_client) -> i6
     forward!(client_count(client, DROPPED))
 }
 
+/// Returns 1 if the client has been cut off by PUBSUB_OVERFLOW_DISCONNECT, and otherwise 0. It turns 1 at
+/// once, while what was queued is still to be read, and the broker's error hook hears PUBSUB_ERR_OVERFLOW.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_client_overflowed(client: *mut pubsub_client) -> c_int {
+    forward!(client_count(client, OVERFLOWED)) as c_int
+}
+
 /// Returns how many times the client may have missed messages that pubsub_client_dropped cannot count,
 /// as in an outage. On an embedded broker it stays 0.
 #[unsafe(no_mangle)]
@@ -278,6 +286,7 @@ pub(super) fn client_names(client: OwnClient, kind: c_int, visitor: Visitor<pubs
 pub(super) fn client_count(client: OwnClient, count: c_int) -> Result<usize> {
     match count {
         DROPPED => Ok(client.dropped().try_into().unwrap_or(usize::MAX)),
+        OVERFLOWED => Ok(client.overflowed().into()),
         GAPS => Ok(client.gaps().try_into().unwrap_or(usize::MAX)),
         QUEUED_MESSAGES => Ok(client.queued().messages),
         QUEUED_BYTES => Ok(client.queued().bytes),
@@ -295,6 +304,11 @@ impl FromC<*const pubsub_message> for Option<&Message> {
 pub(super) fn client_report(client: OwnClient, message: Option<&Message>, text: Option<&CStr>) -> Result<usize> {
     let (message, text) = message.zip(text).ok_or(Error::Invalid)?;
     client.report(&Failure::new(Error::Callback, text.to_string_lossy()), message);
+    Ok(0)
+}
+
+pub(super) fn client_on_cut_off(client: OwnClient, hook: Option<ErrorHook>) -> Result<usize> {
+    client.set_cut_off_hook(hook);
     Ok(0)
 }
 
@@ -352,6 +366,16 @@ impl Client {
 
     pub fn dropped(&self) -> Result<usize> {
         check(self.handle.client_count(DROPPED))
+    }
+
+    pub fn overflowed(&self) -> Result<bool> {
+        check(self.handle.client_count(OVERFLOWED)).map(|answer| answer > 0)
+    }
+
+    /// Has `hook` hear of this client's cut-off, in place of the broker's hook or the backlog's host. It runs on the
+    /// publishing thread as the publish ends, or on a thread of the broker's. Any thread drops it. It must not panic.
+    pub fn on_cut_off(&self, hook: impl Fn(&Failure) + Send + Sync + 'static) -> Result<()> {
+        check(self.handle.client_on_cut_off(hook)).map(drop)
     }
 
     pub fn gaps(&self) -> Result<usize> {

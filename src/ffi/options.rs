@@ -30,6 +30,13 @@ pub struct pubsub_mailbox_options {
     overflow: c_int,
     /// How long a publisher waits under PUBSUB_OVERFLOW_BLOCK; -1 waits for ever.
     block_timeout_ms: c_int,
+    /// Nonzero keeps only the newest waiting message of each channel and subscription, in the place of
+    /// the one that it replaces. Each replaced message counts as dropped.
+    latest: c_int,
+    /// Nonzero makes a mailbox that takes all of `max_bytes` at once, and to which publishing never
+    /// allocates, frees or waits. It needs PUBSUB_OVERFLOW_DROP_OLDEST or PUBSUB_OVERFLOW_DROP_NEWEST,
+    /// at most 1 GiB, and no `latest`. A message that can never fit is dropped. Not for callbacks.
+    realtime: c_int,
 }
 
 impl Growing for pubsub_mailbox_options {
@@ -46,6 +53,9 @@ impl Stated<'_, pubsub_mailbox_options> {
             PUBSUB_OVERFLOW_BLOCK => Overflow::Block,
             _ => return Err(Error::Invalid),
         };
+        if c.realtime != 0 {
+            return Err(Error::Unsupported);
+        }
         if c.max_bytes == 0 {
             return Err(Error::Invalid);
         }
@@ -53,6 +63,7 @@ impl Stated<'_, pubsub_mailbox_options> {
             .max_messages(c.max_messages)
             .max_bytes(c.max_bytes)
             .overflow(overflow)
+            .latest(c.latest != 0)
             .block_timeout(duration(c.block_timeout_ms)?))
     }
 }
@@ -71,6 +82,8 @@ impl pubsub_mailbox_options {
                 Overflow::Block => PUBSUB_OVERFLOW_BLOCK,
             },
             block_timeout_ms: milliseconds(options.block_timeout).try_into().unwrap_or(-1),
+            latest: options.latest.into(),
+            realtime: 0,
         }
     }
 }

@@ -34,6 +34,18 @@ pub(super) struct HostFunctions {
     pub destroy: Thunk,
 }
 
+/// [`PublishOptions`](crate::delivery::PublishOptions) in C's terms. It may grow at the end.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct HostPublishOptions {
+    pub size: usize,
+    pub note: usize,
+    pub queued_note: usize,
+    /// Any of those in `backlog.rs`.
+    pub flags: usize,
+    pub trying_for_ns: u64,
+}
+
 /// A function of its data alone.
 pub(super) type Thunk = unsafe extern "C-unwind" fn(*mut c_void);
 
@@ -207,6 +219,15 @@ table! {
         timeout_ns: i64;
         waits: bool, answered: Answered, asker: *mut c_void
     );
+    /// Like `backlog_publish`. It returns a count times four, plus one of the outcomes in `backlog.rs`.
+    fn backlog_publish_with(
+        backlog: *mut pubsub_backlog;
+        channel: *const u8, channel_len: usize;
+        data: *const u8, data_len: usize;
+        options: *const HostPublishOptions
+    );
+    /// Sets a hook that hears of this client's cut-off, in place of the broker's hook or the backlog's host.
+    fn client_on_cut_off(client: *mut pubsub_client; hook: pubsub_error_hook, data: *mut c_void, destroy: pubsub_destroy);
 }
 
 /// One of C's opaque types.

@@ -11,6 +11,9 @@ use super::own::OWN;
 use super::table::{AnyHandle, Table};
 use crate::{Error, Failure, Freed, MailboxOptions, Overflow};
 
+mod latest;
+mod publish_with;
+
 /// A broker made by the shared library that Cargo builds beside this test.
 fn foreign_broker() -> Broker {
     let library = std::env::current_exe().unwrap().with_file_name(format!("libpubsub{}", std::env::consts::DLL_SUFFIX));
@@ -273,5 +276,69 @@ fn a_stream_comes_out_whole_however_it_is_cut_into_batches() {
         }
         assert!(f.drain() == expected);
         assert_eq!(client.queued(), Ok(crate::Queued::default()));
+    });
+}
+
+#[test]
+fn a_callback_can_stop_the_drain_and_the_rest_keeps_its_place() {
+    for names in [&["a"][..], &["a", "b"]] {
+        on_both_copies(|f| {
+            let log = f.log.clone();
+            let first = f.backlog.client(ANY, move |message| {
+                log.add(format!("a{}", message.data().escape_ascii()));
+                message.note.fetch_or(if message.data() == b"2" { STOP_DRAIN } else { 0 }, SeqCst);
+            });
+            first.as_ref().unwrap().subscribe(Kind::Channel, b"c").unwrap();
+            let _second = names.get(1).map(|name| f.client(name, ANY));
+            let lines = |all: &str| -> Vec<_> {
+                all.chars().flat_map(|data| names.iter().map(move |name| format!("{name}{data}"))).collect()
+            };
+            ["1", "2", "3"].iter().for_each(|data| _ = f.broker.publish(b"c", data.as_bytes()));
+            assert!(f.backlog.drain(100));
+            assert_eq!(f.log.take(), lines("12"));
+            assert_eq!(f.backlog.resolve(b"c"), Ok(None));
+            f.backlog.publish(b"c", b"4", 0, false).unwrap();
+            assert_eq!(f.drain(), lines("34"));
+            assert!(f.backlog.resolve(b"c").unwrap().is_some());
+        });
+    }
+}
+
+#[test]
+fn a_host_hears_of_a_cut_off_before_the_next_message() {
+    on_both_copies(|f| {
+        let slow = f.client("", ANY.max_messages(3).overflow(Overflow::Disconnect));
+        let broker = f.broker.clone();
+        let flooder = f.backlog.client(ANY, move |_| {
+            std::thread::scope(|scope| _ = scope.spawn(|| (0..5).for_each(|_| _ = broker.publish(b"c", b"x"))));
+        });
+        flooder.as_ref().unwrap().subscribe(Kind::Channel, b"flood").unwrap();
+        f.broker.publish(b"flood", b"").unwrap();
+        f.publish_elsewhere(&["1"]);
+        assert_eq!(slow.overflowed(), Ok(false));
+        while f.backlog.drain(100) {}
+        assert_eq!((f.log.take().join(" "), slow.overflowed()), ("Overflow 1 x x x".into(), Ok(true)));
+    });
+}
+
+#[test]
+fn a_clients_own_hook_hears_of_its_cut_off_in_place_of_the_others() {
+    on_both_copies(|f| {
+        let one = ANY.max_messages(1).overflow(Overflow::Disconnect);
+        let clients = [f.broker.mailbox(one).unwrap(), f.client("", one)];
+        let log = f.log.clone();
+        f.broker.on_error(move |_| log.add("broker".into()));
+        for client in &clients {
+            let log = f.log.clone();
+            client.on_cut_off(move |failure| log.add(failure.text().into())).unwrap();
+            client.subscribe(Kind::Channel, b"c").unwrap();
+        }
+        f.publish_elsewhere(&["1", "2", "3"]);
+        let text = |what| format!("overflow: a {what} for \"c\" fell behind and lost its subscriptions");
+        assert_eq!(f.log.take(), [text("mailbox"), text("callback")]);
+        assert_eq!(f.drain(), ["1"]);
+        let before = Arc::strong_count(&f.log);
+        drop(clients);
+        assert_eq!(Arc::strong_count(&f.log), before - 3);
     });
 }

@@ -1,0 +1,70 @@
+//! Telling an error hook that a client has lost its subscriptions.
+//!
+//! A publisher does so as its publish ends. The network thread runs no user code, and the delivery thread may be
+//! stuck in the very callback that was cut off, so those reports have a thread for as long as there are any.
+
+use std::sync::Arc;
+
+use super::hook::{ErrorFn, ErrorHook};
+use crate::Failure;
+use crate::ground::Lock;
+use crate::ground::fork::ForkGeneration;
+
+/// A report, and the hook that it is for.
+pub(super) struct CutOff(ErrorHook, Failure);
+
+impl CutOff {
+    pub fn new(function: Option<Arc<ErrorFn>>, failure: Failure) -> Self {
+        let hook = ErrorHook::new();
+        hook.set(function);
+        Self(hook, failure)
+    }
+
+    /// This runs user code.
+    pub fn report(self) {
+        self.0.report(&self.1, None);
+    }
+}
+
+/// One broker's reports from the network thread.
+#[derive(Default)]
+pub(super) struct Reporter(Arc<Lock<State>>);
+
+#[derive(Default)]
+struct State {
+    waiting: Vec<CutOff>,
+    running: Option<ForkGeneration>,
+}
+
+impl Reporter {
+    pub fn add(&self, cut_off: CutOff) {
+        let mut state = self.0.lock();
+        let running = state.running.replace(ForkGeneration::current());
+        if running.is_some_and(|generation| !generation.is_current()) {
+            // The parent reports these.
+            std::mem::forget(std::mem::take(&mut state.waiting));
+        }
+        state.waiting.push(cut_off);
+        drop(state);
+        if !running.is_some_and(ForkGeneration::is_current) {
+            let state = self.0.clone();
+            if crate::sys::spawn("pubsub-report", move || report_all(&state)).is_err() {
+                // The next cut-off tries again.
+                self.0.lock().running = None;
+            }
+        }
+    }
+}
+
+fn report_all(state: &Lock<State>) {
+    loop {
+        let mut state = state.lock();
+        let waiting = std::mem::take(&mut state.waiting);
+        if waiting.is_empty() {
+            state.running = None;
+            return;
+        }
+        drop(state);
+        waiting.into_iter().for_each(CutOff::report);
+    }
+}
