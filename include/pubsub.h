@@ -598,6 +598,16 @@ int64_t pubsub_publish(struct pubsub_broker *broker,
                        size_t data_len);
 
 /**
+ * Like pubsub_publish, but it never waits for room. While a receiver under PUBSUB_OVERFLOW_BLOCK or the
+ * link's buffer is full, it sends nothing to anybody, and returns PUBSUB_ERR_TIMEOUT.
+ */
+int64_t pubsub_try_publish(struct pubsub_broker *broker,
+                           const char *channel,
+                           size_t channel_len,
+                           const void *data,
+                           size_t data_len);
+
+/**
  * Returns how many clients are subscribed to the channel. Patterns do not count.
  */
 int64_t pubsub_numsub(struct pubsub_broker *broker, const char *channel, size_t len);

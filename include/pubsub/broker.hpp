@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <functional>
 #include <memory>
@@ -72,6 +73,14 @@ public:
     }
     Result<std::size_t> publish(std::string_view channel, const void *data, std::size_t size) const {
         return detail::check(pubsub_publish(native_handle(), channel.data(), channel.size(), data, size));
+    }
+    /// Like `publish`, but it never waits for room. While a receiver under `Overflow::block` or the link's
+    /// buffer is full, it sends nothing to anybody, and gives nothing.
+    Maybe<std::size_t> try_publish(std::string_view channel, std::string_view data) const {
+        const std::int64_t count =
+            pubsub_try_publish(native_handle(), channel.data(), channel.size(), data.data(), data.size());
+        if (count < 0) return detail::nothing<std::size_t>(count);
+        return static_cast<std::size_t>(count);
     }
 
     /// Waits until the server has acknowledged all that came before. Fails if the time passes, or if
@@ -206,6 +215,8 @@ private:
         native.max_bytes = options.max_bytes;
         native.overflow = static_cast<int>(options.overflow);
         native.block_timeout_ms = detail::timeout_ms(options.block_timeout);
+        native.latest = options.latest;
+        native.realtime = options.realtime;
         return native;
     }
 

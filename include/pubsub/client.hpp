@@ -31,6 +31,11 @@ struct MailboxOptions {
     Overflow overflow = static_cast<Overflow>(detail::default_options().overflow);
     /// `std::chrono::milliseconds::max()` waits forever.
     std::chrono::milliseconds block_timeout{detail::default_options().block_timeout_ms};
+    /// Keep only the newest waiting message of each channel and subscription.
+    bool latest = false;
+    /// Take all of `max_bytes` at once, so that publishing to the mailbox never allocates, frees or waits. It
+    /// needs `drop_oldest` or `drop_newest`, and no `latest`. Not for callbacks.
+    bool realtime = false;
 
     /// The defaults of a callback client, which drops the oldest when full.
     static MailboxOptions for_callback() noexcept {
@@ -122,6 +127,8 @@ public:
     Result<std::size_t> queued_messages() const { return detail::check(pubsub_client_queued_messages(handle_)); }
     Result<std::size_t> queued_bytes() const { return detail::check(pubsub_client_queued_bytes(handle_)); }
     Result<std::size_t> dropped() const { return detail::check(pubsub_client_dropped(handle_)); }
+    /// Whether `Overflow::disconnect` has cut it off, even if messages are still to be read. It cannot fail.
+    bool overflowed() const noexcept { return pubsub_client_overflowed(handle_) > 0; }
     /// How many times it may have missed messages that `dropped` cannot count, as in an outage.
     Result<std::size_t> gaps() const { return detail::check(pubsub_client_gaps(handle_)); }
 

@@ -97,14 +97,14 @@ private:
     std::optional<T> value_;
 };
 
-/// What a receive with a timeout gives. When nothing came, its code is PUBSUB_ERR_TIMEOUT.
+/// What a call with a timeout gives. When the time passes, its code is PUBSUB_ERR_TIMEOUT.
 template <class T> using Maybe = Result<T>;
 
 #else
 
 /// What a call that can fail gives. With exceptions that is the value itself.
 template <class T> using Result = T;
-/// What a receive with a timeout gives.
+/// What a call with a timeout gives.
 template <class T> using Maybe = std::optional<T>;
 
 #endif
@@ -141,7 +141,7 @@ template <class T> Result<T> filled(std::int64_t result, T &value, const char *t
     return std::move(value);
 }
 
-// What a receive with a timeout gives for a code that is negative.
+// What a call with a timeout gives for a code that is negative.
 template <class T> Maybe<T> nothing(std::int64_t code) {
 #ifndef PUBSUB_NO_EXCEPTIONS
     if (code == PUBSUB_ERR_TIMEOUT) return {};

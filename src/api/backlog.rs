@@ -47,7 +47,7 @@ impl Backlog {
         if self.broker.is_closed() {
             return Err(Error::Closed);
         }
-        delivery::publish_with(&self.broker, &self.backlog, options, channel, data)
+        delivery::publish_with(&self.broker, Some(&self.backlog), options, channel, data)
     }
 
     /// Runs the callbacks of the publishes that were made with `nested`.

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 
 use crate::delivery::broker::BrokerState;
 use crate::delivery::callback::Callback;
-use crate::delivery::{self, Origin};
+use crate::delivery::{self, Origin, PublishOptions, Published};
 use crate::ground::limits;
 use crate::pattern::glob;
 use crate::routes::Kind;
@@ -72,6 +72,17 @@ impl Broker {
     #[inline]
     pub fn publish(&self, channel: impl AsRef<[u8]>, data: impl AsRef<[u8]>) -> Result<usize> {
         self.publish_bytes(channel.as_ref(), data.as_ref())
+    }
+
+    /// Like [`publish`](Self::publish), but it never waits for room. While a receiver under
+    /// [`Overflow::Block`](crate::Overflow) or the link's buffer is full, it sends nothing to anybody, and gives
+    /// [`Error::Timeout`](crate::Error::Timeout).
+    pub fn try_publish(&self, channel: impl AsRef<[u8]>, data: impl AsRef<[u8]>) -> Result<usize> {
+        let options = PublishOptions { trying_for: Some(std::time::Duration::ZERO), ..PublishOptions::default() };
+        match delivery::publish_with(&self.state, None, &options, channel.as_ref(), data.as_ref())? {
+            Published::Sent { count, .. } => Ok(count),
+            Published::NoRoom | Published::NotOwn => Err(crate::Error::Timeout),
+        }
     }
 
     fn publish_bytes(&self, channel: &[u8], data: &[u8]) -> Result<usize> {

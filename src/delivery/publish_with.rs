@@ -24,11 +24,11 @@ pub(crate) enum Published {
     NoRoom,
 }
 
-/// Publishes for the host of `backlog`.
+/// Publishes for the host of `backlog`, or for a program's own thread.
 #[inline]
 pub(crate) fn publish_with(
     broker: &Arc<BrokerState>,
-    backlog: &Backlog,
+    backlog: Option<&Backlog>,
     options: &PublishOptions,
     channel: &[u8],
     data: &[u8],
@@ -36,13 +36,13 @@ pub(crate) fn publish_with(
     limits::CHANNEL.check(channel.len())?;
     limits::PAYLOAD.check(data.len())?;
     let PublishOptions { note, nested, own_only, trying_for, .. } = *options;
-    let origin = Origin { backlog: Some(backlog), note, nested, options: Some(options), ..Origin::PLAIN };
+    let origin = Origin { backlog, note, nested, options: Some(options), ..Origin::PLAIN };
     let (thread, mut keep_alive) = (Thread::current(), None);
     let call = PublishCall::new(broker, &thread, &origin);
     let nested_before = call.lane.nested_count.get();
     let keeps_note = call.is_nested() && call.queued_note().is_some();
 
-    let result = if own_only {
+    let result = if let Some(backlog) = backlog.filter(|_| own_only) {
         if broker.transport().is_some_and(|transport| transport.check().is_err() || transport.wants(&thread, channel)) {
             return Ok(Published::NotOwn);
         }

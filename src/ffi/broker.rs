@@ -51,6 +51,20 @@ pub unsafe extern "C" fn pubsub_publish(
     ordered!(publish(channel, channel_len), dispatch!(publish(broker, channel, channel_len, data, data_len)))
 }
 
+/// Like pubsub_publish, but it never waits for room. While a receiver under PUBSUB_OVERFLOW_BLOCK or the
+/// link's buffer is full, it sends nothing to anybody, and returns PUBSUB_ERR_TIMEOUT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pubsub_try_publish(
+    broker: *mut pubsub_broker,
+    channel: *const c_char,
+    channel_len: usize,
+    data: *const c_void,
+    data_len: usize,
+) -> i64 {
+    let (channel, data) = (channel.cast(), data.cast());
+    ordered!(publish(channel, channel_len), dispatch!(try_publish(broker, channel, channel_len, data, data_len)))
+}
+
 /// Returns how many clients are subscribed to the channel. Patterns do not count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pubsub_numsub(broker: *mut pubsub_broker, channel: *const c_char, len: usize) -> i64 {
@@ -117,6 +131,11 @@ pub(super) fn publish(broker: OwnBroker, channel: Bytes, data: Bytes) -> Result<
     // valid because a broker outlives a publish that is under way on the thread that drops it.
     let broker = ManuallyDrop::new(unsafe { std::ptr::read::<crate::Broker>(&*broker) });
     broker.publish_inline(channel.within(limits::CHANNEL)?, data.within(limits::PAYLOAD)?)
+}
+
+pub(super) fn try_publish(broker: OwnBroker, channel: Bytes, data: Bytes) -> Result<usize> {
+    // A callback may free the handle, so this works on another.
+    broker.clone().try_publish(channel.within(limits::CHANNEL)?, data.within(limits::PAYLOAD)?)
 }
 
 pub(super) fn numsub(broker: OwnBroker, channel: Bytes) -> Result<usize> {

@@ -228,6 +228,7 @@ table! {
     );
     /// Sets a hook that hears of this client's cut-off, in place of the broker's hook or the backlog's host.
     fn client_on_cut_off(client: *mut pubsub_client; hook: pubsub_error_hook, data: *mut c_void, destroy: pubsub_destroy);
+    fn try_publish(broker: *mut pubsub_broker; channel: *const u8, channel_len: usize; data: *const u8, data_len: usize);
 }
 
 /// One of C's opaque types.

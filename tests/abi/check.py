@@ -76,11 +76,11 @@ def shared_between_copies():
     for position, entry in enumerate(re.findall(r"fn \w+\(.*?\)", entries)):
         yield f"table {position}: {types(entry.replace(';', ',').replace(' )', ')'))}"
     objects = "".join(path.read_text("utf-8") for path in sorted(Path("src/ffi").glob("*.rs")))
-    for name, value in re.findall(r"const (?!PUBSUB_)(\w+): (?:c_int|u64) = (.*?);", objects):
+    for name, value in re.findall(r"const (?!PUBSUB_)(\w+): (?:c_int|u64|usize) = (\d+|u64::.*?);", objects):
         yield f"table constant {name} = {value}"
     for name, value in re.findall(r"\) type (\w+) = (.*?);", table):
         yield f"table type {name} = {types(value)}"
-    for name, body in re.findall(r"#\[repr\(C\)\][^{]*struct (\w+Functions|Message) \{(.*?), \}", table + message):
+    for name, body in re.findall(r"#\[repr\(C\)\][^{]*struct (\w+Functions|\w+Options|Message) \{(.*?), \}", table + message):
         members = re.split(r", (?![^(]*\))", re.sub(r"pub(\(\w+\))? ", "", body.strip()))
         # A message's private fields are found by counting back from its last, and grow at the front.
         for position, member in enumerate(members, start=1 - len(members) if name == "Message" else 0):

@@ -189,3 +189,43 @@ BROKER_TEST(closing_or_freeing_a_mailbox_wakes_its_blocked_publishers) {
         CHECK_NOTES("returned returned");
     }
 }
+
+BROKER_TEST(a_try_sends_nothing_while_a_blocking_mailbox_is_full) {
+    pubsub_client *mailbox = keep(bounded_mailbox_on("n", 1, PUBSUB_OVERFLOW_BLOCK));
+    recorder_on("n", "a");
+    CHECK_EQ(pubsub_try_publish(broker, BYTES("n"), BYTES("1")), 2);
+    CHECK_EQ(pubsub_try_publish(broker, BYTES("n"), BYTES("2")), PUBSUB_ERR_TIMEOUT);
+    CHECK_EQ(take(mailbox, 0), 0);
+    CHECK_EQ(pubsub_try_publish(broker, BYTES("n"), BYTES("3")), 2);
+    CHECK_NOTES("a:n=1 box:n=1 a:n=3");
+    CHECK(pubsub_client_dropped(mailbox) == 0 && totals().published == 2);
+    CHECK_EQ(pubsub_try_publish(NULL, BYTES("n"), BYTES("")), PUBSUB_ERR_INVALID);
+    CHECK_EQ(pubsub_try_publish(broker, BYTES("n"), "", SIZE_MAX), PUBSUB_ERR_PAYLOAD_TOO_LARGE);
+}
+
+static void note_code(int code, UNUSED const char *text, UNUSED const pubsub_message *m, UNUSED void *data) {
+    note("hook:%d", code);
+}
+
+BROKER_TEST(a_cut_off_is_heard_before_the_reader_has_drained) {
+    pubsub_client *mailbox = keep(bounded_mailbox_on("n", 1, PUBSUB_OVERFLOW_DISCONNECT));
+    pubsub_broker_on_error(broker, note_code, NULL, NULL);
+    publish("n", "1");
+    CHECK_EQ(pubsub_client_overflowed(mailbox), 0);
+    publish("n", "2"), publish("n", "3");
+    CHECK_EQ(pubsub_client_overflowed(mailbox), 1);
+    CHECK_EQ(drain(mailbox), PUBSUB_ERR_OVERFLOW);
+    CHECK_NOTES("hook:-4 box:n=1");
+    CHECK_EQ(pubsub_client_overflowed(NULL), PUBSUB_ERR_INVALID);
+}
+
+BROKER_TEST(latest_is_an_option_that_a_struct_of_the_first_release_lacks) {
+    pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
+    options.latest = 1;
+    pubsub_client *latest = keep(mailbox_on("n", &options));
+    options.size = offsetof(pubsub_mailbox_options, latest);
+    pubsub_client *all = keep(mailbox_on("n", &options));
+    publish("n", "1"), publish("n", "2");
+    drain(latest), drain(all);
+    CHECK_NOTES("box:n=2 box:n=1 box:n=2");
+}

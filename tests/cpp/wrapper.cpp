@@ -168,3 +168,29 @@ TEST(options_bound_a_mailbox) {
     latest.close();
     CHECK_THROWS(latest.receive_batch(8), PUBSUB_ERR_CLOSED);
 }
+
+TEST(latest_keeps_the_newest_of_each_channel_in_its_place) {
+    Broker broker;
+    pubsub::MailboxOptions options;
+    options.latest = true;
+    Mailbox mailbox = broker.mailbox(options);
+    mailbox.psubscribe("*");
+    for (auto [channel, data] : {std::pair("fast", "1"), {"rare", "2"}, {"fast", "3"}}) broker.publish(channel, data);
+    CHECK(mailbox.receive().data() == "3" && mailbox.receive().data() == "2" && mailbox.dropped() == 1);
+}
+
+TEST(a_cut_off_shows_at_once_and_a_full_block_mailbox_refuses_a_try) {
+    Broker broker;
+    int reports = 0;
+    broker.on_error([&](const Error &error, const Message *) { reports += error.code() == PUBSUB_ERR_OVERFLOW; });
+    pubsub::MailboxOptions options;
+    options.max_messages = 1;
+    Mailbox strict = broker.mailbox(options);
+    options.overflow = pubsub::Overflow::block;
+    Mailbox blocking = broker.mailbox(options);
+    for (Mailbox *mailbox : {&strict, &blocking}) mailbox->subscribe("n");
+    CHECK(broker.try_publish("n", "1") == 2u && !broker.try_publish("n", "2") && !strict.overflowed());
+    CHECK(blocking.receive().data() == "1" && broker.try_publish("n", "2") == 2u);
+    CHECK(strict.overflowed() && reports == 1 && strict.receive().data() == "1" && !Client().overflowed());
+    CHECK_THROWS(broker.try_publish(std::string(PUBSUB_MAX_CHANNEL_LEN + 1, 'a'), ""), PUBSUB_ERR_CHANNEL_TOO_LONG);
+}
