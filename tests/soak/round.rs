@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use pubsub::{Broker, ConnectOptions, Error, Freed, Mailbox, MailboxOptions, Overflow, Server};
+use pubsub::{Broker, ConnectOptions, Error, Failure, Freed, Mailbox, MailboxOptions, Message, Overflow, Server};
 
 use crate::support::Connection;
 use crate::tally::{Tally, numbered};
@@ -25,8 +25,7 @@ pub struct Site {
 impl Site {
     pub fn open() -> Self {
         let home = Broker::new();
-        // Loss from the backlog is expected, and counted by its client.
-        home.on_error(|failure, _| assert_eq!(failure.error(), Error::Dropped, "{failure}"));
+        home.on_error(expect_loss);
         let server = home.listen("0").unwrap();
         Self { far: connect(&server), server, home }
     }
@@ -40,10 +39,15 @@ impl Site {
     }
 }
 
+/// Loss from the backlog and cut-offs are expected, and counted by their clients.
+fn expect_loss(failure: &Failure, _: Option<&Message>) {
+    assert!(matches!(failure.error(), Error::Dropped | Error::Overflow), "{failure}");
+}
+
 fn connect(server: &Server) -> Broker {
     let url = format!("redis://127.0.0.1:{}", server.port().unwrap());
     let broker = Broker::connect_with(url, ConnectOptions::new().timeout(PATIENCE).heartbeat(PATIENCE)).unwrap();
-    broker.on_error(|failure, _| assert_eq!(failure.error(), Error::Dropped, "{failure}"));
+    broker.on_error(expect_loss);
     broker
 }
 
