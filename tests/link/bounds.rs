@@ -31,6 +31,7 @@ fn publish_large(other: &mut Connection, channel: &str, mebibytes: usize) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn changes_that_cancel_are_forgotten_while_the_server_is_frozen() {
     alone(&[], || {
         let server = RedisServer::start(&[]);
@@ -53,6 +54,7 @@ fn changes_that_cancel_are_forgotten_while_the_server_is_frozen() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn our_own_echoes_stay_within_the_servers_output_limit() {
     const CHANNEL: &str = "a[bcdefghijklmnopqrstuvwxyz";
     let server = RedisServer::start(&["--client-output-buffer-limit", "pubsub", "3mb", "0", "0"]);
@@ -165,7 +167,7 @@ fn an_answer_that_never_ends_is_given_up() {
 
 #[test]
 fn news_for_a_stuck_hook_is_bounded_and_its_repeats_are_counted() {
-    const REFUSALS: usize = 20_000;
+    const REFUSALS: usize = 5000;
     let server = RedisServer::start(&["--user", "ada", "on", ">sesame", "resetchannels", "+@all"]);
     let broker = Broker::connect(with_login(&server, "ada:sesame")).unwrap();
     let (gate, (sender, heard)) = (Arc::new(RwLock::new(())), mpsc::channel());

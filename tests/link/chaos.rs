@@ -20,6 +20,14 @@ fn change(mailbox: &Mailbox, name: usize, subscribes: bool) {
     .unwrap();
 }
 
+/// What waits in the mailbox, which must be in order and never twice.
+fn numbers(mailbox: &Mailbox) -> Vec<u64> {
+    let messages = std::iter::from_fn(|| mailbox.try_receive().ok());
+    let heard: Vec<u64> = messages.map(|it| str::from_utf8(it.data()).unwrap().parse().unwrap()).collect();
+    assert!(heard.is_sorted_by(|earlier, later| earlier < later), "{heard:?}");
+    heard
+}
+
 struct Client {
     mailbox: Mailbox,
     held: BTreeSet<usize>,
@@ -36,6 +44,12 @@ struct Chaos {
     /// The messages that others published in this round: a name and a number.
     sent: Vec<(usize, u64)>,
     numbered: u64,
+    /// How many the broker itself published in this round, and a mailbox that always wants them.
+    published: usize,
+    echoes: Mailbox,
+    echo_gaps: u64,
+    missed: usize,
+    rounds_without_gap: usize,
 }
 
 impl Chaos {
@@ -45,6 +59,8 @@ impl Chaos {
             let subscribes = !client.held.remove(&name) && client.held.insert(name);
             client.steady.remove(&name);
             change(&client.mailbox, name, subscribes);
+            (self.numbered, self.published) = (self.numbered + 1, self.published + 1);
+            self.broker.publish("own", self.numbered.to_string()).unwrap();
             // These come and go.
             subscribed(&self.broker, &format!("passing {}", self.random.u32(..))).close();
         }
@@ -61,8 +77,7 @@ impl Chaos {
         counts.collect()
     }
 
-    /// Returns whether the fault may cost messages.
-    fn strike(&mut self) -> bool {
+    fn strike(&mut self) {
         let mut admin = self.server.connect();
         let fault = self.random.usize(..7);
         match fault {
@@ -95,39 +110,41 @@ impl Chaos {
             }
             _ => self.churn(),
         }
-        !matches!(fault, 3 | 5 | 6)
     }
 
-    /// Waits for the link to heal by itself, and checks what the round has cost. Returns how many messages were missed.
-    fn check(&mut self, may_have_lost: bool) -> usize {
+    /// Waits for the link to heal by itself, and checks what the round has cost.
+    fn check(&mut self) {
         let held: BTreeSet<_> = self.clients.iter().flat_map(|client| client.held.iter().copied()).collect();
         let mut channels: Vec<_> = held.iter().filter(|name| *name % 3 == 0).map(|name| format!("{name}/x")).collect();
         channels.sort();
         let (mut admin, patterns) = (self.server.connect(), (held.len() - channels.len()) as i64);
+        channels.push("own".into());
         let mut is_exact = || server_channels(&mut admin) == channels && server_patterns(&mut admin) == patterns;
         eventually(&mut is_exact);
         self.clients.iter().for_each(|client| client.mailbox.flush(PATIENCE).unwrap());
-        eventually(|| self.broker.flush(PATIENCE).is_ok());
+        let has_failed = self.broker.flush(PATIENCE).is_err();
+        self.broker.flush(PATIENCE).unwrap();
         assert!(is_exact());
         let healed = self.numbered;
         assert_eq!(self.publish(), (0..NAMES).map(|name| i64::from(held.contains(&name))).collect::<Vec<_>>());
         self.broker.flush(PATIENCE).unwrap();
 
-        let mut missed = 0;
+        let echoed = numbers(&self.echoes);
+        let has_gap = std::mem::replace(&mut self.echo_gaps, self.echoes.gaps()) < self.echo_gaps;
+        assert!(echoed.len() == std::mem::take(&mut self.published) || has_failed || has_gap, "our own were lost");
+        self.rounds_without_gap += usize::from(!has_gap);
+
         for client in &mut self.clients {
-            let messages = std::iter::from_fn(|| client.mailbox.try_receive().ok());
-            let heard: Vec<u64> = messages.map(|it| str::from_utf8(it.data()).unwrap().parse().unwrap()).collect();
-            assert!(heard.is_sorted_by(|earlier, later| earlier < later), "{heard:?}");
+            let heard = numbers(&client.mailbox);
             let has_gap = std::mem::replace(&mut client.gaps, client.mailbox.gaps()) < client.gaps;
             for (name, number) in self.sent.iter().filter(|(_, number)| !heard.contains(number)) {
                 assert!(!client.held.contains(name) || *number <= healed, "deaf to {name}");
-                assert!(!client.steady.contains(name) || (has_gap && may_have_lost), "{number} was lost in silence");
-                missed += usize::from(client.steady.contains(name));
+                assert!(!client.steady.contains(name) || has_gap, "{number} was lost in silence");
+                self.missed += usize::from(client.steady.contains(name));
             }
             client.steady = client.held.clone();
         }
         self.sent.clear();
-        missed
     }
 }
 
@@ -140,18 +157,31 @@ fn after_every_round_the_server_holds_our_subscriptions_and_every_loss_was_told(
     let broker = Watched::connect_with(&with_login(&server, "app:sesame"), ConnectOptions::new().heartbeat(HEARTBEAT));
     let client = |mailbox| Client { mailbox, held: BTreeSet::new(), steady: BTreeSet::new(), gaps: 0 };
     let clients = (0..CLIENTS).map(|_| client(broker.mailbox(MailboxOptions::new()))).collect();
-    let mut chaos =
-        Chaos { random: fastrand::Rng::with_seed(seed), server, broker, clients, sent: vec![], numbered: 0 };
-    let mut missed = 0;
+    let (random, echoes) = (fastrand::Rng::with_seed(seed), subscribed(&broker, "own"));
+    broker.flush(PATIENCE).unwrap();
+    let (sent, numbered, published, echo_gaps, missed, rounds_without_gap) = Default::default();
+    let mut chaos = Chaos {
+        random,
+        server,
+        broker,
+        clients,
+        sent,
+        numbered,
+        published,
+        echoes,
+        echo_gaps,
+        missed,
+        rounds_without_gap,
+    };
     for round in 0..rounds {
         println!("seed {seed}, round {round}");
-        let mut may_have_lost = false;
         for _ in 0..chaos.random.usize(1..4) {
             chaos.publish();
-            may_have_lost |= chaos.strike();
+            chaos.strike();
             chaos.publish();
         }
-        missed += chaos.check(may_have_lost);
+        chaos.check();
     }
-    assert!(missed > 0, "no fault cost a message, so nothing was shown");
+    assert!(chaos.missed > 0, "no fault cost a message, so nothing was shown");
+    assert!(chaos.rounds_without_gap > 0, "a gap in every round would cover anything");
 }

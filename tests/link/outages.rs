@@ -230,7 +230,7 @@ fn a_quiet_link_is_tested_at_every_heartbeat_and_by_tcp_too() {
 
     // Every heartbeat asks for the server's role, so that counts them. The first HELLO was the login.
     let mut admin = server.connect();
-    eventually(|| calls(&mut admin, "hello") > 3);
+    eventually(|| calls(&mut admin, "hello") > 4);
     assert!(calls(&mut admin, "ping") >= 3);
 }
 

@@ -8,6 +8,7 @@ use super::target::Address;
 use crate::ground::Lock;
 
 pub(super) const NODES: &[&[u8]] = &[b"CLUSTER", b"NODES"];
+const MOST_NODES: usize = 4096;
 
 /// In no order, so that a dead node's clients spread out, but with those that are failing last.
 pub(super) type Nodes = Arc<Lock<Vec<Address>>>;
@@ -38,7 +39,7 @@ impl Node {
         let has = |wanted: &[&str]| flags.split(',').any(|flag| wanted.contains(&flag));
         let (ip, port) = names.next()?.split('@').next()?.rsplit_once(':')?;
         let host = names.next().filter(|name| !name.is_empty()).unwrap_or(ip);
-        let address = port.parse().ok().filter(|_| !host.is_empty()).map(|port| Address::Tcp(host.into(), port));
+        let address = port.parse().ok().and_then(|port| Address::learnt(host.as_bytes(), port));
         let node = Self { address, is_ours: has(&["myself"]), is_failing: has(&["fail", "fail?"]) };
         (!has(&["handshake", "noaddr"])).then_some(node)
     }
@@ -55,7 +56,8 @@ impl Cluster {
             self.is_denied = code(error) == b"NOPERM" || error.starts_with(b"ERR unknown");
             return self.is_denied.then(|| News::Denied(words(error)));
         }
-        let mut nodes: Vec<_> = String::from_utf8_lossy(answer.text()?).lines().filter_map(Node::of).collect();
+        let mut nodes: Vec<_> =
+            str::from_utf8(answer.text()?).ok()?.lines().filter_map(Node::of).take(MOST_NODES).collect();
         let had_others = nodes.len().max(self.nodes.lock().len()) > 1;
         let is_cut_off = had_others && nodes.iter().all(|node| node.is_ours || node.is_failing);
         if nodes.len() > 1 {

@@ -212,7 +212,7 @@ fn number<T: std::str::FromStr>(value: Value<'_>) -> Option<T> {
 
 fn address(mut answer: Frame<'_>) -> Result<Address, Setback> {
     match (answer.value, answer.next().and_then(Value::text), answer.next().and_then(number)) {
-        (Value::Array, Some(host), Some(port)) => Ok(Address::Tcp(String::from_utf8_lossy(host).into(), port)),
+        (Value::Array, Some(host), Some(port)) => Address::learnt(host, port).ok_or_else(Setback::not_resp),
         (Value::Null, ..) => Err(Setback::new(Error::Refused, "it knows no service of that name")),
         (Value::Error(error), ..) => Err(Setback::new(Error::Refused, format_args!("it answered {}", words(error)))),
         _ => Err(Setback::not_resp()),

@@ -20,6 +20,14 @@ pub(super) enum Address {
     Unix(PathBuf),
 }
 
+impl Address {
+    /// One that a server gave, unless no host could have that name.
+    pub fn learnt(host: &[u8], port: u16) -> Option<Self> {
+        let host = str::from_utf8(host).ok().filter(|host| (1..=255).contains(&host.len()))?;
+        Some(Self::Tcp(host.into(), port))
+    }
+}
+
 impl Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
