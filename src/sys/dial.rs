@@ -1,8 +1,8 @@
-//! Opening a connection without waiting, so that it can be done while `fork` is held off.
+//! A client's sockets. Opening one does not wait, so it can be done while `fork` is held off.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -30,4 +30,11 @@ fn dial(address: &SockAddr) -> io::Result<Socket> {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         Ok(()) | Err(_) => Ok(socket),
     }
+}
+
+/// Has a TCP socket count as readable only once it holds `bytes`, or has ended. Others take no notice.
+pub(crate) fn set_low_water(socket: RawFd, bytes: u16) {
+    let (value, size) = (libc::c_int::from(bytes), size_of::<libc::c_int>() as libc::socklen_t);
+    // SAFETY: the pointer is to a live integer of that size.
+    unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const value).cast(), size) };
 }

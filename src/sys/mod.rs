@@ -14,7 +14,7 @@ mod stderr;
 mod thread;
 
 #[cfg(feature = "redis")]
-pub(crate) use dial::{dial_tcp, dial_unix};
+pub(crate) use dial::{dial_tcp, dial_unix, set_low_water};
 pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
 #[cfg(feature = "server")]
 pub(crate) use file_lock::open_locked;

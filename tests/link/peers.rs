@@ -224,3 +224,29 @@ fn subscriptions_that_come_and_go_faster_than_the_server_answers_do_not_pile_up(
     let sent = counts.split_once("cmdstat_subscribe:calls=").unwrap().1.split(',').next().unwrap();
     assert!(sent.parse::<usize>().unwrap() < 1000, "{counts}");
 }
+
+#[test]
+fn in_a_flood_a_few_answers_are_still_read_without_waiting_for_more() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    // It answers the first 2,500 publishes once it has read 10,000, and no others.
+    let mock = std::thread::spawn(move || {
+        let (stream, mut publishes) = (listener.accept().unwrap().0, 0);
+        for line in BufReader::new(&stream).lines().map_while(Result::ok) {
+            publishes += usize::from(line == "PUBLISH");
+            let answer = match line.as_str() {
+                "HELLO" => "%0\r\n".into(),
+                "CLIENT" => "+OK\r\n".into(),
+                "PUBLISH" if publishes == 10_000 => ":0\r\n".repeat(2500),
+                _ => continue,
+            };
+            let _ = (&stream).write_all(answer.as_bytes());
+        }
+    });
+    let options = ConnectOptions::new().close_timeout(Duration::ZERO).heartbeat(Duration::MAX);
+    let broker = Watched::connect_with(&url, options);
+    (0..20_000).for_each(|_| assert_eq!(broker.publish("a", ""), Ok(0)));
+    eventually(|| broker.link_totals().buffered_bytes < 20_000 * 33);
+    drop(broker);
+    mock.join().unwrap();
+}

@@ -5,16 +5,19 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio_rustls::client::TlsStream;
 
 use super::reader::Reader;
 use super::resp::{Frame, write_command};
 use super::setback::Setback;
 use super::verifier::explain;
-use crate::MAX_PAYLOAD_LEN;
+use crate::ground::inherited::CloseOnFork;
+use crate::{MAX_PAYLOAD_LEN, sys};
 
 pub(super) const CLOSED: &str = "the server closed the connection";
 /// Other publishers are not held to our limits, so there is room for a channel as long as the payload.
@@ -22,9 +25,21 @@ const MAX_PUSH: usize = 2 * MAX_PAYLOAD_LEN + (64 << 10);
 /// Short commands gather in a chunk up to this size.
 const CHUNK_BYTES: usize = 64 << 10;
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {
+    fn socket(&self) -> RawFd;
+}
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + AsRawFd> Stream for Pin<CloseOnFork<T>> {
+    fn socket(&self) -> RawFd {
+        T::as_raw_fd(self)
+    }
+}
+
+impl<T: Stream> Stream for TlsStream<T> {
+    fn socket(&self) -> RawFd {
+        self.get_ref().0.socket()
+    }
+}
 
 /// Commands that the socket has yet to take.
 #[derive(Default)]
@@ -66,6 +81,7 @@ pub(super) struct Connection {
     pub output: Output,
     has_progressed: bool,
     was_blocked: bool,
+    low_water: u16,
 }
 
 /// Why a socket, or the TLS on it, failed.
@@ -85,12 +101,20 @@ impl Connection {
             output: Output::default(),
             has_progressed: false,
             was_blocked: false,
+            low_water: 1,
         }
     }
 
     /// Whether the peer has sent or taken anything since the last call.
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.has_progressed)
+    }
+
+    /// Sleeps through arrivals of fewer bytes than this from now on.
+    pub fn wake_for(&mut self, bytes: u16) {
+        if std::mem::replace(&mut self.low_water, bytes) != bytes {
+            sys::set_low_water(self.stream.socket(), bytes);
+        }
     }
 
     /// Writes all that it can, until some bytes have been read. Returns how many. It can be cancelled.

@@ -35,6 +35,12 @@ pub(super) enum Purpose {
     Nodes,
 }
 
+impl Purpose {
+    fn publishes(&self) -> usize {
+        if let Self::Publishes { load, .. } = self { load.publishes } else { 0 }
+    }
+}
+
 /// Why a name is subscribed to.
 pub(super) enum Occasion {
     New(Ticketed),
@@ -47,6 +53,8 @@ pub(super) struct Ledger {
     /// Each with its share of the window.
     owed: VecDeque<(Purpose, usize)>,
     bytes: usize,
+    /// Of the runs among them. Some of the oldest run's may be answered.
+    publishes: usize,
 }
 
 impl Ledger {
@@ -58,8 +66,13 @@ impl Ledger {
         self.bytes < WINDOW_BYTES && self.owed.len() < WINDOW_PURPOSES
     }
 
+    pub fn publishes(&self) -> usize {
+        self.publishes
+    }
+
     pub fn push(&mut self, purpose: Purpose, bytes: usize) {
         self.bytes += bytes;
+        self.publishes += purpose.publishes();
         self.owed.push_back((purpose, bytes));
     }
 
@@ -71,6 +84,7 @@ impl Ledger {
     pub fn pop(&mut self) -> Option<Purpose> {
         let (purpose, bytes) = self.owed.pop_front()?;
         self.bytes -= bytes;
+        self.publishes -= purpose.publishes();
         Some(purpose)
     }
 }

@@ -54,7 +54,7 @@ impl Reader {
     }
 
     /// The next frame, or `None` until more has been read.
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Received<'_>>, Unreadable> {
         while self.leaving_out.is_none() {
             let rest = &self.bytes[self.start + self.checked..];
@@ -85,7 +85,7 @@ impl Reader {
         self.bytes[self.start] == b'>'
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, left_out: Option<usize>) -> Received<'_> {
         let start = self.start;
         self.start += std::mem::take(&mut self.checked);

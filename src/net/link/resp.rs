@@ -23,7 +23,7 @@ pub(super) fn write_word(out: &mut Vec<u8>, word: &[u8]) {
     out.extend_from_slice(b"\r\n");
 }
 
-#[inline]
+#[inline(always)]
 fn write_length(out: &mut Vec<u8>, kind: u8, length: usize) {
     match length as u8 {
         ones if length < 10 => out.extend_from_slice(&[kind, b'0' + ones, b'\r', b'\n']),
@@ -166,7 +166,7 @@ pub(super) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// `bytes` are a frame that a reader has checked.
-    #[inline]
+    #[inline(always)]
     pub fn new(bytes: &'a [u8]) -> Self {
         let mut frame = Self { value: Value::Other, rest: bytes };
         if let Some((value, _)) = frame.step() {

@@ -22,6 +22,12 @@ use crate::{Error, Failure};
 
 /// While publishes are on their way, later ones gather until an answer comes, or for this long.
 const LINGER: Duration = Duration::from_millis(1);
+/// With this many publishes unanswered and no message to expect, answers are read in heaps of about half as many.
+/// The server writes them a few at a time, and would spend its own time on waking us for each write.
+const FLOOD: usize = 8192;
+const HEAP_BYTES: u16 = 16_000;
+/// How long such a heap is waited for.
+const HEAP_PATIENCE: Duration = Duration::from_millis(10);
 /// A server is given up after this many whole heartbeats without a sign of life.
 const SILENT_BEATS: u32 = 2;
 
@@ -84,9 +90,13 @@ impl Session {
         let (heartbeat, outbox) = (endpoint.heartbeat(), conversation.outbox.clone());
         let (mut beat, mut silent_beats) = (pin!(sleep(heartbeat)), 0);
         conversation.introduce(&mut connection.output);
+        let mut last_read = Instant::now();
         loop {
             let must_look_again = conversation.send(mirror, &mut connection.output);
             let retry = conversation.refusals.due();
+            let is_flooding = mirror.is_empty() && conversation.ledger.publishes() >= FLOOD;
+            let heaps = is_flooding && last_read.elapsed() < HEAP_PATIENCE;
+            connection.wake_for(if heaps { HEAP_BYTES } else { 1 });
             // The connection comes late, because in a flood it is always ready.
             let read = tokio::select! {
                 biased;
@@ -110,7 +120,9 @@ impl Session {
                 read = connection.exchange() => read,
                 () = outbox.stirred() => continue,
                 () = async { sleep(LINGER).await }, if must_look_again => continue,
+                () = async { sleep_until(last_read + HEAP_PATIENCE).await }, if heaps => continue,
             };
+            last_read = Instant::now();
             let around = Surroundings { mirror, locator, server: address };
             match read.and_then(|count| conversation.receive(&mut connection.input, around).map(|()| count)) {
                 // Other links and listeners share this thread.
