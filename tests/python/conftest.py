@@ -25,3 +25,12 @@ def broker(errors: Errors) -> Iterator[Broker]:
 def server() -> Iterator[RedisServer]:
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture(params=["memory", "redis", "listener"])
+def url(request: pytest.FixtureRequest) -> Iterator[str]:
+    if request.param == "listener":
+        with Broker() as far:
+            yield f"redis://127.0.0.1:{far.listen(0).port}"
+    else:
+        yield "memory://" if request.param == "memory" else request.getfixturevalue("server").url

@@ -45,6 +45,10 @@ class RedisServer:
         log = self._launch()
         assert not log, log
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def pause(self) -> None:
         self._process.send_signal(signal.SIGSTOP)
 

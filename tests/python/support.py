@@ -74,7 +74,7 @@ def run(*command: object, **environment: str) -> str:
     done = subprocess.run(
         [str(word) for word in command], capture_output=True, text=True, timeout=60, env=os.environ | environment
     )
-    assert (done.returncode, done.stderr) == (0, ""), f"exit status {done.returncode}\n{done.stderr}"
+    assert (done.returncode, done.stderr) == (0, ""), f"exit status {done.returncode}\n{done.stderr}\n{done.stdout}"
     return done.stdout
 
 

@@ -2,6 +2,7 @@
 
 import array
 import copy
+import ctypes
 import enum
 import importlib.metadata
 import math
@@ -11,6 +12,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import pytest
 
 import libpubsub
@@ -39,6 +41,7 @@ async def async_hook(*_: object) -> None:
         (bytearray(b"x"), b"x"),
         (memoryview(b"abcd")[::2], b"ac"),
         (array.array("H", [0x0101]), b"\x01\x01"),
+        (numpy.zeros(1, [("Object", "c8")]), bytes(8)),
     ],
 )
 def test_a_payload_is_bytes_str_or_any_buffer(broker: Broker, data: Any, expected: bytes) -> None:
@@ -62,6 +65,15 @@ WRONG_TYPES: list[tuple[str, Callable[[Any], object]]] = [
     ("data must be bytes, str or a buffer, not int", lambda broker: broker.publish("a", 1)),
     ("data must be bytes, str or a buffer, not list", lambda broker: broker.publish("a", [1])),
     ("data must be", lambda broker: broker.publish("a", None)),
+    ("ndarray holds memory addresses", lambda broker: broker.publish("a", numpy.array([{}], dtype=object))),
+    ("memory addresses", lambda broker: broker.publish("a", numpy.zeros(1, [("n", "i4"), ("what", "O")]))),
+    ("memory addresses", lambda broker: broker.publish("a", (ctypes.c_char_p * 1)(b"x"))),
+    ("memory addresses", lambda broker: broker.publish("a", ctypes.c_wchar_p("x"))),
+    ("memory addresses", lambda broker: broker.publish("a", ctypes.pointer(ctypes.c_int()))),
+    ("channel must be", lambda broker: broker.topic(1)),
+    ("decode must be callable", lambda broker: broker.topic("a", decode=True)),
+    ("concurrency must be an int", lambda broker: broker.client(ignore, concurrency="1")),
+    ('on_error must be callable, "raise" or None', lambda _: Broker(on_error="ignore")),
     ("channel must be", lambda broker: broker.subscribe(None, ignore)),
     ("channel must be", lambda broker: broker.mailbox().subscribe(["a"])),
     ("channel must be", lambda broker: broker.mailbox().unsubscribe(None)),

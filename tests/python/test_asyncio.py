@@ -139,7 +139,7 @@ def test_a_task_abandoned_inside_async_for_lets_go_of_its_mailbox(broker: Broker
     assert (task(), broker.totals().clients) == (None, 0)
 
 
-def test_async_for_raises_overflow_after_what_was_owed(broker: Broker) -> None:
+def test_async_for_raises_overflow_after_what_was_owed(broker: Broker, errors: Errors) -> None:
     async def main() -> None:
         async for message in box:
             heard.append(message.data)
@@ -151,6 +151,7 @@ def test_async_for_raises_overflow_after_what_was_owed(broker: Broker) -> None:
     with pytest.raises(libpubsub.OverflowError):
         run(main())
     assert heard == [b"1"]
+    assert type(errors.pop()[0]) is libpubsub.OverflowError
 
 
 def test_cancelling_readers_at_random_loses_no_message(broker: Broker, box: Mailbox) -> None:
@@ -283,12 +284,6 @@ def test_a_task_is_kept_alive_until_done_and_its_failure_goes_to_the_hook(errors
 
 async def never_run(_: Message) -> None:
     raise AssertionError
-
-
-def test_an_async_callback_with_no_loop_is_refused(broker: Broker) -> None:
-    with pytest.raises(libpubsub.NoEventLoopError, match="never_run is async"):
-        broker.subscribe("a", never_run)
-    assert broker.totals().clients == 0
 
 
 def test_an_awaitable_that_has_no_loop_to_run_on_is_reported(broker: Broker, errors: Errors) -> None:

@@ -14,15 +14,6 @@ from support import PATIENCE, ROOT, Errors, drain, eventually, ignore, in_thread
 CASES = [json.loads(line) for line in (ROOT / "tests/data/redis-patterns.jsonl").read_text("utf-8").splitlines()]
 
 
-@pytest.fixture(params=["memory", "redis", "listener"])
-def url(request: pytest.FixtureRequest) -> Iterator[str]:
-    if request.param == "listener":
-        with Broker() as far:
-            yield f"redis://127.0.0.1:{far.listen(0).port}"
-    else:
-        yield "memory://" if request.param == "memory" else request.getfixturevalue("server").url
-
-
 @pytest.fixture
 def broker(url: str, errors: Errors) -> Iterator[Broker]:
     with Broker.connect(url, on_error=errors) as broker:
@@ -153,13 +144,15 @@ def test_once_fires_one_time_for_all_its_subscriptions(broker: Broker) -> None:
     assert (heard, client.closed, broker.numpat()) == ([Message("a1", b"")], True, 0)
 
 
-def test_a_reader_that_was_cut_off_gets_what_it_was_owed_and_then_overflow(broker: Broker) -> None:
+def test_a_reader_that_was_cut_off_gets_what_it_was_owed_and_then_overflow(broker: Broker, errors: Errors) -> None:
     slow, roomy = broker.mailbox(max_messages=2), broker.mailbox()
     slow.subscribe("a")
     roomy.subscribe("a")
     for data in "123":
         broker.publish("a", data)
     settle(broker)
+    eventually(lambda: errors)
+    assert (slow.overflowed, roomy.overflowed, type(errors.pop()[0])) == (True, False, libpubsub.OverflowError)
     assert (slow.get().data, slow.get().data, slow.dropped, drain(roomy)) == (b"1", b"2", 1, [b"1", b"2", b"3"])
     for read in (slow.get, lambda: list(slow), lambda: asyncio.run(slow.aget())):
         with pytest.raises(libpubsub.OverflowError, match="overflow"):
@@ -174,6 +167,15 @@ def test_a_reader_can_tell_how_many_it_missed(broker: Broker, overflow: Any, kep
         broker.publish("a", data)
     settle(broker)
     assert (box.queued_messages, box.queued_bytes, box.dropped, drain(box)) == (2, 2 * 66, 2, kept)
+
+
+def test_with_latest_a_fast_channel_does_not_push_out_a_rare_one(broker: Broker) -> None:
+    box = broker.mailbox(max_messages=2, overflow="drop_oldest", latest=True)
+    box.subscribe("fast", "rare")
+    for channel, data in [("fast", "1"), ("rare", "2"), ("fast", "3"), ("fast", "4")]:
+        broker.publish(channel, data)
+    settle(broker)
+    assert (drain(box), box.dropped) == ([b"4", b"2"], 2)
 
 
 def test_async_for_and_async_callbacks_receive(broker: Broker) -> None:
@@ -220,6 +222,18 @@ def test_a_callback_may_flush_and_close_its_broker(broker: Broker) -> None:
     broker.publish("a", b"")
     eventually(lambda: broker.closed)
     assert counts == [0]
+
+
+def test_a_topic_carries_values_to_handlers_and_mailboxes_as_the_bytes_that_encode_gave(broker: Broker) -> None:
+    heard, things, raw = [], broker.topic("things"), broker.mailbox()
+    things.subscribe(heard.append)
+    values = things.mailbox()
+    raw.subscribe("things")
+    raw.flush()
+    assert things.publish({"a": [1, "ż"]}) == 3
+    settle(broker)
+    assert heard == [values.get(0)] == [{"a": [1, "ż"]}]
+    assert (drain(raw), raw.gaps, broker.link_totals().possibly_lost) == ([rb'{"a":[1,"\u017c"]}'], 0, 0)
 
 
 def test_a_closed_broker_refuses_every_call(broker: Broker) -> None:

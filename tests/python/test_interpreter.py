@@ -164,6 +164,50 @@ def test_a_callbacks_copy_that_does_not_fit_in_memory_is_a_memory_error() -> Non
     assert run_script(script) == "True\n1\n"
 
 
+def test_a_second_interpreter_is_refused_and_a_second_import_raises_its_own_classes() -> None:
+    script = r"""
+        import _testcapi, libpubsub, sys
+        _testcapi.run_in_subinterp("try: import libpubsub\nexcept ImportError: print('refused', flush=True)")
+        for name in [name for name in sys.modules if name.startswith("libpubsub")]:
+            del sys.modules[name]
+        import libpubsub
+        try:
+            libpubsub.Broker().path_subscribe("[", print)
+        except libpubsub.PatternError:
+            print("caught")
+    """
+    assert run_script(script) == "refused\ncaught\n"
+
+
+def test_ctrl_c_in_a_tight_loop_of_publishes_is_never_swallowed() -> None:
+    script = """
+        import asyncio, gc, libpubsub, logging, random, signal, time, warnings
+
+        async def handle(message): pass
+
+        async def main():
+            for callback, bounds in [(id, {}), (handle, {}), (handle, {"concurrency": 1, "max_messages": 1})]:
+                broker = libpubsub.Broker(lambda *_: None)
+                broker.subscribe("a", callback, **bounds)
+                for _ in range(200):
+                    try:
+                        signal.setitimer(signal.ITIMER_REAL, random.uniform(0.00005, 0.0003))
+                        while signal.getitimer(signal.ITIMER_REAL)[0]:
+                            broker.publish("a", b"")
+                        time.sleep(1)
+                        print("swallowed")
+                    except KeyboardInterrupt:
+                        pass
+                broker.close()
+
+        # What the interrupt leaves half made, asyncio complains of.
+        warnings.simplefilter("ignore"), logging.disable(), gc.disable()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        asyncio.run(main(), debug=False)
+    """
+    assert run_script(script) == ""
+
+
 def test_importing_leaves_the_gil_as_it_was() -> None:
     script = "import libpubsub, sys; print(getattr(sys, '_is_gil_enabled', lambda: True)())"
     assert run_script(script) == f"{not sysconfig.get_config_var('Py_GIL_DISABLED')}\n"
@@ -173,6 +217,7 @@ def test_importing_leaves_the_gil_as_it_was() -> None:
     ("example", "output"),
     [
         ("hello.py", "hello_1 b'hi'\n"),
+        ("orders.py", "shipped 0\nshipped 1\nshipped 2\n"),
         ("sensors.py", "sensors/hall/temp 19\nsensors/attic/temp 41\ntoo hot: sensors/attic/temp\n"),
     ],
 )

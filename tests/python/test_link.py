@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import queue
+import re
 import shlex
 import subprocess
 import threading
@@ -163,6 +164,9 @@ def test_a_failed_first_connection_says_why_and_hides_the_password() -> None:
         (TypeError, {"ca_file": 1}),
         (TypeError, {"on_status": 1}),
         (TypeError, {"close_timeout": "1"}),
+        (TypeError, {"wait": 0}),
+        (TypeError, {"key_file": 1}),
+        (ValueError, {"after_fork": "reconnect"}),
         (ValueError, {"timeout": 0}),
         (ValueError, {"heartbeat": -1}),
         (ValueError, {"max_buffered_bytes": 0}),
@@ -185,6 +189,68 @@ def test_tls_trusts_the_right_ca_only(tmp_path: Path) -> None:
             assert broker.publish_confirmed("a", b"") == 0
         with pytest.raises(libpubsub.ConnectionError, match="certificate"):
             Broker.connect(url, ca_file=str(tmp_path / "wrong.pem"))
+
+
+def test_a_server_that_demands_a_certificate_is_given_ours(tmp_path: Path) -> None:
+    command = """openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=both -days 2
+        -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"""
+    subprocess.run(shlex.split(command), cwd=tmp_path, check=True, capture_output=True)
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    files = ["--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", cert]
+    with RedisServer("--port", 0, "--tls-port", "{port}", *files) as server:
+        url = f"rediss://127.0.0.1:{server.port}"
+        with Broker.connect(url, ca_file=cert, cert_file=cert, key_file=key) as broker:
+            assert broker.publish_confirmed("a", b"") == 0
+        with pytest.raises(libpubsub.ConnectionError):
+            Broker.connect(url, ca_file=cert)
+
+
+def test_without_wait_a_server_that_is_not_up_is_an_outage_and_outages_are_counted(server: RedisServer) -> None:
+    server.kill()
+    with Broker.connect(server.url, wait=False, on_status=max, on_error=lambda *_: None) as broker:
+        box = broker.mailbox()
+        box.subscribe("a")
+        broker.publish("a", b"early")
+        assert (broker.status, broker.members, broker.link_totals().buffered_bytes > 0) == ("disconnected", None, True)
+        with pytest.raises(libpubsub.TimeoutError):
+            box.flush(0.01)
+        server.restart()
+        asyncio.run(box.aflush(PATIENCE))
+        assert box.get(PATIENCE).data == b"early"
+        before = box.gaps, broker.link_totals().reconnects
+        server.kill()
+        eventually(lambda: broker.status == "disconnected")
+        server.restart()
+        eventually(lambda: (box.gaps, broker.link_totals().reconnects) == (before[0] + 1, before[1] + 1))
+
+
+def test_news_for_a_hook_that_is_stuck_is_bounded_and_counted() -> None:
+    heard, release = [], threading.Event()
+    with (
+        RedisServer("--user", "app", "on", ">secret", "&allowed", "+@all") as server,
+        Broker.connect(
+            f"redis://app:secret@127.0.0.1:{server.port}",
+            on_error=lambda error, _: (release.wait(), heard.append(error)),
+        ) as broker,
+    ):
+        for batch in range(50):
+            with broker.mailbox() as box, pytest.raises(libpubsub.RefusedError):  # noqa: PT012
+                box.subscribe(*(f"forbidden {batch} {number}" for number in range(100)))
+                broker.flush()
+        release.set()
+        asyncio.run(broker.drain(PATIENCE))
+    assert 0 < len(heard) < 4200
+    assert any(re.search(r"dropped: \d+|\d+ times|\d+ more", str(error)) for error in heard)
+
+
+def test_connects_to_one_name_in_memory_share_a_broker_that_needs_no_thread() -> None:
+    heard, threads = [], set(threading.enumerate())
+    client = weakref.ref(Broker.connect("memory://shared").subscribe("a", heard.append))
+    gc.collect()
+    with Broker.connect("memory://shared") as same, Broker.connect("memory://other") as other:
+        assert (same.publish("a", b""), len(heard), other.publish("a", b""), same.members) == (1, 1, 0, 1)
+    assert set(threading.enumerate()) <= threads
+    client().broker.close()
 
 
 def test_a_connected_broker_lives_while_it_has_clients_and_flushes_when_collected(
@@ -230,7 +296,7 @@ def test_exit_gives_up_on_a_silent_server_and_says_so(server: RedisServer) -> No
 def test_a_forked_child_is_told_and_leaves_the_parents_link_alone(server: RedisServer) -> None:
     script = """
         import libpubsub, os, sys
-        broker = libpubsub.Broker.connect(sys.argv[1])
+        broker = libpubsub.Broker.connect(sys.argv[1], on_error=lambda error, _: print(type(error).__name__))
         broker.subscribe("a", lambda _: None)
         for _ in range(1000):
             broker.publish("a", b"")
@@ -244,4 +310,4 @@ def test_a_forked_child_is_told_and_leaves_the_parents_link_alone(server: RedisS
             sys.exit(libpubsub.Broker.connect(sys.argv[1]).publish_confirmed("b", b""))
         print(os.waitpid(child, 0)[1], broker.publish_confirmed("a", b""))
     """
-    assert run_script(script, server.url) == "0 1\n"
+    assert run_script(script, server.url) == "ForkedError\n0 1\n"

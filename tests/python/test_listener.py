@@ -102,6 +102,7 @@ def test_a_listening_broker_lives_while_it_has_clients() -> None:
         (TypeError, "password must be", 0, {"password": 1}),
         (ValueError, "password must have", 0, {"password": ""}),
         (ValueError, "max_connections must be", 0, {"max_connections": 0}),
+        (ValueError, "max_total_bytes must be", 0, {"max_total_bytes": 0}),
         (ValueError, "auth_timeout must be", 0, {"auth_timeout": 0}),
         (libpubsub.AddressError, "70000", 70_000, {}),
     ],

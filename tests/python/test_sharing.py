@@ -142,6 +142,14 @@ def test_a_callback_that_falls_behind_loses_the_oldest_and_is_told(broker: Broke
     assert "dropped: 8" in str(loss)
 
 
+def test_a_mailbox_that_c_cuts_off_is_heard_of_by_its_own_handle_alone(broker: Broker, c: Any, errors: Errors) -> None:
+    with Broker.attach(broker.capsule(), on_error="raise"), broker.mailbox(max_messages=1) as box:
+        box.subscribe("c")
+        c.peer_join(c.peer_start(broker.address, b"x", 10))
+        eventually(lambda: errors)
+        assert (box.overflowed, box.queued_messages, type(errors.pop()[0])) == (True, 1, libpubsub.OverflowError)
+
+
 def test_without_a_hook_a_loss_is_a_warning(c: Any, caplog: pytest.LogCaptureFixture) -> None:
     with Broker() as broker:
         broker.subscribe("c", ignore, max_messages=1)

@@ -8,7 +8,7 @@ Message(channel='hello_1', data=b'hi', pattern='hello_*')
 """
 
 from . import _native
-from ._broker import Broker, Client, Mailbox, Totals
+from ._broker import Broker, Client, Mailbox, Topic, TopicMailbox
 from ._errors import (
     AddressError,
     AuthError,
@@ -29,6 +29,7 @@ from ._errors import (
     TimeoutError,
     UnsupportedError,
 )
+from ._lifecycle import LinkTotals, Totals
 from ._message import Message
 from ._server import Server, ServerTotals
 
@@ -47,6 +48,7 @@ __all__ = [
     "FeedbackLoopError",
     "ForkedError",
     "LimitError",
+    "LinkTotals",
     "ListenError",
     "Mailbox",
     "Message",
@@ -58,6 +60,8 @@ __all__ = [
     "Server",
     "ServerTotals",
     "TimeoutError",
+    "Topic",
+    "TopicMailbox",
     "Totals",
     "UnsupportedError",
 ]

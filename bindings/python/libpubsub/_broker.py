@@ -1,37 +1,34 @@
-"""The broker, and its clients and mailboxes: the public classes that name each other."""
+"""The broker, and its clients, mailboxes and topics: the public classes that name each other."""
 
 from __future__ import annotations
 
-import sys
+import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
 
-from . import _checks, _native, _options, _owner, _process
+from . import _checks, _collected, _native, _options, _owner, _process
 from ._checks import Name
 from ._client import BaseClient, Callback
-from ._delivery import Delivery
 from ._errors import ClosedError
-from ._link import Link, OwnLink, answered
-from ._mailbox import BaseMailbox, Data
-from ._options import BoundOptions, ClientOptions, ConnectOptions, ListenOptions, Overflow, PolicyOptions
-from ._owner import ErrorHook, Owner, StatusHook
-from ._server import Server
+from ._lifecycle import ManagedBroker
+from ._mailbox import Data, MessageMailbox, Value, ValueMailbox
+from ._message import Message
+from ._options import BoundOptions, ClientOptions, Overflow, PolicyOptions
+from ._publishing import Attempt
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer, Self, Unpack
+    from typing_extensions import Buffer, Unpack
 
-Function = TypeVar("Function", bound=Callback)
+Result = TypeVar("Result")
+OfBytes = Callable[[Message[bytes]], object]
+OfText = Callable[[Message[str]], object]
+OfEither = Callable[[Message[bytes | str]], object]
+BytesFunction = TypeVar("BytesFunction", bound=OfBytes)
+TextFunction = TypeVar("TextFunction", bound=OfText)
+EitherFunction = TypeVar("EitherFunction", bound=OfEither)
 
-
-class Totals(NamedTuple):
-    """A broker's counts, in every language that shares it."""
-
-    clients: int
-    channels: int
-    patterns: int
-    published: int
-    delivered: int
-    dropped: int
+# NaN is no JSON, and other languages could not read it.
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class _MadeByBroker:
@@ -47,85 +44,196 @@ class _MadeByBroker:
 class Client(_MadeByBroker, BaseClient):
     """Subscriptions with a callback. It receives until it is closed, whether or not it is kept.
 
-    Made by Broker.client, Broker.subscribe, Broker.psubscribe and Broker.path_subscribe.
+    Made by Broker.client, Broker.subscribe, Broker.psubscribe, Broker.path_subscribe and Topic.subscribe.
     """
 
 
-class Mailbox(_MadeByBroker, BaseMailbox[Data]):
+class Mailbox(_MadeByBroker, MessageMailbox[Data]):
     """Subscriptions with a bounded queue, which any thread or event loop may read. Made by Broker.mailbox.
 
     `for` and `async for` take its messages until it is closed and drained.
     """
 
 
-class Broker(Owner):
+class TopicMailbox(_MadeByBroker, ValueMailbox[Value]):
+    """A mailbox that gives a topic's values. Made by Topic.mailbox."""
+
+
+class _Decorator(Protocol[Value]):
+    def __call__(self, handler: Callable[[Value], Result], /) -> Callable[[Value], Result]: ...
+
+
+class Topic(_MadeByBroker, _native.BaseTopic, Generic[Value]):
+    """A channel that carries values. Made by Broker.topic.
+
+    A handler that the publishing thread runs is given the publisher's own object. Everybody else gets the
+    bytes that encode makes of it, which is called only if there is such a receiver.
+    """
+
+    if TYPE_CHECKING:
+
+        def publish(self, value: Value) -> int: ...
+
+    async def apublish(self, value: Value) -> int:
+        """As publish, but it waits for room as Broker.apublish does."""
+        return await self.broker._apublish(self.channel, self._attempts(value))
+
+    def _publish_green(self, value: Value) -> int:
+        return self.broker._publish_among_greenlets(self._attempts(value))
+
+    def _attempts(self, value: Value) -> Attempt:
+        encoded: list[object] = []
+
+        def attempt(trying_for: float | None) -> int | None:
+            if not encoded and self._has_only_handlers():
+                count = _collected.offer(self.broker, self.channel, b"", (self._decoder, value, False), None)
+                if count is not None:
+                    return count
+            if not encoded:
+                encoded.append(self._encode(value))
+            return _collected.offer(self.broker, self.channel, encoded[0], (self._decoder, value, True), trying_for)
+
+        return attempt
+
+    def subscribe(self, handler: Callable[[Value], object], **options: Unpack[ClientOptions]) -> Client:
+        """Make a client that calls handler(value). The options are those of Broker.client."""
+        client = self.broker._new_client(handler, self._decoder, options)
+        return _subscribed(client, client.subscribe, self.channel)
+
+    @overload
+    def on(self, handler: Callable[[Value], Result], /) -> Callable[[Value], Result]: ...
+    @overload
+    def on(self, handler: None = None, /, **options: Unpack[ClientOptions]) -> _Decorator[Value]: ...
+    def on(self, handler: Any = None, /, **options: Any) -> Any:
+        """A decorator, with or without options, that subscribes a function and leaves it as it is."""
+        if handler is None:
+            return lambda handler: self.on(handler, **options)
+        self.subscribe(handler, **options)
+        return handler
+
+    def mailbox(self, **options: Unpack[BoundOptions]) -> TopicMailbox[Value]:
+        """Make a mailbox that is subscribed to the topic. The options are those of Broker.mailbox."""
+        mailbox: TopicMailbox[Value] = self.broker._new_mailbox(TopicMailbox, self._decoder, options)
+        mailbox.subscribe(self.channel)
+        return mailbox
+
+    def __repr__(self) -> str:
+        return f"<libpubsub.Topic {self.channel!r}>"
+
+
+def _subscribed(client: Client, subscribe: Callable[..., object], *names: Name) -> Client:
+    try:
+        subscribe(*names)
+    except BaseException:
+        client.close(wait=False)
+        raise
+    return client
+
+
+class Broker(ManagedBroker):
     """A bus of channels and patterns. Any thread may call any method.
 
     on_error(exception, message) hears of each callback's exception, and of each loss that no caller can be
-    told of, for which message is None. Without it, they go to the logger "libpubsub".
+    told of, for which message is None. Without it, they go to the logger "libpubsub". With on_error="raise",
+    which is for tests, the first of them is raised by publish, or else by drain or close.
     """
 
-    def __init__(self, on_error: ErrorHook | None = None) -> None:
-        _checks.hook("on_error", on_error)
-        self._open(_native.Handle(), on_error)
-
-    def _open(self, handle: _native.Handle, on_error: ErrorHook | None) -> Delivery:
-        with _process.lock():
-            delivery = Delivery.of(handle)
-            self._start(delivery.backlog, handle)
-            self._own(handle, on_error)
-            self._delivery: Delivery | None = delivery
-            delivery.brokers[id(self)] = self
-        return delivery
-
-    # Subscribing
-
+    @overload
+    def client(self, callback: OfBytes, decode: Literal[False] = False, **options: Unpack[ClientOptions]) -> Client: ...
+    @overload
+    def client(self, callback: OfText, decode: Literal[True], **options: Unpack[ClientOptions]) -> Client: ...
+    @overload
+    def client(self, callback: OfEither, decode: bool, **options: Unpack[ClientOptions]) -> Client: ...
     def client(self, callback: Callback, decode: bool = False, **options: Unpack[ClientOptions]) -> Client:
         """Make a client that calls callback(message), with no subscriptions yet.
 
-        With decode, payloads are str. With once, the client closes at its first message. An awaitable that
-        the callback returns runs as a task on the event loop that is running now. The other options are those
-        of mailbox, and bound what may wait for the callback when the publisher is not Python.
+        With decode, payloads are str. With once, the client closes at its first message. With weak, callback is a
+        bound method, and the client closes when its object goes. An awaitable that the callback returns runs as
+        a task, and concurrency bounds how many do at once. The other options are those of mailbox, and bound
+        the messages that wait for a task's place, or for the callback when the publisher is not Python.
         """
-        _checks.function("callback", callback)
-        decode, checked = _checks.flag("decode", decode), _options.checked(ClientOptions, options)
-        with _process.lock():
-            delivery = self._open_delivery()
-            client = Client(self, delivery.backlog, callback, decode, checked)
-            if delivery.is_shared:
-                _owner.pinned.add(client)
-            self._clients[client] = None
-        if delivery.is_shared:
-            delivery.start()
-        return client
+        return self._new_client(callback, _checks.flag("decode", decode), options)
 
+    @overload
     def subscribe(
-        self, channel: Name, callback: Callback, *, decode: bool = False, **options: Unpack[ClientOptions]
-    ) -> Client:
+        self, channel: Name, callback: OfBytes, *, decode: Literal[False] = False, **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    @overload
+    def subscribe(
+        self, channel: Name, callback: OfText, *, decode: Literal[True], **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    @overload
+    def subscribe(
+        self, channel: Name, callback: OfEither, *, decode: bool, **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    def subscribe(self, channel: Name, callback: Callback, **options: Any) -> Client:
         """Make a client, as client does, and subscribe it to a channel."""
-        return self._subscribed(callback, decode, options, lambda client: client.subscribe(channel))
+        client = self.client(callback, **options)
+        return _subscribed(client, client.subscribe, channel)
 
+    @overload
     def psubscribe(
-        self, pattern: Name, callback: Callback, *, decode: bool = False, **options: Unpack[ClientOptions]
-    ) -> Client:
+        self, pattern: Name, callback: OfBytes, *, decode: Literal[False] = False, **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    @overload
+    def psubscribe(
+        self, pattern: Name, callback: OfText, *, decode: Literal[True], **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    @overload
+    def psubscribe(
+        self, pattern: Name, callback: OfEither, *, decode: bool, **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    def psubscribe(self, pattern: Name, callback: Callback, **options: Any) -> Client:
         """Make a client, as client does, and subscribe it to a Redis pattern."""
-        return self._subscribed(callback, decode, options, lambda client: client.psubscribe(pattern))
+        client = self.client(callback, **options)
+        return _subscribed(client, client.psubscribe, pattern)
 
+    @overload
     def path_subscribe(
-        self, pattern: Name, callback: Callback, *, decode: bool = False, **options: Unpack[ClientOptions]
-    ) -> Client:
+        self, pattern: Name, callback: OfBytes, *, decode: Literal[False] = False, **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    @overload
+    def path_subscribe(
+        self, pattern: Name, callback: OfText, *, decode: Literal[True], **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    @overload
+    def path_subscribe(
+        self, pattern: Name, callback: OfEither, *, decode: bool, **options: Unpack[ClientOptions]
+    ) -> Client: ...
+    def path_subscribe(self, pattern: Name, callback: Callback, **options: Any) -> Client:
         """Make a client, as client does, and subscribe it to a path pattern."""
-        return self._subscribed(callback, decode, options, lambda client: client.path_subscribe(pattern))
+        client = self.client(callback, **options)
+        return _subscribed(client, client.path_subscribe, pattern)
 
+    @overload
     def on(
         self,
         *channels: Name,
         pattern: Name | None = None,
         path: Name | None = None,
-        decode: bool = False,
+        decode: Literal[False] = False,
         **options: Unpack[ClientOptions],
-    ) -> Callable[[Function], Function]:
-        """A decorator that subscribes a function until the broker closes, and leaves it as it is."""
+    ) -> Callable[[BytesFunction], BytesFunction]: ...
+    @overload
+    def on(
+        self,
+        *channels: Name,
+        pattern: Name | None = None,
+        path: Name | None = None,
+        decode: Literal[True],
+        **options: Unpack[ClientOptions],
+    ) -> Callable[[TextFunction], TextFunction]: ...
+    @overload
+    def on(
+        self,
+        *channels: Name,
+        pattern: Name | None = None,
+        path: Name | None = None,
+        decode: bool,
+        **options: Unpack[ClientOptions],
+    ) -> Callable[[EitherFunction], EitherFunction]: ...
+    def on(self, *channels: Name, pattern: Name | None = None, path: Name | None = None, **options: Any) -> Any:
+        """A decorator that subscribes a function until off or close, and leaves it as it is."""
         if not channels and pattern is None and path is None:
             raise TypeError("on() needs a channel, a pattern or a path")
         for channel in channels:
@@ -145,22 +253,22 @@ class Broker(Owner):
                 if self.closed:
                     raise
 
-        def decorate(function: Function) -> Function:
-            self._subscribed(function, decode, options, subscribe)
+        def decorate(function: Callback) -> Callback:
+            client = self.client(function, **options)
+            _subscribed(client, lambda: subscribe(client))
             return function
 
         return decorate
 
-    def _subscribed(
-        self, callback: Callback, decode: bool, options: ClientOptions, subscribe: Callable[[Client], object]
-    ) -> Client:
-        client = self.client(callback, decode=decode, **options)
-        try:
-            subscribe(client)
-        except BaseException:
-            client.close(wait=False)
-            raise
-        return client
+    def off(self, function: Callable[..., object]) -> int:
+        """Close every client that was made through this handle to call function, and return how many there were."""
+        _checks.function("function", function)
+        with _process.lock():
+            clients = list(self._clients)
+        clients = [client for client in clients if client._callback() == function]
+        for client in clients:
+            client.close()
+        return len(clients)
 
     @overload
     def mailbox(self, *, decode: Literal[False] = False, **options: Unpack[BoundOptions]) -> Mailbox[bytes]: ...
@@ -181,181 +289,51 @@ class Broker(Owner):
 
         When it is full, overflow says what happens: "disconnect" ends its subscriptions, "drop_oldest" and
         "drop_newest" drop a message, and "block" makes the publisher wait up to block_timeout seconds and
-        then drops the new one. With decode, payloads are str.
+        then drops the new one. With latest, a message replaces the one of its channel that is waiting.
+        With decode, payloads are str.
         """
         if len(bounds) > 3:
             raise TypeError(f"mailbox() takes at most 3 positional arguments, not {len(bounds)}")
         options = dict(**dict(zip(("max_messages", "max_bytes", "overflow"), bounds, strict=False)), **options)
-        decode, checked = _checks.flag("decode", decode), _options.checked(BoundOptions, options)
+        return self._new_mailbox(Mailbox, _checks.flag("decode", decode), options)  # type: ignore[no-any-return]
+
+    @overload
+    def topic(self, channel: Name, *, encode: Callable[[Any], str | Buffer] = ...) -> Topic[Any]: ...
+    @overload
+    def topic(
+        self, channel: Name, *, encode: Callable[[Value], str | Buffer] = ..., decode: Callable[[bytes], Value]
+    ) -> Topic[Value]: ...
+    def topic(self, channel: Name, *, encode: Callback = _to_json, decode: Callback = json.loads) -> Topic[Any]:
+        """A channel whose values are turned to and from bytes by encode and decode; by default, as JSON."""
+        name = _checks.name("channel", channel)
+        _checks.function("encode", encode)
+        _checks.function("decode", decode)
+        key = name, decode if _checks.is_hashable(decode) else id(decode)
         with _process.lock():
-            self._open_delivery()
-            mailbox: Mailbox[Any] = Mailbox(self, decode, checked)
-            self._mailboxes.add(mailbox)
-        return mailbox
+            decoder = self._open_delivery().decoders.setdefault(key, _native.Decoder(decode))
+        return Topic(self, name, encode, decoder)
 
-    def totals(self) -> Totals:
-        """Open clients, channels and patterns now, and messages published, delivered and dropped so far."""
-        return Totals(*self._handle.totals())
-
-    # Past one process
-
-    @classmethod
-    def connect(
-        cls,
-        url: str,
-        *,
-        on_error: ErrorHook | None = None,
-        on_status: StatusHook | None = None,
-        **options: Unpack[ConnectOptions],
-    ) -> Self:
-        """Make a broker whose messages go through a Redis or Valkey server, or for `memory://` an embedded one.
-
-        The URL is `redis://[[user]:password@]host[:port]`, the same with `rediss://` for TLS, or `unix:///path`.
-        The first connection is made within timeout. After an outage the broker connects again by itself, and
-        on_status("disconnected" or "connected", cause) hears of both. Publishes wait in a buffer of
-        max_buffered_bytes, and have close_timeout to leave it at close or exit.
-        """
-        _checks.hook("on_error", on_error)
-        _checks.hook("on_status", on_status)
-        checked = _options.checked(ConnectOptions, options)
-        handle = _native.connect(_checks.text("url", url), checked)
-        broker = cls.__new__(cls)
-        delivery = broker._open(handle, on_error)
-        if broker.status != "embedded":
-            close_timeout = checked.get("close_timeout", _native.CLOSE_TIMEOUT)
-            broker._link, broker._on_status = OwnLink(handle, close_timeout, delivery.backlog), on_status
-            delivery.backlog.hear_link(handle, on_status is not None)
-            delivery.share(in_process=False)
+    def _new_client(self, callback: Callback, decode: bool | _native.Decoder, options: ClientOptions) -> Client:
+        _checks.function("callback", callback)
+        checked = _options.checked(ClientOptions, options)
+        with _process.lock():
+            delivery = self._open_delivery()
+            client = Client(self, delivery.backlog, callback, decode, checked)
+            if checked.get("overflow") == "disconnect":
+                client._report_cut_off(delivery.backlog, self._key)
+            if delivery.is_pinning:
+                _owner.pinned.add(client)
+            self._clients[client] = None
+        if delivery.is_shared:
             delivery.start()
-        return broker
+        return client
 
-    def flush(self, timeout: float | None = 10.0) -> None:
-        """Wait until the server has acknowledged every earlier publish and change of subscription.
-
-        Raise if anything was refused, or lost to an outage, that no earlier flush has told of.
-        """
-        _native.Answer.to_flush(self._handle, _checks.seconds("timeout", timeout)).wait()
-
-    async def aflush(self, timeout: float | None = 10.0) -> None:
-        """As flush, on an event loop."""
-        await answered(_native.Answer.to_flush(self._handle, _checks.seconds("timeout", timeout)))
-
-    def publish_confirmed(self, channel: Name, data: str | Buffer, timeout: float | None = 10.0) -> int:
-        """Publish, wait for the server, and return its count. After a TimeoutError the message may still be sent."""
-        confirmation = self._confirm(channel, data, timeout)
-        return confirmation if isinstance(confirmation, int) else confirmation.wait()
-
-    async def apublish_confirmed(self, channel: Name, data: str | Buffer, timeout: float | None = 10.0) -> int:
-        """As publish_confirmed, on an event loop."""
-        confirmation = self._confirm(channel, data, timeout)
-        return confirmation if isinstance(confirmation, int) else await answered(confirmation)
-
-    def _confirm(self, channel: Name, data: str | Buffer, timeout: float | None) -> int | _native.Answer:
-        timeout = _checks.seconds("timeout", timeout)
-        if self.status == "embedded":
-            return super().publish(channel, data)
-        return _native.Answer.to_publish(self._handle, channel, data, timeout)
-
-    def listen(self, address: int | str, **options: Unpack[ListenOptions]) -> Server:
-        """Serve this embedded broker over Redis's protocol, so that any Redis client can join it.
-
-        The address is a port on loopback (0 picks one), "host:port" or "unix:PATH". Any interface but loopback
-        needs a password. max_bytes, max_frame_bytes and max_subscriptions are for each connection.
-        """
-        if isinstance(address, bool) or not isinstance(address, (int, str)):
-            raise _checks.wrong_type("address", "an int or a str", address)
-        address = address if isinstance(address, str) else str(int(address))
-        server = Server(self, _native.Server(self._handle, address, _options.checked(ListenOptions, options)))
-        self._open_delivery().share(in_process=False)
+    def _new_mailbox(self, kind: type[Any], decode: bool | _native.Decoder, options: Any) -> Any:
+        checked = _options.checked(BoundOptions, options)
         with _process.lock():
-            self._open_delivery()
-            self._servers.add(server)
-        return server
-
-    # Sharing with native code
-
-    def capsule(self) -> object:
-        """A capsule named "libpubsub.Broker" that holds a `pubsub_broker *`, and keeps the broker open."""
-        self._open_delivery().share(in_process=True)
-        return self._handle.capsule()
-
-    @property
-    def address(self) -> int:
-        """A `pubsub_broker *` for ctypes or cffi. It is valid until this object is closed or collected."""
-        self._open_delivery().share(in_process=True)
-        return self._handle.address()
-
-    @classmethod
-    def attach(cls, capsule: object, on_error: ErrorHook | None = None) -> Self:
-        """Make another handle to the broker in a capsule named "libpubsub.Broker"."""
-        _checks.hook("on_error", on_error)
-        return cls._around(_native.Handle.from_capsule(capsule), on_error)
-
-    @classmethod
-    def from_address(cls, address: int, on_error: ErrorHook | None = None) -> Self:
-        """Make another handle to the broker at a live `pubsub_broker *`. As with ctypes, a wild one can crash."""
-        _checks.hook("on_error", on_error)
-        address = _checks.integer("address", address)
-        if not 0 <= address <= 2 * sys.maxsize:
-            raise ValueError("address does not lead to a pubsub_broker")
-        return cls._around(_native.Handle.from_address(address), on_error)
-
-    @classmethod
-    def _around(cls, handle: _native.Handle, on_error: ErrorHook | None) -> Self:
-        broker = cls.__new__(cls)
-        with _process.lock():
-            broker._open(handle, on_error).mark_shared(in_process=True)
-        if broker.status != "embedded":
-            broker._link = Link(handle, _native.CLOSE_TIMEOUT)
-        return broker
-
-    # Closing
-
-    @property
-    def closed(self) -> bool:
-        """Whether close has been called."""
-        return self._delivery is None
-
-    def close(self, *, wait: bool = True) -> None:
-        """Close this handle, and the clients, mailboxes and servers made through it. For wait, see Client.close.
-
-        A broker that has other handles stays open for them. The last handle to a connected broker waits up to
-        close_timeout for its pending publishes.
-        """
-        wait = _checks.flag("wait", wait)
-        with _process.lock():
-            delivery, self._delivery = self._delivery, None
-            if delivery is not None:
-                # The collector clears weak references before it runs a destructor that may call this.
-                delivery.brokers.pop(id(self), None)
-        self._stop_publishing()
-        try:
-            self._close_owned(wait=wait)
-        finally:
-            self._handle.close()
-        while delivery is not None and not delivery.brokers and (news := delivery.backlog.take_news()) is not None:
-            self._hear(news)
-        if delivery is not None:
-            self._link = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Broker cannot be copied or pickled")
-
-    def __repr__(self) -> str:
-        try:
-            totals, status = self.totals(), self.status
-        except ClosedError:
-            return "<libpubsub.Broker closed>"
-        counts = f"clients={totals.clients} channels={totals.channels} patterns={totals.patterns}"
-        return f"<libpubsub.Broker {status} {counts}>"
-
-    def _open_delivery(self) -> Delivery:
-        if (delivery := self._delivery) is None:
-            raise ClosedError("the broker is closed")
-        return delivery
+            delivery = self._open_delivery()
+            self._mailboxes.add(mailbox := kind(self, decode, checked))
+            mailbox._report_cut_off(delivery.backlog, self._key)
+        if delivery.is_shared:
+            delivery.start()
+        return mailbox

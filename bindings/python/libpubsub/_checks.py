@@ -33,6 +33,29 @@ def text(what: str, value: object) -> str:
     return value
 
 
+def name(what: str, value: object) -> str:
+    """A channel, as messages spell it."""
+    if not isinstance(value, (str, bytes)):
+        raise wrong_type(what, "str or bytes", value)
+    return (value if isinstance(value, bytes) else value.encode(errors="surrogateescape")).decode(
+        errors="surrogateescape"
+    )
+
+
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def after_fork(what: str, value: object) -> object:
+    if value not in (None, "rejoin", "close"):
+        raise ValueError(f"{what} must be 'rejoin', 'close' or None, not {value!r}")
+    return value
+
+
 def path(what: str, value: object) -> str | None:
     if not isinstance(value, (str, os.PathLike, type(None))):
         raise wrong_type(what, "a path or None", value)

@@ -6,70 +6,152 @@ import asyncio
 import inspect
 import sys
 import threading
-import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import _checks, _native, _process, _tasks
+from . import _checks, _green, _native, _process, _tasks, _waiting
 from ._errors import NoEventLoopError
 from ._message import Message
 from ._owner import Owner
+from ._process import Caller
 from ._subscriber import Subscriber
 
-Callback = Callable[[Message[Any]], object]
+Callback = Callable[[Any], object]
+
+# The client that each thread or greenlet is waiting for in close.
+_closing: dict[Caller, BaseClient] = {}
 
 
 class BaseClient(Subscriber):
     def __init__(
-        self, broker: Owner, backlog: _native.Backlog, callback: Callback, decode: bool, options: dict[str, Any]
+        self,
+        broker: Owner,
+        backlog: _native.Backlog,
+        callback: Callback,
+        decode: bool | _native.Decoder,
+        options: dict[str, Any],
     ) -> None:
         self._broker = broker
-        self._name = getattr(callback, "__qualname__", type(callback).__qualname__)
+        self._name: str = getattr(callback, "__qualname__", type(callback).__qualname__)
         self._loop = asyncio._get_running_loop()
-        if self._loop is None and inspect.iscoroutinefunction(callback):
-            raise NoEventLoopError(f"callback {self._name} is async, so subscribe it while an event loop is running")
-        receive = self._once(callback) if options.get("once") else callback
-        self._open_client(backlog, options, decode, (receive, broker._failed, self._returned))
+        self._thread = _green.main() if _green.may_switch() else None
+        self._decoder = None if isinstance(decode, bool) else decode
+        self._tasks = _tasks.LimitedTasks(self, options) if options.get("concurrency") else _tasks.Tasks(self)
+        self._is_used_up = False
+        # Who is in a call of it that the core knows nothing of: a collected one, or a task's first step.
+        self._running: list[Caller] = []
+        self._callback: Callable[[], object] = lambda: callback
+        function = self._weakly(callback) if options.get("weak") else callback
+        function = self._once(function) if options.get("once") else function
+        self._function: Callback | None = function
+        objects = (function, broker._failed, self._returned, self)
+        self._open_client(backlog, options, decode is True, self._decoder, objects)
+
+    @property
+    def dropped(self) -> int:
+        """How many messages it has lost by falling behind."""
+        return super().dropped + self._tasks.dropped
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether overflow="disconnect" has ended its subscriptions. What was queued may still be waiting."""
+        return self._tasks.overflowed or super().overflowed
+
+    @property
+    def queued_messages(self) -> int:
+        """How many messages wait for it."""
+        return super().queued_messages + len(self._tasks)
+
+    @property
+    def queued_bytes(self) -> int:
+        """The size of the messages that wait for it, as max_bytes counts it."""
+        return super().queued_bytes + self._tasks.queued_bytes
 
     def close(self, *, wait: bool = True) -> None:
-        """End every subscription, and let go of the callback.
+        """End every subscription, and let go of the callback. No task of it starts afterwards.
 
-        Unless wait is False, this also waits until the callback is running on no other thread.
-        It does not wait for the tasks of an async callback.
+        Unless wait is False, this also waits until the callback is running on no other thread or greenlet.
+        It neither waits for the tasks that have started, nor cancels them.
         """
         wait = _checks.flag("wait", wait)
-        self._closed = True
-        is_over = self._retire(False)
-        self._broker._forget(self)
+        self._is_used_up = False
+        is_over = self._stop()
+        self._tasks.close()
         # Once the interpreter finalises, a daemon thread never leaves the callback that it is in.
-        if is_over or not wait or sys.is_finalizing():
+        # And the callback may be waiting for the lock.
+        if not wait or sys.is_finalizing() or _process.holds_lock():
             return
-        # The callback may be waiting for the lock.
-        if _process.holds_lock():
-            return
-        if threading.current_thread() is not threading.main_thread() or _native.in_callback():
+        if _native.in_callback():
             self._retire(True)
-            return
-        # The core's wait, which sees cycles of callbacks that close each other, is deaf to Ctrl-C.
-        pause = 0.0001
-        while not self._retire(False):
-            time.sleep(pause)
-            pause = min(pause * 2, 0.1)
+        elif not is_over or self._running:
+            self._wait_for_calls()
 
     def __repr__(self) -> str:
         return f"<libpubsub.Client {self._name} {self._describe()}>"
 
+    def _stop(self) -> bool:
+        self._closed, self._function, self._callback = True, None, lambda: None
+        is_over = self._retire(False)
+        self._broker._forget(self)
+        return is_over
+
+    def _is_idle(self) -> bool:
+        """Whether the callback of this closed client is running nowhere."""
+        return self._retire(False) and not self._running
+
+    def _wait_for_calls(self) -> None:
+        """Unlike the core's wait, this one hears Ctrl-C and lets other greenlets run."""
+        me, pauses = _process.caller(), _waiting.pauses(0.05)
+        _closing[me] = self
+        try:
+            while not self._retire(False) or any(
+                _process.can_run(other) and not _waits_for(other, me) for other in self._running.copy()
+            ):
+                _green.sleep(next(pauses))
+        finally:
+            _closing.pop(me, None)
+
+    def _may_start_tasks(self) -> bool:
+        return not self._closed or (self._is_used_up and not self._broker._is_closed)
+
     def _once(self, callback: Callback) -> Callback:
         ticket = threading.Lock()
 
-        def first_only(message: Message[Any]) -> object:
+        def first_only(argument: object) -> object:
             if not ticket.acquire(blocking=False):
                 return None
-            self.close(wait=False)
-            return callback(message)
+            self._is_used_up = not self._closed
+            self._stop()
+            return callback(argument)
 
         return first_only
 
+    def _weakly(self, method: Callback) -> Callback:
+        if not inspect.ismethod(method):
+            raise _checks.wrong_type("with weak=True, callback", "a bound method", method)
+        reference = self._callback = weakref.WeakMethod(method, lambda _: self.close(wait=False))
+        return lambda argument: None if (alive := reference()) is None else alive(argument)
+
     def _returned(self, value: object, message: Message[Any]) -> None:
-        if inspect.isawaitable(value):
-            _tasks.Job(value, lambda exception: self._broker._report(exception, message)).start_on(self._loop)
+        if not inspect.isawaitable(value):
+            return
+        loop = self._loop or asyncio._get_running_loop() or self._broker._loop
+        if loop is None:
+            if inspect.iscoroutine(value):
+                value.close()
+            raise NoEventLoopError(
+                f"the callback {self._name} returned an awaitable, but no event loop was running where it was"
+                " subscribed or where the message was published, and none is inside `async with broker`"
+            )
+        self._tasks.submit(_tasks.Job(self._tasks, value, message, loop))
+
+
+def _waits_for(first: Caller, last: Caller) -> bool:
+    """Whether first is last, or is closing a client whose call is waiting for last in the same way."""
+    pending, seen = [first], {first}
+    while pending and last not in seen:
+        if client := _closing.get(pending.pop()):
+            pending += set(client._running) - seen
+            seen.update(pending)
+    return last in seen

@@ -1,175 +1,339 @@
-"""What this interpreter keeps for each broker: its backlog and, once others can publish, a thread to drain it.
+"""What this interpreter keeps for each broker: its backlog and, once others can publish, something to drain it.
 
 Invariant: every Broker object for one broker shares one Delivery, so that each runs the others' callbacks at
-once. While it is shared, its open clients are pinned, and a thread runs from the first of them on.
+once. While it is shared, its open clients are pinned, and a drainer runs from its first client or mailbox on.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
+import contextvars
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
+from collections import deque
+from importlib import import_module
+from typing import Any
 
-from . import _native, _process
+from . import _collected, _green, _native, _process, _waiting
+from ._collected import Call
 from ._owner import Owner, pinned
 from ._process import lock, logger
 
 # At exit, how long waiting messages have to be delivered, and then how long a running callback has to return.
 EXIT_GRACE = 0.5
 
+# How much of a link's news is told between two batches of messages.
+NEWS_IN_A_ROW = 16
+
 # A fault belongs to the thread that causes it. Any other signal is for the program's own threads.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS}
 
-_shared: weakref.WeakValueDictionary[int, Delivery] = weakref.WeakValueDictionary()
+_deliveries: weakref.WeakValueDictionary[int, Delivery] = weakref.WeakValueDictionary()
 
 
 class Delivery:
     def __init__(self, handle: _native.Handle) -> None:
+        self.id = handle.id()
         self.backlog = _native.Backlog(handle)
         self.brokers: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
-        self.is_shared = False
-        self.is_shared_in_process = False
-        self.thread: _Thread | None = None
-        self._id = handle.id()
+        # What the topics with one channel and one decode share.
+        self.decoders: weakref.WeakValueDictionary[object, _native.Decoder] = weakref.WeakValueDictionary()
+        self.is_pinning = self.is_shared = self.is_shared_in_process = False
+        # A thread, under None; or greenlets, under the main greenlet of each thread that has subscribed.
+        self.drainers: dict[object, _Drainer] = {}
+        # The newest request to drain, the newest that was followed by an empty backlog, and the batches so far.
+        self.asked = self.answered = self.batches = 0
 
     @classmethod
     def of(cls, handle: _native.Handle) -> Delivery:
         """The lock is held."""
-        return _shared.get(handle.id()) or cls(handle)
+        return _deliveries.get(handle.id()) or cls(handle)
+
+    def owners(self) -> list[Owner]:
+        with lock():
+            return list(self.brokers.values())
+
+    def pin(self) -> None:
+        """Other handles may be made from now on, so a client must live though nothing refers to its own."""
+        with lock():
+            if not self.is_pinning:
+                pinned.update([client for broker in self.owners() for client in broker._clients])
+                self.is_pinning = True
+                _deliveries[self.id] = self
 
     def share(self, *, in_process: bool) -> None:
-        """Others may publish from now on."""
+        """Others than this interpreter may publish from now on."""
         with lock():
-            self.mark_shared(in_process=in_process)
-            has_clients = any(broker._clients for broker in list(self.brokers.values()))
+            self.pin()
+            self.is_shared = True
+            self.is_shared_in_process |= in_process
+            has_clients = any(broker._clients or broker._mailboxes for broker in self.owners())
         if has_clients:
             self.start()
 
-    def mark_shared(self, *, in_process: bool) -> None:
-        """The lock is held."""
-        self.is_shared_in_process |= in_process
-        if not self.is_shared:
-            for broker in list(self.brokers.values()):
-                pinned.update(list(broker._clients))
-            self.is_shared = True
-            _shared[self._id] = self
-
     def start(self) -> None:
-        """The lock is not held: this waits for the new thread, where a destructor may need it."""
+        """The lock is not held: this waits for a new thread, where a destructor may need it."""
+        green = _green.library()
+        if green is not None and not green.is_patched and _green.current() is _green.main():
+            green = None
+        home = None if green is None else _green.main()
         with lock():
-            if self.thread is not None:
+            if home in self.drainers or (home is None and self.drainers):
                 return
-            thread = self.thread = _Thread(self)
+            drainer = self.drainers[home] = _Thread(self) if green is None else _Greenlet(self, green)
+            if home is not None and (thread := self.drainers.pop(None, None)):
+                thread.is_replaced = True
+                self.backlog.wake()
         try:
-            thread.start()
+            drainer.start()
         except BaseException:
-            self.thread = None
+            del self.drainers[home]
             raise
 
-    def tell_news(self) -> None:
-        """Give what a link has reported to the hooks of each Broker."""
-        while True:
-            with lock():
-                brokers = list(self.brokers.values())
+    def ask(self) -> int:
+        """Return what `answered` will reach once all that waits now has been delivered."""
+        with lock():
+            self.asked += bool(self.drainers)
+            self.backlog.wake()
+            return self.asked
+
+    def tell_news(self) -> bool:
+        """Give some of what a link has reported to the hooks of each Broker. Return whether there may be more."""
+        for _ in range(NEWS_IN_A_ROW):
             # With no Broker left, the one that is closing takes it.
-            if not brokers or (news := self.backlog.take_news()) is None:
-                return
+            if not (brokers := self.owners()) or (news := self.backlog.take_news()) is None:
+                return False
             for broker in brokers:
-                broker._hear(news)
+                contextvars.Context().run(broker._hear, news)
+        return True
 
     def report(self, loss: Exception, again: bool) -> None:
-        with lock():
-            brokers = [broker for broker in self.brokers.values() if broker._clients]
-        for broker in brokers:
-            if broker._on_error is not None:
-                broker._report(loss, None)
-        if not again and any(broker._on_error is None for broker in brokers):
-            logger.warning("%s", loss)
+        for broker in self.owners():
+            if broker._clients:
+                contextvars.Context().run(broker._report_loss, loss, again=again)
+                # One warning is enough for all the handles that have no hook.
+                again |= broker._on_error is None
 
 
-class _Thread(_process.BackgroundThread):
+class _Drainer:
     """Drains a backlog until its Delivery is gone."""
 
     def __init__(self, delivery: Delivery) -> None:
-        super().__init__(name="pubsub-delivery", daemon=True)
-        self._backlog = delivery.backlog
+        self.backlog = delivery.backlog
+        self.is_replaced = False
+        # Collected messages, each as the calls that are this drainer's to make.
+        self.inbox: deque[list[Call]] = deque()
         self._delivery = weakref.ref(delivery, lambda _: self.finish())
         self._is_finishing = False
-        self._backlog.reset()
+        self._wakes = 0
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def is_alive(self) -> bool:
+        raise NotImplementedError
+
+    def pause(self, *, is_idle: bool) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """End once nothing is waiting."""
+        self._is_finishing = True
+        self.backlog.wake()
+
+    def run(self) -> None:
+        while self.inbox or not self.is_replaced:
+            is_last_look, self._wakes = self._is_finishing, self.backlog.wakes()
+            try:
+                has_more = self._turn()
+            except Exception:
+                logger.exception("a failure could not be reported")
+                has_more = True
+            if is_last_look and not has_more:
+                return
+            self.pause(is_idle=not has_more and not self.is_replaced)
+
+    def _turn(self) -> bool:
+        """Deliver a batch, and return whether there may be more."""
+        if (delivery := self._delivery()) is None:
+            return False
+        if self.inbox:
+            self._empty_inbox(delivery)
+            return True
+        drainers = [drainer for drainer in delivery.drainers.copy().values() if drainer.is_alive()]
+        if any(other.inbox for other in drainers):
+            return False
+        asked, has_news, context = delivery.asked, delivery.tell_news(), contextvars.Context()
+        if _green.may_switch():
+            calls: list[Call] = []
+            losses: list[tuple[Exception, bool]] = []
+            collect = _collected.collector(calls)
+            has_run, has_more = context.run(self.backlog.drain, context, lambda *loss: losses.append(loss), collect)
+            self._hand_out(delivery, calls)
+            for loss in losses:
+                delivery.report(*loss)
+        else:
+            has_run, has_more = context.run(self.backlog.drain, context, delivery.report, None)
+        delivery.batches += has_run
+        if not has_more and not has_news and not any(drainer.inbox for drainer in drainers):
+            delivery.answered = max(delivery.answered, asked)
+        return has_more or has_news or bool(self.inbox)
+
+    def _hand_out(self, delivery: Delivery, calls: list[Call]) -> None:
+        for _, of_message in itertools.groupby(calls, lambda call: call.note):
+            shares: dict[_Drainer, list[Call]] = {}
+            for call in of_message:
+                drainer = delivery.drainers.get(call.client._thread, self)
+                shares.setdefault(drainer if drainer.is_alive() else self, []).append(call)
+            for drainer, share in shares.items():
+                drainer.inbox.append(share)
+        if calls and len(delivery.drainers) > 1:
+            self.backlog.wake()
+
+    def _empty_inbox(self, delivery: Delivery) -> None:
+        while self.inbox:
+            try:
+                _collected.run_from_backlog(delivery.id, self.inbox[0])
+            finally:
+                self.inbox.popleft()
+        delivery.batches += 1
+        if len(delivery.drainers) > 1:
+            self.backlog.wake()
+
+
+class _Thread(_Drainer, _process.BackgroundThread):
+    def __init__(self, delivery: Delivery) -> None:
+        _Drainer.__init__(self, delivery)
+        threading.Thread.__init__(self, name="pubsub-delivery", daemon=True)
+        self.backlog.reset()
 
     def start(self) -> None:
         # The thread inherits the mask, so there is no moment at which it lacks it.
         self.starters_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
-            super().start()
+            threading.Thread.start(self)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, self.starters_mask)
+        _expect_patching()
 
-    def finish(self) -> None:
-        """End once nothing is waiting."""
-        self._is_finishing = True
-        self._backlog.wake()
+    is_alive = threading.Thread.is_alive
+
+    def pause(self, *, is_idle: bool) -> None:
+        if is_idle:
+            self.backlog.wait()
 
     def run(self) -> None:
-        while True:
-            is_last_look = self._is_finishing
-            try:
-                self._tell_news()
-                if self._backlog.drain(self._report):
-                    continue
-            except Exception:
-                logger.exception("a failure could not be reported")
-                continue
-            if is_last_look:
-                return
-            self._backlog.wait()
+        _Drainer.run(self)
+        # Whoever replaced it may have found it in the middle of a batch.
+        self.backlog.wake()
 
-    def _tell_news(self) -> None:
-        if delivery := self._delivery():
-            delivery.tell_news()
-
-    def _report(self, loss: Exception, again: bool) -> None:
-        if delivery := self._delivery():
-            delivery.report(loss, again)
+    def _delete(self) -> None:
+        # A thread's identity changes when gevent patches the process, so threading may not find it as it ends.
+        with contextlib.suppress(KeyError):
+            super()._delete()  # type: ignore[misc]
 
 
-def _finish(threads: list[_Thread]) -> None:
-    deadline = time.monotonic() + EXIT_GRACE
-    for thread in threads:
-        thread.finish()
-    for thread in threads:
-        # Another thread may be about to start it.
-        if thread.is_alive():
-            thread.join(max(0, deadline - time.monotonic()))
+class _Greenlet(_Drainer):
+    def __init__(self, delivery: Delivery, green: _green.Library) -> None:
+        super().__init__(delivery)
+        self._green = green
+        self._main = _green.main()
+        self._is_over = False
+
+    def start(self) -> None:
+        self._green.spawn(self.run)
+
+    def is_alive(self) -> bool:
+        return not self._is_over and not self._main.dead
+
+    def pause(self, *, is_idle: bool) -> None:
+        if is_idle:
+            _waiting.HubWaiters.current().wait(self._green, self)
+        else:
+            self._green.sleep(0)
+
+    def run(self) -> None:
+        try:
+            super().run()
+            self._is_over = True
+        except (KeyboardInterrupt, SystemExit):
+            # The hub passes these to the main greenlet, which may choose to go on.
+            self.start()
+            raise
+
+    def _watch(self, waker: _native.LoopWaker, token: int) -> None:
+        self.backlog.watch(waker, token, self._wakes)
+
+    def _unwatch(self, waker: _native.LoopWaker) -> None:
+        self.backlog.unwatch(waker)
+
+
+def _expect_patching() -> None:
+    """A server that loads the application first, as `gunicorn --preload` does, patches each worker later."""
+    if "gevent" in sys.modules:
+        events = import_module("gevent.events")
+        if _after_gevent_event not in events.subscribers:
+            events.subscribers.append(_after_gevent_event)
+
+
+def _after_gevent_event(event: Any) -> None:
+    if isinstance(event, sys.modules["gevent.events"].GeventDidPatchAllEvent):
+        for delivery in list(_deliveries.values()):
+            if delivery.drainers:
+                delivery.start()
+
+
+def _finish(drainers: list[_Drainer]) -> None:
+    deadline, pauses = time.monotonic() + EXIT_GRACE, _waiting.pauses(0.005)
+    for drainer in drainers:
+        drainer.finish()
+    while any(drainer.is_alive() for drainer in drainers) and time.monotonic() < deadline:
+        _green.sleep(next(pauses))
 
 
 @atexit.register
 def _at_exit() -> None:
     """Flush, and leave no native publisher waiting for us and no thread of ours holding a lock of sys.stdout."""
     with lock():
-        deliveries = list(_shared.values())
-        brokers = [broker for delivery in deliveries for broker in delivery.brokers.values()]
-    threads = [delivery.thread for delivery in deliveries if delivery.thread is not None]
+        deliveries = [delivery for delivery in _deliveries.values() if delivery.is_shared]
+        brokers = [broker for delivery in deliveries for broker in delivery.owners()]
+        drainers = [drainer for delivery in deliveries for drainer in delivery.drainers.values()]
     for wait in [link.start_last_flush(broker._report) for broker in brokers if (link := broker._link)]:
         wait()
-    _finish(threads)
+    _finish(drainers)
     _process.is_exiting = True
     for broker in brokers:
         broker._close_owned(wait=False, at_exit=True)
-    _finish(threads)
+    _finish(drainers)
+
+
+def _is_about_to_exec() -> bool:
+    """Whether subprocess has forked, as it does for a preexec_fn and under gevent."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") not in ("subprocess", "gevent.subprocess"):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _after_fork() -> None:
     if isinstance(thread := threading.current_thread(), _Thread):
         signal.pthread_sigmask(signal.SIG_SETMASK, thread.starters_mask)
-    for delivery in list(_shared.values()):
-        had_thread, delivery.thread = delivery.thread is not None, None
-        # Only native code can still publish to the child's copy.
-        if had_thread and delivery.is_shared_in_process:
+    if _is_about_to_exec():
+        return
+    for delivery in list(_deliveries.values()):
+        # Of the drainers, only a greenlet of the thread that forked is still there.
+        had_any, home = bool(delivery.drainers), _green.main()
+        delivery.drainers = {key: drainer for key, drainer in delivery.drainers.items() if key is home}
+        delivery.answered = delivery.asked
+        hears_others = [broker._after_fork() for broker in delivery.owners()]
+        if had_any and (delivery.is_shared_in_process or any(hears_others)):
             delivery.start()
 
 

@@ -18,17 +18,24 @@ class Link:
         self._close_timeout = close_timeout
         self._process = os.getpid()
 
+    def may_wait(self) -> bool:
+        """Whether closing the handle may have to wait for the server."""
+        try:
+            return self._process == os.getpid() and self._handle.pending() > 0
+        except ClosedError:
+            return False
+
     def start_last_flush(self, report: Callable[[BaseException, None], None]) -> Callable[[], None]:
         """For exit. It returns the wait, so that several links can share the time. Later publishes still work."""
         try:
-            answer = _native.Answer.when_idle(self._handle, self._close_timeout) if self._handle.pending() else None
+            answer = _native.Answer.when_idle(self._handle, self._close_timeout) if self.may_wait() else None
         except ClosedError:
             answer = None
 
         def wait() -> None:
             try:
-                if answer is not None and self._process == os.getpid():
-                    answer.wait()
+                if answer is not None:
+                    _waiting.answer_of(answer)
             except Error as error:
                 self._give_up()
                 report(TimeoutError(f"at exit, publishes were still not acknowledged: {error}"), None)
@@ -46,6 +53,13 @@ class OwnLink(Link):
         super().__init__(handle, close_timeout)
         self._backlog = backlog
 
+    def rejoin(self) -> None:
+        """Connect anew in a forked child. The news that it inherited is the parent's to tell."""
+        while self._backlog.take_news() is not None:
+            pass
+        self._handle.rejoin()
+        self._process = os.getpid()
+
     def _give_up(self) -> None:
         # Closing would wait as long again, and report the same loss.
         self._handle.abandon()
@@ -55,9 +69,3 @@ class OwnLink(Link):
         while (news := self._backlog.take_news()) is not None:
             if isinstance(news, Exception):
                 logger.error("%s", news)
-
-
-async def answered(answer: _native.Answer) -> int:
-    while (count := answer.poll()) is None:
-        await _waiting.ready(answer)
-    return count

@@ -1,13 +1,14 @@
-"""A client that receives from a bounded queue."""
+"""Clients that receive from a bounded queue."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from math import inf
 from typing import TYPE_CHECKING, Any, Generic, overload
 
-from . import _checks, _native, _process, _waiting
+from . import _checks, _green, _native, _process, _waiting
 from ._errors import ClosedError
 from ._message import Message
 from ._owner import Owner
@@ -22,55 +23,44 @@ else:
 
     Data = TypeVar("Data")
 
+Value = TypeVar("Value")
+Default = TypeVar("Default")
 
-class BaseMailbox(Subscriber, Generic[Data]):
+
+class BaseMailbox(Subscriber):
     def __init__(self, broker: Owner, decode: bool, options: dict[str, Any]) -> None:
         self._broker = broker
         self._blocks = options.get("overflow") == "block"
         self._open_mailbox(broker._handle, options, decode)
 
-    @overload
-    def get(self, timeout: None = None) -> Message[Data]: ...
-    @overload
-    def get(self, timeout: float | None) -> Message[Data] | None: ...
-    def get(self, timeout: float | None = None) -> Message[Data] | None:
-        """Take the next message. Return None only once timeout seconds have passed.
-
-        When none is left, raise ClosedError if the mailbox is closed, and OverflowError if it was cut off.
-        """
-        try:
-            return self._get(inf if timeout is None else _checks.seconds("timeout", timeout))
-        except ClosedError:
-            _process.end_daemon_at_exit()
-            raise
-
-    @overload
-    async def aget(self, timeout: None = None) -> Message[Data]: ...
-    @overload
-    async def aget(self, timeout: float | None) -> Message[Data] | None: ...
-    async def aget(self, timeout: float | None = None) -> Message[Data] | None:
-        """As get, on an event loop. Cancelling it loses no message."""
-        loop = asyncio.get_running_loop()
-        deadline = None if timeout is None else loop.time() + _checks.seconds("timeout", timeout)
-        while (message := self._poll()) is None:
-            if deadline is not None and loop.time() >= deadline:
-                return self._get(0)
-            await _waiting.ready(self, None if deadline == inf else deadline)
+    def _wait(self, timeout: float) -> Message[Any] | None:
+        if not timeout or (green := _green.for_waiting()) is None:
+            return self._get(timeout)
+        deadline = time.monotonic() + timeout
+        while (message := self._get(0)) is None and (left := deadline - time.monotonic()) > 0:
+            _waiting.HubWaiters.current().wait(green, self, left)
         return message
 
-    def __iter__(self) -> Iterator[Message[Data]]:
-        return self
+    async def _await(self, timeout: float) -> Message[Any] | None:
+        loop = asyncio.get_running_loop()
+        deadline, has_waited = loop.time() + timeout, False
+        while (message := self._poll()) is None:
+            if loop.time() >= deadline:
+                # Else a loop of calls with no timeout to speak of would starve the task that is to publish.
+                if not has_waited:
+                    await asyncio.sleep(0)
+                return self._get(0)
+            await _waiting.ready(self, deadline)
+            has_waited = True
+        return message
 
-    def __next__(self) -> Message[Data]:
+    def _next(self) -> Any:
         try:
-            return self._get(inf)  # type: ignore[return-value]
+            return self._get(0) or self._wait(inf)
         except ClosedError:
             raise StopIteration from None
 
-    def __aiter__(self) -> AsyncIterator[Message[Data]]:
-        return _native.Reader(self, lambda: self.__anext__().__await__())
-
-    async def __anext__(self) -> Message[Data]:
+    async def _anext(self) -> Message[Any]:
         try:
             while (message := self._poll()) is None:
                 await _waiting.ready(self)
@@ -94,4 +84,110 @@ class BaseMailbox(Subscriber, Generic[Data]):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<libpubsub.Mailbox {self._describe()} queued={self.queued_messages} dropped={self.dropped}>"
+        counts = f"queued={self.queued_messages} dropped={self.dropped}"
+        return f"<libpubsub.{type(self).__name__} {self._describe()} {counts}>"
+
+
+class MessageMailbox(BaseMailbox, Generic[Data]):
+    @overload
+    def get(self, timeout: None = None) -> Message[Data]: ...
+    @overload
+    def get(self, timeout: float | None) -> Message[Data] | None: ...
+    def get(self, timeout: float | None = None) -> Message[Data] | None:
+        """Take the next message. Return None only once timeout seconds have passed.
+
+        When none is left, raise ClosedError if the mailbox is closed, and OverflowError if it was cut off.
+        """
+        seconds = inf if timeout is None else _checks.seconds("timeout", timeout)
+        try:
+            return self._get(0.0) or self._wait(seconds)
+        except ClosedError:
+            _process.end_daemon_at_exit()
+            raise
+
+    @overload
+    async def aget(self, timeout: None = None) -> Message[Data]: ...
+    @overload
+    async def aget(self, timeout: float | None) -> Message[Data] | None: ...
+    async def aget(self, timeout: float | None = None) -> Message[Data] | None:
+        """As get, on an event loop. Cancelling it loses no message."""
+        return await self._await(_checks.seconds("timeout", timeout))
+
+    def __iter__(self) -> Iterator[Message[Data]]:
+        return self
+
+    def __aiter__(self) -> AsyncIterator[Message[Data]]:
+        return _native.Reader(self, lambda: self._anext().__await__())
+
+    if TYPE_CHECKING:
+
+        def __next__(self) -> Message[Data]: ...
+        async def __anext__(self) -> Message[Data]: ...
+    else:
+        __next__, __anext__ = BaseMailbox._next, BaseMailbox._anext
+
+
+_NOTHING: Any = object()
+
+
+class ValueMailbox(BaseMailbox, Generic[Value]):
+    def __init__(self, broker: Owner, decoder: _native.Decoder, options: dict[str, Any]) -> None:
+        super().__init__(broker, False, options)
+        self._decode = decoder.decode
+
+    def _decoded(self, message: Message[Any]) -> Any:
+        try:
+            return self._decode(message.data)
+        except Exception as exception:
+            self._broker._report(exception, message)
+            return _NOTHING
+
+    @overload
+    def get(self, timeout: None = None) -> Value: ...
+    @overload
+    def get(self, timeout: float | None) -> Value | None: ...
+    @overload
+    def get(self, timeout: float | None, default: Default) -> Value | Default: ...
+    def get(self, timeout: float | None = None, default: object = None) -> object:
+        """Take the next value, or return default once timeout seconds have passed. It raises as Mailbox.get does."""
+        deadline = time.monotonic() + _checks.seconds("timeout", timeout)
+        try:
+            while message := self._get(0.0) or self._wait(max(0, deadline - time.monotonic())):
+                if (value := self._decoded(message)) is not _NOTHING:
+                    return value
+        except ClosedError:
+            _process.end_daemon_at_exit()
+            raise
+        return default
+
+    @overload
+    async def aget(self, timeout: None = None) -> Value: ...
+    @overload
+    async def aget(self, timeout: float | None) -> Value | None: ...
+    @overload
+    async def aget(self, timeout: float | None, default: Default) -> Value | Default: ...
+    async def aget(self, timeout: float | None = None, default: object = None) -> object:
+        """As get, on an event loop. Cancelling it loses no value."""
+        deadline = time.monotonic() + _checks.seconds("timeout", timeout)
+        while message := await self._await(max(0, deadline - time.monotonic())):
+            if (value := self._decoded(message)) is not _NOTHING:
+                return value
+        return default
+
+    def __iter__(self) -> Iterator[Value]:
+        return self
+
+    def __next__(self) -> Value:
+        value: Value
+        while (value := self._decoded(self._next())) is _NOTHING:
+            pass
+        return value
+
+    def __aiter__(self) -> AsyncIterator[Value]:
+        return self
+
+    async def __anext__(self) -> Value:
+        value: Value
+        while (value := self._decoded(await self._anext())) is _NOTHING:
+            pass
+        return value

@@ -20,6 +20,7 @@ class PolicyOptions(TypedDict, total=False):
     """The bounds that mailbox takes by keyword only."""
 
     block_timeout: Seconds
+    latest: Flag
 
 
 class BoundOptions(PolicyOptions, total=False):
@@ -30,11 +31,17 @@ class BoundOptions(PolicyOptions, total=False):
 
 class ClientOptions(BoundOptions, total=False):
     once: Flag
+    weak: Flag
+    concurrency: Annotated[int | None, _checks.optional_count]
 
 
 class ConnectOptions(TypedDict, total=False):
     timeout: Period
+    wait: Flag
+    after_fork: Annotated[Literal["rejoin", "close"] | None, _checks.after_fork]
     ca_file: Path
+    cert_file: Path
+    key_file: Path
     heartbeat: Period
     max_buffered_bytes: Count
     close_timeout: Seconds
@@ -44,6 +51,7 @@ class ListenOptions(TypedDict, total=False):
     password: Annotated[str | bytes | None, _checks.password]
     max_connections: Count
     max_bytes: Count
+    max_total_bytes: Annotated[int | None, _checks.optional_count]
     max_frame_bytes: Count
     max_subscriptions: Count
     auth_timeout: Period

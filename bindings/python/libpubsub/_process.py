@@ -6,11 +6,12 @@ import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
 
-from . import _native
+from . import _green, _native
 
 logger = logging.getLogger("libpubsub")
 
 is_exiting = False
+_forks = 0
 _lock = threading.RLock()
 
 
@@ -29,10 +30,31 @@ def holds_lock() -> bool:
     return _lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
 
+# How many forks lie between the first process and this one, a thread, and a greenlet.
+Caller = tuple[int, int, object]
+
+
+def caller() -> Caller:
+    return _forks, _native.thread_key(), _green.current()
+
+
+def can_run(other: Caller) -> bool:
+    """Whether it can go on while the caller sleeps."""
+    forks, thread, greenlet = other
+    if thread != _native.thread_key():
+        return forks == _forks
+    return greenlet is not _green.current() and not isinstance(greenlet, int) and _green.for_waiting() is not None
+
+
+def has_publisher() -> bool:
+    """Whether a callback that runs on this thread has a caller of publish to raise an exception in."""
+    return not isinstance(threading.current_thread(), BackgroundThread)
+
+
 def is_for_the_publisher(exception: BaseException) -> bool:
-    """Whether a callback's exception is a request to stop, with a caller of publish to raise it in."""
-    is_stop = isinstance(exception, (KeyboardInterrupt, SystemExit))
-    return is_stop and not isinstance(threading.current_thread(), BackgroundThread)
+    """Whether a callback's exception is a request to stop, which publish must pass on."""
+    is_stop = isinstance(exception, (KeyboardInterrupt, SystemExit)) or _green.is_for_the_greenlet(exception)
+    return is_stop and has_publisher()
 
 
 def end_daemon_at_exit() -> None:
@@ -42,8 +64,8 @@ def end_daemon_at_exit() -> None:
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _forks
+    _lock, _forks = threading.RLock(), _forks + 1
     _native.set_main_thread()
 
 

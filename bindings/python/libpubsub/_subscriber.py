@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NoReturn
 
-from . import _native
+from . import _checks, _native, _waiting
 from ._owner import Owner
 
 if TYPE_CHECKING:
@@ -21,6 +21,14 @@ class Subscriber(_native.BaseSubscriber):
     def closed(self) -> bool:
         """Whether it, or its broker, has been closed."""
         return self._closed
+
+    def flush(self, timeout: float | None = 10.0) -> None:
+        """Wait until its subscriptions hold for publishers everywhere. Nobody's lost publishes make this fail."""
+        _waiting.answer_of(_native.Answer.to_flush_client(self, _checks.seconds("timeout", timeout)))
+
+    async def aflush(self, timeout: float | None = 10.0) -> None:
+        """As flush, on an event loop."""
+        await _waiting.answered(_native.Answer.to_flush_client(self, _checks.seconds("timeout", timeout)))
 
     def close(self) -> None:
         raise NotImplementedError

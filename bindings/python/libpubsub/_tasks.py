@@ -1,65 +1,371 @@
-"""Running what callbacks return, as tasks."""
+"""Running what callbacks return as tasks, and holding back those past a client's concurrency.
+
+Invariant: a job becomes a task, or is counted as dropped, or is reported, unless its client has closed.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
-from typing import Any
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol
 
-from ._errors import NoEventLoopError
+from . import _native, _waiting
+from ._errors import DroppedError, NoEventLoopError, OverflowError
+from ._message import Message
+from ._owner import Owner
+from ._process import Caller, caller, lock
 
-# A loop holds its tasks only weakly. Each set is touched by its own loop's thread alone.
-_running: dict[asyncio.AbstractEventLoop, set[asyncio.Future[Any]]] = {}
+Loop = asyncio.AbstractEventLoop
+
+# What a waiting job takes besides its message's bytes and its coroutine: itself, its context, its place in line.
+JOB_BYTES = 640
+
+# A loop that shuts down cancels its tasks, and would leave one that started at once pending.
+PAUSE_AFTER_CANCEL = 0.05
 
 
-class Job:
-    """An awaitable that becomes a task, or else is reported: it is never just dropped."""
+class TaskClient(Protocol):
+    _broker: Owner
+    _name: str
+    _running: list[Caller]
 
-    def __init__(self, awaitable: Awaitable[object], report: Callable[[BaseException], None]) -> None:
-        self._awaitable: Awaitable[object] | None = awaitable
-        self._report = report
+    def _may_start_tasks(self) -> bool: ...
+    def _retire(self, wait: bool) -> bool: ...
 
-    def start_on(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        if loop is None:
-            self._abandon("no event loop was running when its client was made")
-        elif loop is asyncio._get_running_loop():
-            self._start(loop)
-        else:
-            try:
-                loop.call_soon_threadsafe(self._start, loop)
-            except RuntimeError:
-                self._abandon("its client's event loop is closed")
 
-    def __del__(self) -> None:
-        self._abandon("its client's event loop closed before it could start")
+# The jobs that have been given to a loop, which holds its tasks only weakly.
+_launched: dict[Job, None] = {}
+_prune_at = 64
+
+# While apublish is publishing on this thread, `held` lists the jobs that it must then wait for.
+_apublishing = threading.local()
+
+
+def holding_in(held: list[asyncio.Future[None]], publish: Callable[[float], int | None], waited: float) -> int | None:
+    """Publish, and where a client would make the publisher wait, add a future to held instead."""
+    outer, _apublishing.held = getattr(_apublishing, "held", None), held
+    try:
+        return publish(waited)
+    finally:
+        _apublishing.held = outer
+
+
+async def _await(awaitable: Awaitable[object]) -> None:
+    await awaitable
+
+
+class _Token:
+    """Only a loop's handle holds it, so it goes when the loop forgets the call."""
+
+
+class Job(Coroutine[Any, Any, Any]):
+    """One call's awaitable. As its task's coroutine, it takes no first step once the client has closed."""
+
+    __slots__ = ("_guard", "_has_started", "awaitable", "context", "loop", "message", "size", "task", "tasks")
+
+    def __init__(self, tasks: Tasks, awaitable: Any, message: Message[Any], loop: Loop) -> None:
+        self.tasks = tasks
+        self.awaitable = awaitable
+        self.message = message
+        self.loop = loop
+        self.context = contextvars.copy_context()
+        self.size = 0
+        self.task: asyncio.Future[Any] | None = None
+        self._guard: object = None
+        self._has_started = False
+
+    def send(self, value: Any, /) -> Any:
+        if self._has_started:
+            return self.awaitable.send(value)
+        self._has_started, client, me = True, self.tasks.client, caller()
+        # A close on another thread waits for this step, or else is seen by it.
+        client._running.append(me)
+        try:
+            if not client._may_start_tasks():
+                self.discard()
+                raise StopIteration
+            if not inspect.iscoroutine(self.awaitable):
+                self.awaitable = _await(self.awaitable)
+            return self.awaitable.send(value)
+        finally:
+            client._running.remove(me)
+
+    def throw(self, *exception: Any) -> Any:
+        if not inspect.iscoroutine(self.awaitable):
+            self.awaitable = _await(self.awaitable)
+        return self.awaitable.throw(*exception)
+
+    def __await__(self) -> Any:
+        return self.awaitable.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        """Tools that show or inspect a task find the handler's own name and frame."""
+        return getattr(self.awaitable, name)
+
+    def discard(self) -> None:
+        if inspect.iscoroutine(self.awaitable):
+            self.awaitable.close()
+
+    close = discard
+
+    def launch(self, delay: float = 0) -> bool:
+        """Give it to its loop. Return False, having reported it, if that has closed."""
+        _launched[self] = None
+        if len(_launched) > _prune_at:
+            prune()
+        is_here = self.loop is asyncio._get_running_loop()
+        if is_here and not delay:
+            self.context.run(self._start, None)
+            return True
+        token = _Token()
+        self._guard = weakref.ref(token, self._forgotten)
+        try:
+            if is_here:
+                self.loop.call_later(delay, self._start, token, context=self.context)
+            else:
+                self.loop.call_soon_threadsafe(self._start, token, context=self.context)
+        except RuntimeError:
+            self._abandon("is closed")
+            return False
+        return True
+
+    def _forgotten(self, _: object) -> None:
+        self._abandon("closed before it could start")
+        self.tasks.replace(self)
 
     def _abandon(self, cause: str) -> None:
-        awaitable, self._awaitable = self._awaitable, None
-        if inspect.iscoroutine(awaitable):
-            awaitable.close()
-        if awaitable is not None:
-            self._report(NoEventLoopError(f"a callback returned an awaitable, but {cause}"))
+        self._guard = None
+        _launched.pop(self, None)
+        self.discard()
+        if self.tasks.client._may_start_tasks():
+            self._report(NoEventLoopError(f"a callback returned an awaitable, but its client's event loop {cause}"))
 
-    def _start(self, loop: asyncio.AbstractEventLoop) -> None:
-        awaitable, self._awaitable = self._awaitable, None
-        assert awaitable is not None
+    def _start(self, _: _Token | None) -> None:
+        self._guard = None
         try:
-            task = asyncio.ensure_future(awaitable, loop=loop)
+            is_future = asyncio.isfuture(self.awaitable)
+            self.task = asyncio.ensure_future(self.awaitable if is_future else self, loop=self.loop)
         except Exception as exception:
-            self._report(exception)
-            return
-        if loop not in _running:
-            for other in _running.copy():
-                if other.is_closed():
-                    _running.pop(other, None)
-        _running.setdefault(loop, set()).add(task)
-        task.add_done_callback(self._finish)
+            self._end(exception)
+        else:
+            self.task.add_done_callback(self._done)
 
-    def _finish(self, task: asyncio.Future[Any]) -> None:
-        tasks = _running.get(task.get_loop(), set())
-        tasks.discard(task)
-        if not tasks:
-            _running.pop(task.get_loop(), None)
-        if not task.cancelled() and (exception := task.exception()) is not None:
-            self._report(exception)
+    def _done(self, task: asyncio.Future[Any]) -> None:
+        if task.cancelled():
+            self._end(None, PAUSE_AFTER_CANCEL)
+        else:
+            self._end(task.exception())
+
+    def _end(self, exception: BaseException | None, delay: float = 0) -> None:
+        try:
+            if exception is not None:
+                self._report(exception)
+        finally:
+            self.task = None
+            self.tasks.replace(self, delay)
+            _launched.pop(self, None)
+
+    def _report(self, exception: BaseException) -> None:
+        self.tasks.client._broker._report(exception, self.message)
+
+
+def prune() -> None:
+    """Forget the tasks that a closed loop has left pending."""
+    global _prune_at
+    _prune_at = sys.maxsize
+    try:
+        for job in list(_launched):
+            if job.task is not None and job.loop.is_closed():
+                job._end(None)
+    finally:
+        _prune_at = 64 + 2 * len(_launched)
+
+
+def any_running(broker: Owner, ignored: set[object]) -> bool:
+    """Whether a handler of the broker has a task, other than those ignored, or is about to."""
+    jobs = (job for job in list(_launched) if job.tasks.client._broker is broker)
+    return any(job.task not in ignored and not job.loop.is_closed() for job in jobs)
+
+
+class Tasks:
+    """The tasks of one client that has no concurrency."""
+
+    dropped = queued_bytes = 0
+    overflowed = False
+
+    def __init__(self, client: TaskClient) -> None:
+        self.client = client
+
+    def __len__(self) -> int:
+        """How many jobs wait."""
+        return 0
+
+    def submit(self, job: Job) -> None:
+        job.launch()
+
+    def replace(self, ended: Job, delay: float = 0) -> None:
+        """A job that was launched is over."""
+
+    def close(self) -> None:
+        """Forget the jobs that wait."""
+
+
+class LimitedTasks(Tasks):
+    """Those of a client that has. Jobs past it wait here, under a mailbox's rules.
+
+    They cannot wait in a mailbox, because each has its publisher's context, and perhaps an object with no bytes.
+    """
+
+    def __init__(self, client: TaskClient, options: dict[str, Any]) -> None:
+        super().__init__(client)
+        self._concurrency: int = options["concurrency"]
+        self._max_messages, self._max_bytes, self.block_timeout = _native.resolved_bounds(options)
+        self._overflow: str = options.get("overflow", "drop_oldest")
+        self._is_latest: bool = options.get("latest", False)
+        self._active: dict[Job, None] = {}
+        self._waiting: OrderedDict[object, Job] = OrderedDict()
+        # Under "block", those that have no room yet, each with what wakes its publisher.
+        self._held: OrderedDict[Job, Callable[[], object]] = OrderedDict()
+        self._unreported = 0
+        self._has_reported = False
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def submit(self, job: Job) -> None:
+        if any(active.loop.is_closed() for active in _first(self._active)):
+            prune()
+        with lock():
+            has_place = len(self._active) < self._concurrency
+            if has_place:
+                self._active[job] = None
+            else:
+                afterwards = self._line_up(job)
+        if not has_place:
+            if afterwards is not None:
+                afterwards()
+        elif not job.launch():
+            self.replace(job)
+
+    def _key(self, job: Job) -> object:
+        return (job.message.channel, job.message.pattern) if self._is_latest else job
+
+    def _admit(self, job: Job) -> bool:
+        """Add it to those that wait, if it fits."""
+        old = self._waiting.get(self._key(job))
+        count, size = len(self._waiting) - (old is not None), self.queued_bytes - (0 if old is None else old.size)
+        if count and (size + job.size > self._max_bytes or 0 < self._max_messages <= count):
+            return False
+        self._waiting[self._key(job)], self.queued_bytes = job, size + job.size
+        if old is not None:
+            self._drop(old, is_news=False)
+        return True
+
+    def _line_up(self, job: Job) -> Callable[[], object] | None:
+        """The lock is held. It returns what is left to do once that is released."""
+        message, argument_size = job.message, 0
+        if not message.data and inspect.iscoroutine(job.awaitable):
+            argument_size = sum(map(sys.getsizeof, inspect.getcoroutinelocals(job.awaitable).values()))
+        names = len(message.channel) + len(message.pattern or "")
+        job.size = names + len(message.data) + argument_size + sys.getsizeof(job.awaitable) + JOB_BYTES
+        if self.overflowed or not self.client._may_start_tasks():
+            job.discard()
+            return None
+        while self._held or not self._admit(job):
+            if self._overflow == "drop_oldest":
+                self._drop(self._take_oldest())
+                continue
+            if self._overflow == "block" and (wait := self._hold(job)):
+                return wait
+            self._drop(job, is_news=self._overflow != "disconnect")
+            self.overflowed = self._overflow == "disconnect"
+            return self._cut_off if self.overflowed else None
+        return None
+
+    def _hold(self, job: Job) -> Callable[[], object] | None:
+        """Have the publisher wait, unless it would wait for its own loop."""
+        loop, held = asyncio._get_running_loop(), getattr(_apublishing, "held", None)
+        if held is not None and loop is not None:
+            future = loop.create_future()
+            self._held[job] = lambda: loop.is_closed() or loop.call_soon_threadsafe(_waiting.wake, future)
+            timer = loop.call_later(min(self.block_timeout, 1e9), self._give_up, job)
+            future.add_done_callback(lambda _: None if future.cancelled() else timer.cancel())
+            return lambda: held.append(future)
+        if loop is job.loop:
+            return None
+        admitted = threading.Event()
+        self._held[job] = admitted.set
+
+        def wait() -> None:
+            try:
+                admitted.wait(min(self.block_timeout, threading.TIMEOUT_MAX))
+            finally:
+                self._give_up(job)
+
+        return wait
+
+    def _give_up(self, job: Job) -> None:
+        with lock():
+            if (wake := self._held.pop(job, None)) is not None:
+                self._drop(job)
+                wake()
+
+    def _take_oldest(self) -> Job:
+        _, job = self._waiting.popitem(last=False)
+        self.queued_bytes -= job.size
+        return job
+
+    def _drop(self, job: Job, *, is_news: bool = True) -> None:
+        job.discard()
+        self.dropped += 1
+        self.client._broker._dropped += 1
+        self._unreported += is_news
+
+    def _cut_off(self) -> None:
+        self.client._retire(False)
+        text = f"overflow: the callback {self.client._name} fell behind and lost its subscriptions"
+        self.client._broker._report_loss(OverflowError(text), again=False)
+
+    def _report_drops(self) -> None:
+        with lock():
+            lost, self._unreported, again = self._unreported, 0, self._has_reported
+            self._has_reported = bool(self._waiting) and (again or lost > 0)
+        if lost:
+            text = f"the callback {self.client._name} fell behind; messages dropped: {lost}"
+            self.client._broker._report_loss(DroppedError(text), again=again)
+
+    def replace(self, ended: Job, delay: float = 0) -> None:
+        job: Job | None = ended
+        while job is not None:
+            with lock():
+                self._active.pop(job, None)
+                job = self._take_oldest() if self._waiting and len(self._active) < self._concurrency else None
+                if job is not None:
+                    self._active[job] = None
+                while any(self._admit(held) for held in _first(self._held)):
+                    self._held.popitem(last=False)[1]()
+            if job is not None and job.launch(delay):
+                break
+        if self._unreported or self._has_reported:
+            self._report_drops()
+
+    def close(self) -> None:
+        with lock():
+            waiting, held = self._waiting, self._held
+            self._waiting, self._held, self.queued_bytes = OrderedDict(), OrderedDict(), 0
+        for job in (*waiting.values(), *held):
+            job.discard()
+        for wake in held.values():
+            wake()
+        self._report_drops()
+
+
+def _first(jobs: dict[Job, Any]) -> list[Job]:
+    with lock():
+        return [next(iter(jobs))] if jobs else []

@@ -1,4 +1,4 @@
-"""Waiting on an event loop for what another thread provides, with one descriptor for each loop.
+"""Waiting on an event loop or a greenlets' hub for what another thread provides, with one descriptor for each.
 
 Invariant: a waiter is only ever woken, never handed anything, so cancelling one loses nothing. Of a
 source's waiters, the first is awake or the source is watched.
@@ -7,11 +7,14 @@ source's waiters, the first is awake or the source is watched.
 from __future__ import annotations
 
 import asyncio
+import os
 import weakref
 from collections import OrderedDict
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from math import inf
+from typing import Any, Protocol
 
-from . import _native
+from . import _green, _native
 
 
 class Source(Protocol):
@@ -19,25 +22,48 @@ class Source(Protocol):
     def _unwatch(self, waker: _native.LoopWaker) -> None: ...
 
 
-class LoopWaiters:
-    """One loop's waiters. The loop's reader holds it, so it goes when the loop closes."""
+class Waiters:
+    """All who wait on one loop, in the order in which they came to each source."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self.waker = _native.LoopWaker(_answer_now)
-        self.by_source: dict[int, OrderedDict[asyncio.Future[None], None]] = {}
-        loop.add_reader(self.waker.fileno(), self.answer)
+    def __init__(self, waker: _native.LoopWaker, wake: Callable[[Any], object]) -> None:
+        self.waker = waker
+        self.by_source: dict[int, OrderedDict[object, None]] = {}
+        self.wake = wake
 
     def answer(self) -> None:
         for token in self.waker.take():
             if waiters := self.by_source.get(token):
-                _wake(next(iter(waiters)))
+                self.wake(next(iter(waiters)))
+
+    def add(self, source: Source, waiter: object) -> None:
+        if (waiters := self.by_source.get(id(source))) is None:
+            source._watch(self.waker, id(source))
+            waiters = self.by_source[id(source)] = OrderedDict()
+        waiters[waiter] = None
+
+    def remove(self, source: Source, waiter: object) -> None:
+        waiters = self.by_source[id(source)]
+        del waiters[waiter]
+        if waiters:
+            source._watch(self.waker, id(source))
+        else:
+            del self.by_source[id(source)]
+            source._unwatch(self.waker)
 
 
-_loops: weakref.WeakValueDictionary[int, LoopWaiters] = weakref.WeakValueDictionary()
+class _LoopWaiters(Waiters):
+    """The loop's reader holds it, so it goes when the loop closes."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(_native.LoopWaker(_answer_now), wake)
+        self.loop = loop
+        loop.add_reader(self.waker.fileno(), self.answer)
 
 
-def _wake(waiter: asyncio.Future[None]) -> None:
+_loops: weakref.WeakValueDictionary[int, _LoopWaiters] = weakref.WeakValueDictionary()
+
+
+def wake(waiter: asyncio.Future[None]) -> None:
     if not waiter.done():
         waiter.set_result(None)
 
@@ -45,31 +71,84 @@ def _wake(waiter: asyncio.Future[None]) -> None:
 def _answer_now() -> None:
     # With no task, this may be a signal handler, and the loop asleep in its selector.
     loop = asyncio._get_running_loop()
-    if loop is not None and asyncio.current_task(loop) is not None and (of_loop := _loops.get(id(loop))):
-        of_loop.answer()
+    if loop is not None and asyncio.current_task(loop) is not None and (waiters := _loops.get(id(loop))):
+        waiters.answer()
 
 
-async def ready(source: Source, deadline: float | None = None) -> None:
+async def ready(source: Source, deadline: float = inf) -> None:
     """Wait until source may be ready, or until the loop's clock reaches deadline."""
-    loop, token = asyncio.get_running_loop(), id(source)
-    of_loop = _loops.get(id(loop))
-    if of_loop is None:
-        of_loop = _loops[id(loop)] = LoopWaiters(loop)
-    waiter = loop.create_future()
-    waiters = of_loop.by_source.get(token)
-    if waiters is None:
-        source._watch(of_loop.waker, token)
-        waiters = of_loop.by_source[token] = OrderedDict()
-    waiters[waiter] = None
-    timer = None if deadline is None else loop.call_at(deadline, _wake, waiter)
+    loop = asyncio.get_running_loop()
+    if (waiters := _loops.get(id(loop))) is None:
+        waiters = _loops[id(loop)] = _LoopWaiters(loop)
+    waiters.add(source, waiter := loop.create_future())
+    timer = None if deadline == inf else loop.call_at(deadline, wake, waiter)
     try:
         await waiter
     finally:
         if timer is not None:
             timer.cancel()
-        del waiters[waiter]
-        if waiters:
-            source._watch(of_loop.waker, token)
+        waiters.remove(source, waiter)
+
+
+class HubWaiters(Waiters):
+    """Those of one real thread's greenlets. Its hub watches the descriptor only while somebody waits."""
+
+    def __init__(self) -> None:
+        super().__init__(_native.LoopWaker(None), lambda semaphore: semaphore.release())
+        self._stop_reading: Callable[[], object] | None = None
+
+    @classmethod
+    def current(cls) -> HubWaiters:
+        # It is kept on the main greenlet, since a patched threading.local belongs to one greenlet.
+        attributes = vars(_green.main())
+        waiters: HubWaiters = attributes.get(__name__) or attributes.setdefault(__name__, cls())
+        return waiters
+
+    def wait(self, green: _green.Library, source: Source, timeout: float = inf) -> None:
+        """Let other greenlets run until source may be ready, or timeout has passed."""
+        self.add(source, semaphore := green.semaphore(0))
+        try:
+            if self._stop_reading is None:
+                self._stop_reading = green.add_reader(self.waker.fileno(), self.answer)
+            semaphore.acquire(timeout=None if timeout == inf else timeout)
+        finally:
+            self.remove(source, semaphore)
+            if not self.by_source and self._stop_reading is not None:
+                stop, self._stop_reading = self._stop_reading, None
+                stop()
+
+
+def _after_fork() -> None:
+    """The child's greenlets live on, and must each wait anew on a descriptor of the child's own."""
+    if _green.may_switch() and (inherited := vars(_green.main()).pop(__name__, None)):
+        for waiters in inherited.by_source.values():
+            for waiter in waiters:
+                inherited.wake(waiter)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def answer_of(answer: _native.Answer) -> Any:
+    while (outcome := answer.poll()) is None:
+        if green := _green.for_waiting():
+            HubWaiters.current().wait(green, answer)
         else:
-            del of_loop.by_source[token]
-            source._unwatch(of_loop.waker)
+            answer.sleep()
+    return outcome
+
+
+async def answered(answer: _native.Answer) -> Any:
+    """It lets the loop turn at least once, so that a loop of such calls starves nobody."""
+    await asyncio.sleep(0)
+    while (outcome := answer.poll()) is None:
+        await ready(answer)
+    return outcome
+
+
+def pauses(longest: float) -> Iterator[float]:
+    """Ever longer times to sleep between two looks at something that tells nobody when it changes."""
+    pause = 0.0001
+    while True:
+        yield pause
+        pause = min(pause * 2, longest)

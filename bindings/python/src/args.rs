@@ -23,6 +23,14 @@ pub struct Bytes<'a> {
 }
 
 impl<'a> Bytes<'a> {
+    pub const EMPTY: Self = Self { bytes: &[], as_str: None, as_bytes: None, copy: None };
+
+    /// `text` is exactly the `str` that `bytes` decode to.
+    #[inline(always)]
+    pub fn of_str(bytes: &'a [u8], text: &'a Py<PyAny>) -> Self {
+        Self { bytes, as_str: Some(text), as_bytes: None, copy: None }
+    }
+
     /// A channel or a pattern. `what` is the argument's name.
     #[inline(always)]
     pub fn name(value: &'a Bound<'_, PyAny>, what: &str) -> PyResult<Self> {
@@ -79,6 +87,12 @@ impl<'a> Bytes<'a> {
             }
             view => view?,
         };
+        if holds_addresses(view.bind(py).getattr(pyo3::intern!(py, "format"))?.extract()?) {
+            let class = value.get_type().name()?;
+            return Err(PyTypeError::new_err(format!(
+                "data must hold values, and this {class} holds memory addresses"
+            )));
+        }
         limits::PAYLOAD.check(view.bind(py).getattr(pyo3::intern!(py, "nbytes"))?.extract()?).or_raise(py)?;
         // SAFETY: the thread is attached, and the call returns new bytes or null.
         unsafe { Self::copied(py, ffi::PyBytes_FromObject(view.as_ptr())) }
@@ -94,6 +108,15 @@ impl<'a> Bytes<'a> {
             Ok(Self { bytes, as_str: None, as_bytes: None, copy: Some(copy) })
         }
     }
+}
+
+/// Whether the items of a buffer with this format (PEP 3118, and ctypes' additions) have pointers in them.
+fn holds_addresses(format: &str) -> bool {
+    // Colons enclose the name of a field. `Z` before a floating type makes it complex.
+    format.split(':').step_by(2).any(|codes| {
+        codes.contains(['O', 'P', 'X', 'z', '&'])
+            || codes.split('Z').skip(1).any(|rest| !rest.starts_with(['e', 'f', 'd', 'g']))
+    })
 }
 
 const ESCAPE: &std::ffi::CStr = c"surrogateescape";

@@ -1,9 +1,11 @@
 //! This interpreter's place in a broker, and what its delivery thread waits on.
 //!
-//! Invariant: other threads only add to [`HostState`] and wake its parker. They never touch Python.
+//! Invariant: other threads only add to [`HostState`] and wake those who wait for it. They never touch Python.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -13,6 +15,8 @@ use super::errors::{OrRaise, exception};
 use super::handle::Handle;
 use super::object::{Kept, Object};
 use super::thread::Local;
+use super::waker::LoopWaker;
+use super::watchers::Watchers;
 use crate::ffi::bridge::{self, Deadline, Host, Lock, Parker, warn};
 use crate::{Error, Failure, Status};
 
@@ -22,17 +26,19 @@ const BATCH: usize = 1024;
 /// How much news may wait for a delivery thread that is stuck in a callback.
 const MAX_NEWS: usize = 4096;
 
-/// What a link has to tell.
+/// What a link, or a publisher that is not Python, has to tell.
 enum News {
     Failure(Failure),
     Status(Status, String),
+    /// For the `Broker` with this key alone.
+    CutOff(u64, Failure),
 }
 
 impl News {
     /// What a broker with no hook does. Others may go on using one after Python has let go of it.
     fn warn(self) {
         match self {
-            Self::Failure(failure) => warn(format_args!("{failure}")),
+            Self::Failure(failure) | Self::CutOff(_, failure) => warn(format_args!("{failure}")),
             Self::Status(Status::Connected, _) => {}
             Self::Status(_, cause) => warn(format_args!("disconnected: {cause}")),
         }
@@ -41,7 +47,8 @@ impl News {
 
 #[derive(Default)]
 struct Untold {
-    items: VecDeque<News>,
+    /// Each with how many times in a row it came.
+    items: VecDeque<(News, usize)>,
     /// How many older items were dropped for them.
     dropped: usize,
     /// Whether nobody is left to take them.
@@ -52,6 +59,8 @@ struct Untold {
 struct HostState {
     news: Lock<Untold>,
     parker: Lock<Parker>,
+    watchers: Watchers,
+    wakes: AtomicU64,
     /// Who hears of losses, while a drain lasts.
     report: Lock<Option<Arc<Kept>>>,
 }
@@ -62,19 +71,23 @@ fn tell(host: &Arc<HostState>, item: News) {
         drop(news);
         return item.warn();
     }
-    if news.items.len() == MAX_NEWS {
-        news.items.pop_front();
-        news.dropped += 1;
+    match (news.items.back_mut(), &item) {
+        (Some((News::Failure(last), times)), News::Failure(new)) if last.text() == new.text() => *times += 1,
+        _ => news.items.push_back((item, 1)),
     }
-    news.items.push_back(item);
+    if news.items.len() > MAX_NEWS {
+        news.dropped += news.items.pop_front().map_or(0, |(_, times)| times);
+    }
     drop(news);
     host.wake();
 }
 
 impl Host for Arc<HostState> {
     fn wake(&self) {
+        self.wakes.fetch_add(1, SeqCst);
         let parker = self.parker.lock().clone();
         parker.wake();
+        self.watchers.wake();
     }
 
     fn report(&self, failure: &Failure, again: bool) {
@@ -103,11 +116,23 @@ pub(super) struct Backlog {
     host: Arc<HostState>,
 }
 
+impl Backlog {
+    /// What tells the `Broker` with the key `owner` that one of its clients has been cut off.
+    pub fn cut_off_hook(&self, owner: u64) -> impl Fn(&Failure) + Send + Sync + use<> {
+        let host = self.host.clone();
+        move |failure| {
+            if !Local::get().take_on_cut_off(owner, failure) {
+                tell(&host, News::CutOff(owner, failure.clone()));
+            }
+        }
+    }
+}
+
 impl Drop for Backlog {
     fn drop(&mut self) {
         let deserted = Untold { is_deserted: true, ..Untold::default() };
         let untold = std::mem::replace(&mut *self.host.news.lock(), deserted);
-        untold.items.into_iter().for_each(News::warn);
+        untold.items.into_iter().for_each(|(item, _)| item.warn());
     }
 }
 
@@ -120,13 +145,23 @@ impl Backlog {
         Ok(Self { inner, host })
     }
 
-    /// Runs a batch of callbacks, after `report(error, again)` for any loss. Returns whether more wait.
-    fn drain(&self, py: Python<'_>, report: Py<PyAny>) -> PyResult<bool> {
+    /// Runs or collects a batch of callbacks, after `report(error, again)` for any loss. It is called in
+    /// `context`, which is empty. Returns whether it had any, and whether more wait.
+    fn drain(
+        &self,
+        context: Bound<'_, PyAny>,
+        report: Py<PyAny>,
+        collector: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<(bool, bool)> {
+        let (py, local) = (context.py(), Local::get());
+        let last_note = local.last_note();
         let stale = self.host.report.lock().replace(Arc::new(report.into()));
-        let more = Local::get().run(py, false, || self.inner.drain(BATCH));
+        let drain =
+            || local.draining(context.clone().into(), || local.collecting(collector, || self.inner.drain(BATCH)));
+        let more = local.run(py, false, drain);
         let report = self.host.report.lock().take();
         drop((stale, report));
-        more
+        Ok((local.last_note() != last_note, more?))
     }
 
     /// Has a link's failures, and with `status` its outages, wait for `take_news`.
@@ -140,11 +175,16 @@ impl Backlog {
         Ok(())
     }
 
-    /// The oldest item: an exception, or `(status, cause)`.
+    /// The oldest item: an exception, `(owner, exception)` or `(status, cause)`.
     fn take_news(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
         let mut news = self.host.news.lock();
         let item = match std::mem::take(&mut news.dropped) {
-            0 => news.items.pop_front(),
+            0 => news.items.pop_front().map(|repeated| match repeated {
+                (News::Failure(failure), times @ 2..) => {
+                    News::Failure(Failure::new(failure.error(), format!("{} ({times} times)", failure.text())))
+                }
+                (item, _) => item,
+            }),
             dropped => {
                 let text = format!("the hooks fell behind; reports dropped: {dropped}");
                 Some(News::Failure(Failure::new(Error::Dropped, text)))
@@ -153,6 +193,7 @@ impl Backlog {
         drop(news);
         let convert = |item| match item {
             News::Failure(failure) => exception(py, &failure).map(Object::into_py),
+            News::CutOff(owner, failure) => (owner, exception(py, &failure)?.into_py()).into_py_any(py),
             News::Status(Status::Connected, cause) => ("connected", cause).into_py_any(py),
             News::Status(_, cause) => ("disconnected", cause).into_py_any(py),
         };
@@ -167,6 +208,23 @@ impl Backlog {
 
     fn wake(&self) {
         self.host.wake();
+    }
+
+    /// How many times it has been woken.
+    fn wakes(&self) -> u64 {
+        self.host.wakes.load(SeqCst)
+    }
+
+    /// Gives `waker` the token, once, as soon as `wakes` is not `seen`.
+    fn watch(&self, waker: &LoopWaker, token: usize, seen: u64) {
+        self.host.watchers.add(waker, token);
+        if self.wakes() != seen {
+            self.host.watchers.wake();
+        }
+    }
+
+    fn unwatch(&self, waker: &LoopWaker) {
+        self.host.watchers.remove(waker);
     }
 
     /// Prepares for a new delivery thread, which after a fork cannot use the old one's parker.

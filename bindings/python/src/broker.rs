@@ -3,20 +3,24 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::args::{Bytes, new_strs};
+use super::args::{Bytes, duration, new_strs};
 use super::backlog::Backlog;
 use super::callback::Direct;
-use super::errors::{OrRaise, error};
+use super::decoder::Decoder;
+use super::errors::OrRaise;
 use super::handle::Handle;
-use super::message::Objects;
+use super::message::{Objects, Value};
+use super::object::Object;
 use super::thread::Local;
+use super::{context, greenlets};
 use crate::Error;
-use crate::ffi::bridge::{self, LinkState};
+use crate::ffi::bridge::{self, LinkState, PublishOptions, Published};
 
 #[pyclass(frozen, subclass, module = "libpubsub._native")]
 #[derive(Default)]
@@ -28,6 +32,66 @@ pub(super) struct BaseBroker {
 impl BaseBroker {
     fn broker(&self, py: Python<'_>) -> PyResult<Arc<bridge::Broker>> {
         self.parts.get().ok_or(Error::Closed).or_raise(py)?.1.get().broker(py)
+    }
+
+    #[inline(always)]
+    pub fn backlog(&self, py: Python<'_>) -> PyResult<&bridge::Backlog> {
+        let parts = self.parts.get().filter(|_| !self.closed.load(Relaxed));
+        parts.map(|(backlog, _)| &**backlog).ok_or(Error::Closed).or_raise(py)
+    }
+
+    #[inline(always)]
+    pub fn send(
+        &self,
+        py: Python<'_>,
+        channel: &Bytes<'_>,
+        data: &Bytes<'_>,
+        own: Option<Value>,
+    ) -> PyResult<Published> {
+        let (backlog, local) = (self.backlog(py)?, Local::get());
+        let own_only = own.as_ref().is_some_and(|own| !own.is_encoded);
+        let direct = Direct { local, channel, data, objects: Objects { own, ..Objects::default() } };
+        if own_only || local.is_running() {
+            return send_with(py, backlog, &direct, None, None);
+        }
+        let note = std::ptr::from_ref(&direct).expose_provenance();
+        let count = local.run(py, true, || backlog.publish(channel.get(), data.get(), note, false))?.or_raise(py)?;
+        Ok(Published::Sent { count, queued: false })
+    }
+}
+
+/// A publish that may be nested, or may turn out not to be made.
+fn send_with(
+    py: Python<'_>,
+    backlog: &bridge::Backlog,
+    direct: &Direct<'_>,
+    trying_for: Option<Duration>,
+    collector: Option<Bound<'_, PyAny>>,
+) -> PyResult<Published> {
+    let Direct { local, channel, data, objects } = direct;
+    let (note, queued_note) = (std::ptr::from_ref(direct).expose_provenance(), local.new_note());
+    let own_only = objects.own.as_ref().is_some_and(|own| !own.is_encoded);
+    let options = PublishOptions { note, queued_note, nested: false, own_only, trying_for };
+    let publish = || match backlog.publish_with(channel.get(), data.get(), &options) {
+        // The copy of the library that made the broker knows no other way than to wait.
+        Err(Error::Unsupported) => {
+            backlog.publish_with(channel.get(), data.get(), &PublishOptions { trying_for: None, ..options })
+        }
+        published => published,
+    };
+    let published = local.run(py, true, || local.collecting(collector, publish))?.or_raise(py)?;
+    if matches!(published, Published::Sent { queued: true, .. }) && local.is_running() {
+        local.keep_nested(queued_note, context::copy_current(py)?, objects.own.as_ref().map(|own| own.clone_ref(py)));
+    }
+    Ok(published)
+}
+
+/// How many subscriptions a publish matched, or `None` if it was not made.
+#[inline(always)]
+pub(super) fn count(published: Published) -> Option<usize> {
+    match published {
+        Published::Sent { count, .. } => Some(count),
+        Published::NotOwn | Published::NoRoom => None,
     }
 }
 
@@ -52,14 +116,31 @@ impl BaseBroker {
     ///
     /// On an embedded broker, the callbacks have run on this thread by the time it returns. Inside
     /// a callback, they run once the earlier messages have been delivered.
-    fn publish(&self, py: Python<'_>, channel: &Bound<'_, PyAny>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
+    fn publish(this: &Bound<'_, Self>, channel: &Bound<'_, PyAny>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let py = this.py();
+        if let Some(publish) = greenlets::stand_in(py)? {
+            return Object::call(py, publish, [this.as_any(), channel, data].map(Bound::as_unbound))?.extract(py);
+        }
         let (channel, data) = (&Bytes::name(channel, "channel")?, &Bytes::payload(data)?);
-        let Some((backlog, _)) = self.parts.get().filter(|_| !self.closed.load(Relaxed)) else {
-            return Err(error(py, Error::Closed));
-        };
-        let direct = Direct { local: Local::get(), channel, data, objects: Objects::default() };
-        let note = std::ptr::from_ref(&direct).expose_provenance();
-        direct.local.run(py, true, || backlog.publish(channel.get(), data.get(), note, false))?.or_raise(py)
+        Ok(count(this.get().send(py, channel, data, None)?).unwrap_or_default())
+    }
+
+    /// Publishes, or gives `None` having done nothing: if `own` has no bytes and somebody needs them, or if there
+    /// is no room and the caller, who has been `trying_for` some seconds, does its own waiting.
+    ///
+    /// `own` is a topic's decoder, its value, and whether `data` encodes that.
+    fn _offer(
+        &self,
+        channel: &Bound<'_, PyAny>,
+        data: &Bound<'_, PyAny>,
+        own: Option<(Bound<'_, Decoder>, Bound<'_, PyAny>, bool)>,
+        trying_for: Option<f64>,
+        collector: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Option<usize>> {
+        let (py, channel, data) = (channel.py(), &Bytes::name(channel, "channel")?, &Bytes::payload(data)?);
+        let own = own.map(|(decoder, value, is_encoded)| decoder.get().value(&value, is_encoded));
+        let direct = Direct { local: Local::get(), channel, data, objects: Objects { own, ..Objects::default() } };
+        send_with(py, self.backlog(py)?, &direct, trying_for.map(duration), collector).map(count)
     }
 
     /// The channels that have a subscriber, or those of them that match a Redis pattern.
@@ -79,7 +160,13 @@ impl BaseBroker {
         self.broker(py)?.numpat().or_raise(py)
     }
 
-    /// "embedded", or for a broker that goes through a server, "connected" or "disconnected".
+    /// How many members its bus has, itself included. That is 1 for an embedded broker, and None on Redis.
+    #[getter]
+    fn members(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        self.broker(py)?.members().or_raise(py)
+    }
+
+    /// "embedded", or for a broker that is on a bus or a server, "connected" or "disconnected".
     #[getter]
     fn status(&self, py: Python<'_>) -> PyResult<&'static str> {
         Ok(match self.broker(py)?.link_state() {

@@ -6,11 +6,17 @@ use pyo3::types::PyString;
 
 use super::object::Object;
 use crate::Failure;
+use crate::ffi::bridge::Lock;
 
 static FROM_CODE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
+/// A package that is imported anew gets the same exception classes, since they are the ones raised here.
 pub fn init(py: Python<'_>) -> PyResult<()> {
-    FROM_CODE.import(py, "libpubsub._errors", "from_code").map(drop)
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let name = "libpubsub._errors";
+    let module = MODULE.get_or_try_init(py, || py.import(name).map(Bound::unbind))?;
+    py.import("sys")?.getattr("modules")?.set_item(name, module)?;
+    FROM_CODE.import(py, name, "from_code").map(drop)
 }
 
 #[cold]
@@ -23,6 +29,19 @@ pub fn exception(py: Python<'_>, failure: &Failure) -> PyResult<Object> {
 #[cold]
 pub fn error(py: Python<'_>, failure: impl Into<Failure>) -> PyErr {
     exception(py, &failure.into()).map_or_else(|error| error, |value| PyErr::from_value(value.bind(py).clone()))
+}
+
+static REPORT_LOSS: Lock<Option<Py<PyAny>>> = Lock::new(None);
+
+/// `report(key, exception)` gives an exception to the hook of the `Broker` that has that key.
+#[pyfunction]
+pub fn set_reporter(report: Py<PyAny>) {
+    let _old = REPORT_LOSS.lock().replace(report);
+}
+
+pub fn report_loss(py: Python<'_>, owner: u64, failure: &Failure) -> PyResult<()> {
+    let Some(report) = REPORT_LOSS.lock().as_ref().map(|report| report.clone_ref(py)) else { return Ok(()) };
+    Object::call(py, &report, [owner.into_pyobject(py)?.as_any().as_unbound(), &*exception(py, failure)?]).map(drop)
 }
 
 pub trait OrRaise<T> {

@@ -110,6 +110,15 @@ impl Handle {
         Ok([clients, channels, patterns, published, delivered, dropped])
     }
 
+    fn link_totals(&self, py: Python<'_>) -> PyResult<[u64; 3]> {
+        let totals = self.broker(py)?.link_totals().or_raise(py)?;
+        Ok([totals.reconnects, totals.buffered_bytes, totals.possibly_lost])
+    }
+
+    fn rejoin(&self, py: Python<'_>) -> PyResult<()> {
+        self.broker(py)?.rejoin().or_raise(py)
+    }
+
     /// Closes this object, and leaves the broker to end with the process.
     fn abandon(&self) {
         std::mem::forget(self.0.lock().take());

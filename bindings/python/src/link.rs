@@ -3,87 +3,82 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::args::{Bytes, duration};
 use super::errors::{OrRaise, error};
 use super::handle::Handle;
+use super::subscriber::BaseSubscriber;
 use super::waker::LoopWaker;
 use super::watchers::Watchers;
 use super::{options, thread};
 use crate::ffi::bridge::{Broker, Deadline, Lock, Parker, spawn};
 use crate::{Error, Failure};
 
+enum Outcome {
+    Count(usize),
+    Broker(Broker),
+}
+
 /// A result that another thread provides, for one thread or event loop to wait for.
-struct OneShot<T> {
-    result: Lock<Option<Result<T, Failure>>>,
+#[derive(Default)]
+struct OneShot {
+    result: Lock<Option<Result<Outcome, Failure>>>,
     parker: Parker,
     watchers: Watchers,
 }
 
-impl<T: Send> OneShot<T> {
-    fn new() -> Arc<Self> {
-        Arc::new(Self { result: Lock::default(), parker: Parker::default(), watchers: Watchers::default() })
-    }
-
-    fn fill(&self, result: Result<T, Failure>) {
+impl OneShot {
+    fn fill(&self, result: Result<Outcome, Failure>) {
         *self.result.lock() = Some(result);
         self.parker.wake();
         self.watchers.wake();
     }
-
-    fn take(&self) -> Option<Result<T, Failure>> {
-        self.result.lock().take()
-    }
-
-    /// Whoever fills it keeps the time.
-    fn wait(&self, py: Python<'_>) -> PyResult<T> {
-        loop {
-            if let Some(result) = self.take() {
-                return result.or_raise(py);
-            }
-            thread::wait(py, Duration::MAX, |timeout| {
-                self.parker.sleep(Deadline::after(Some(timeout)));
-                self.result.lock().is_some().then_some(())
-            })?;
-        }
-    }
 }
 
-#[pyfunction]
-pub(super) fn connect(py: Python<'_>, url: String, options: &Bound<'_, PyDict>) -> PyResult<Handle> {
-    let options = options::connect(options)?;
-    if url.split_once("://").is_some_and(|(scheme, _)| scheme.eq_ignore_ascii_case("memory")) {
-        return Broker::connect(&url, options).map(Handle::from).or_raise(py);
-    }
-    // Another thread does the waiting, so that this one can answer Ctrl-C.
-    let result = OneShot::new();
-    let own = result.clone();
-    let connect = move || own.fill(Broker::connect(&url, options));
-    spawn("pubsub-connect", connect).map_err(|_| error(py, Error::System))?;
-    result.wait(py).map(Handle::from)
-}
-
-/// What the server will say to one request.
+/// What will come of one request: a count, or a `Handle`. Whoever answers it keeps the time.
 #[pyclass(frozen, module = "libpubsub._native")]
-pub(super) struct Answer(Arc<OneShot<usize>>);
+#[derive(Default)]
+pub(super) struct Answer(Arc<OneShot>);
 
 impl Answer {
     fn of(request: impl FnOnce(Box<dyn FnOnce(Result<usize, Failure>) + Send>)) -> Self {
-        let answer = OneShot::new();
-        let own = answer.clone();
-        request(Box::new(move |result| own.fill(result)));
-        Self(answer)
+        let answer = Self::default();
+        let own = answer.0.clone();
+        request(Box::new(move |result| own.fill(result.map(Outcome::Count))));
+        answer
     }
 }
 
 #[pymethods]
 impl Answer {
     #[staticmethod]
+    fn to_connect(py: Python<'_>, url: String, options: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let (answer, options) = (Self::default(), options::connect(options)?);
+        let is_embedded = url.split_once("://").is_some_and(|(scheme, _)| scheme.eq_ignore_ascii_case("memory"));
+        let own = answer.0.clone();
+        let connect = move || own.fill(Broker::connect(&url, options).map(Outcome::Broker));
+        if is_embedded {
+            connect();
+        } else {
+            // Another thread does the waiting, so that this one can answer Ctrl-C or run its loop.
+            spawn("pubsub-connect", connect).map_err(|_| error(py, Error::System))?;
+        }
+        Ok(answer)
+    }
+
+    #[staticmethod]
     fn to_flush(py: Python<'_>, handle: &Handle, timeout: f64) -> PyResult<Self> {
         let broker = handle.broker(py)?;
         Ok(Self::of(|done| broker.flush_then(duration(timeout), done)))
+    }
+
+    #[staticmethod]
+    fn to_flush_client(py: Python<'_>, subscriber: &BaseSubscriber, timeout: f64) -> PyResult<Self> {
+        let client = subscriber.client().or_raise(py)?;
+        Ok(Self::of(|done| client.flush_then(duration(timeout), done)))
     }
 
     #[staticmethod]
@@ -104,12 +99,22 @@ impl Answer {
         Ok(Self::of(|done| broker.publish_confirmed_then(channel.get(), data.get(), duration(timeout), done)))
     }
 
-    fn wait(&self, py: Python<'_>) -> PyResult<usize> {
-        self.0.wait(py)
+    /// Waits on this thread until `poll` has something to give.
+    fn sleep(&self, py: Python<'_>) -> PyResult<()> {
+        let attempt = |timeout| {
+            self.0.parker.sleep(Deadline::after(Some(timeout)));
+            self.0.result.lock().is_some().then_some(())
+        };
+        thread::wait(py, Duration::MAX, attempt).map(drop)
     }
 
-    fn poll(&self, py: Python<'_>) -> PyResult<Option<usize>> {
-        self.0.take().transpose().or_raise(py)
+    fn poll(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+        let result = self.0.result.lock().take();
+        let convert = |outcome| match outcome {
+            Outcome::Count(count) => count.into_py_any(py),
+            Outcome::Broker(broker) => Handle::from(broker).into_py_any(py),
+        };
+        result.transpose().or_raise(py)?.map(convert).transpose()
     }
 
     fn _watch(&self, waker: &LoopWaker, token: usize) {

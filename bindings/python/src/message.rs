@@ -80,20 +80,38 @@ impl Format {
     }
 }
 
-/// A message that callbacks share.
+/// What callbacks are called with, and share: a message, or a topic's value.
 pub struct Shared {
-    pub message: Object,
-    /// The address of its pattern, which names that while the publish lasts.
-    pub pattern: usize,
+    pub argument: Object,
+    /// The address of the message's pattern or of the value's decoder, which names that while the publish lasts.
+    pub key: usize,
     pub calls: usize,
-    pub arguments: Option<Object>,
+    pub in_tuple: Option<Object>,
 }
 
-/// The objects made so far for the callbacks of one publish. Each pair is by `decode`.
+/// The object that was published through a topic.
+pub struct Value {
+    /// The key of the topic's decoder.
+    pub decoder: usize,
+    pub object: Object,
+    /// If not, the payload is empty and means nothing.
+    pub is_encoded: bool,
+}
+
+impl Value {
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self { object: self.object.bind(py).clone().into(), ..*self }
+    }
+}
+
+/// The objects that the callbacks of one publish share.
 #[derive(Default)]
 pub struct Objects {
+    pub own: Option<Value>,
+    /// The payload as `bytes` and as `str`.
     pub data: [OnceCell<Object>; 2],
-    pub shared: [UnsafeCell<Option<Shared>>; 2],
+    /// A message with each of those, and a value.
+    pub shared: [UnsafeCell<Option<Shared>>; 3],
 }
 
 /// # Safety

@@ -7,8 +7,12 @@ mod args;
 mod backlog;
 mod broker;
 mod callback;
+mod context;
+mod decoder;
 mod errors;
+mod greenlets;
 mod handle;
+mod interpreter;
 mod link;
 mod message;
 mod object;
@@ -18,28 +22,40 @@ mod reader;
 mod server;
 mod subscriber;
 mod thread;
+mod topic;
 mod waker;
 mod watchers;
 
 use pyo3::prelude::*;
 
+use crate::ffi::bridge::limits;
+
 #[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    interpreter::claim(module.py())?;
+    context::init(module.py())?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("CLOSE_TIMEOUT", crate::ConnectOptions::new().close_timeout.as_secs_f64())?;
+    module.add("MAX_NESTED_BYTES", limits::MAX_NESTED_BYTES)?;
+    module.add("MAX_NESTED_PUBLISHES", limits::MAX_NESTED_PUBLISHES)?;
     module.add("Message", message::class(module.py())?)?;
     module.add_class::<backlog::Backlog>()?;
     module.add_class::<broker::BaseBroker>()?;
+    module.add_class::<decoder::Decoder>()?;
     module.add_class::<handle::Handle>()?;
     module.add_class::<link::Answer>()?;
     module.add_class::<reader::Reader>()?;
     #[cfg(feature = "server")]
     module.add_class::<server::Server>()?;
     module.add_class::<subscriber::BaseSubscriber>()?;
+    module.add_class::<topic::BaseTopic>()?;
     module.add_class::<waker::LoopWaker>()?;
-    module.add_function(wrap_pyfunction!(link::connect, module)?)?;
+    module.add_function(wrap_pyfunction!(errors::set_reporter, module)?)?;
+    module.add_function(wrap_pyfunction!(greenlets::watch_greenlets, module)?)?;
     module.add_function(wrap_pyfunction!(message::new_message, module)?)?;
+    module.add_function(wrap_pyfunction!(options::resolved_bounds, module)?)?;
     module.add_function(wrap_pyfunction!(thread::in_callback, module)?)?;
     module.add_function(wrap_pyfunction!(thread::set_main_thread, module)?)?;
+    module.add_function(wrap_pyfunction!(thread::thread_key, module)?)?;
     errors::init(module.py())
 }

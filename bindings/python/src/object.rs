@@ -96,6 +96,15 @@ impl Object {
         }
     }
 
+    /// A generator that `types.coroutine` made has no `__await__`, so any iterator may be.
+    pub fn may_be_awaitable(&self) -> bool {
+        // SAFETY: the object is live, and its thread is attached.
+        unsafe {
+            !ffi::PyType_GetSlot(ffi::Py_TYPE(self.as_ptr()), ffi::Py_am_await).is_null()
+                || ffi::PyIter_Check(self.as_ptr()) != 0
+        }
+    }
+
     /// Sends `value` into this iterator.
     ///
     /// # Safety

@@ -31,7 +31,14 @@ pub fn mailbox(options: &Bound<'_, PyDict>) -> PyResult<MailboxOptions> {
         max_bytes: count,
         overflow: overflow,
         block_timeout: seconds,
+        latest: flag,
     }
+}
+
+/// `max_messages` or 0, `max_bytes` and `block_timeout`, with the defaults filled in.
+#[pyfunction]
+pub fn resolved_bounds(options: &Bound<'_, PyDict>) -> PyResult<(usize, usize, f64)> {
+    mailbox(options).map(|bounds| (bounds.max_messages, bounds.max_bytes, bounds.block_timeout.as_secs_f64()))
 }
 
 pub fn connect(options: &Bound<'_, PyDict>) -> PyResult<ConnectOptions> {
@@ -39,6 +46,9 @@ pub fn connect(options: &Bound<'_, PyDict>) -> PyResult<ConnectOptions> {
         options, ConnectOptions::new(),
         timeout: seconds,
         ca_file: PyAnyMethods::extract::<PathBuf>,
+        cert_file: PyAnyMethods::extract::<PathBuf>,
+        key_file: PyAnyMethods::extract::<PathBuf>,
+        wait: flag,
         heartbeat: seconds,
         max_buffered_bytes: count,
         close_timeout: seconds,
@@ -52,6 +62,7 @@ pub fn listen(options: &Bound<'_, PyDict>) -> PyResult<crate::ListenOptions> {
         password: PyAnyMethods::extract::<Vec<u8>>,
         max_connections: count,
         max_bytes: count,
+        max_total_bytes: count,
         max_frame_bytes: count,
         max_subscriptions: count,
         auth_timeout: seconds,
@@ -59,6 +70,10 @@ pub fn listen(options: &Bound<'_, PyDict>) -> PyResult<crate::ListenOptions> {
 }
 
 fn count(value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    value.extract()
+}
+
+fn flag(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     value.extract()
 }
 

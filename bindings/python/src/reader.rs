@@ -7,8 +7,8 @@
 use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use pyo3::ffi::{self, PyObject, PySendResult};
 use pyo3::gc::{PyTraverseError, PyVisit};
@@ -63,6 +63,8 @@ struct Next {
     reader: *mut PyObject,
     /// Null, or the iterator that it stands for since it found no message. It is set once.
     waiting: AtomicPtr<PyObject>,
+    /// Whether it has let the loop turn once, in the hope of a message by then.
+    has_yielded: AtomicBool,
 }
 
 static NEXT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
@@ -110,11 +112,19 @@ unsafe extern "C" fn send(next: *mut PyObject, value: *mut PyObject, result: *mu
         let error = match next.waiting.load(Acquire).is_null().then(|| mailbox.take_in_turn()) {
             Some(Some(Ok(message))) => match mailbox.to_python(py, &message) {
                 Ok(message) => {
+                    if next.has_yielded.load(Relaxed) {
+                        mailbox.reward_looking_again();
+                    }
                     result.write(message.into_py().into_ptr());
                     return PySendResult::PYGEN_RETURN;
                 }
                 Err(error) => error,
             },
+            Some(None) if !next.has_yielded.load(Relaxed) && mailbox.should_look_again() => {
+                next.has_yielded.store(true, Relaxed);
+                result.write(py.None().into_ptr());
+                return PySendResult::PYGEN_NEXT;
+            }
             // An ended mailbox gives the same error again.
             _ => match next.waiting(py) {
                 Ok(waiting) => return waiting.resume(value, result),

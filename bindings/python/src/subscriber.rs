@@ -1,7 +1,7 @@
 //! The base class of `libpubsub.Client` and `libpubsub.Mailbox`.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use pyo3::types::{PyDict, PyTuple};
 use super::args::{Bytes, duration, new_strs};
 use super::backlog::Backlog;
 use super::callback::Callback;
+use super::decoder::Decoder;
 use super::errors::OrRaise;
 use super::handle::Handle;
 use super::message::Format;
@@ -26,6 +27,12 @@ use crate::{Error, Freed, OwnedMessage};
 /// An event loop takes this many messages in a row before it lets its other tasks run.
 const TURN: u32 = 1024;
 
+/// After giving its loop one turn in vain, a reader goes straight to sleep this many times.
+const SLEEPS_AFTER_A_MISS: u32 = 16;
+
+/// Grows after each subscribe of a Python callback, before that returns. It is never 0.
+pub static SUBSCRIBES: AtomicU64 = AtomicU64::new(1);
+
 type Names<'a, 'py> = &'a Bound<'py, PyTuple>;
 
 #[pyclass(frozen, subclass, module = "libpubsub._native")]
@@ -36,11 +43,13 @@ pub(super) struct BaseSubscriber {
     callback: Lock<Option<Arc<Callback>>>,
     watchers: Arc<Watchers>,
     taken_in_a_row: AtomicU32,
+    sleeps_left: AtomicU32,
+    changes: AtomicU32,
 }
 
 impl BaseSubscriber {
     #[inline]
-    fn client(&self) -> crate::Result<&Client> {
+    pub fn client(&self) -> crate::Result<&Client> {
         self.opened.get().map(|(client, _)| client).ok_or(Error::Closed)
     }
 
@@ -62,7 +71,22 @@ impl BaseSubscriber {
         let objects: Vec<_> = first.into_iter().chain(rest).collect();
         let names = objects.iter().map(|name| Bytes::name(name, what)).collect::<PyResult<Vec<_>>>()?;
         let names: Vec<_> = names.iter().map(Bytes::get).collect();
-        self.client().and_then(|client| change(client, kind, &names)).or_raise(rest.py())
+        let client = self.client().or_raise(rest.py())?;
+        let count = change(client, kind, &names);
+        self.changes.fetch_add(1, Relaxed);
+        if client.id().is_some() {
+            SUBSCRIBES.fetch_add(1, Release);
+        }
+        count.or_raise(rest.py())
+    }
+
+    /// Lets go of the callback. It must come before the core does, and may give its id to another.
+    fn take_callback(&self) -> Option<Arc<Callback>> {
+        let callback = self.callback.lock().take()?;
+        if let Some((decoder, id)) = callback.decoder.as_ref().zip(self.client().ok().and_then(Client::id)) {
+            decoder.get().clients.lock().remove(&id);
+        }
+        Some(callback)
     }
 
     fn names(&self, py: Python<'_>, kind: Kind) -> PyResult<Vec<Py<PyAny>>> {
@@ -86,6 +110,20 @@ impl BaseSubscriber {
         received
     }
 
+    /// Whether a reader that took nothing should just let its loop turn once, which is far cheaper than sleeping.
+    pub fn should_look_again(&self) -> bool {
+        let is_owed = self.taken_in_a_row.load(Relaxed) == TURN;
+        let left = self.sleeps_left.load(Relaxed);
+        self.taken_in_a_row.store(0, Relaxed);
+        self.sleeps_left.store(left.checked_sub(1).unwrap_or(SLEEPS_AFTER_A_MISS), Relaxed);
+        is_owed || left == 0
+    }
+
+    /// Looking again found a message.
+    pub fn reward_looking_again(&self) {
+        self.sleeps_left.store(0, Relaxed);
+    }
+
     #[inline]
     pub fn to_python(&self, py: Python<'_>, message: &OwnedMessage) -> PyResult<Object> {
         self.opened.get().expect("it has received").1.copy(py, message)
@@ -94,6 +132,12 @@ impl BaseSubscriber {
     #[inline]
     fn convert(&self, py: Python<'_>, received: Option<crate::Result<OwnedMessage>>) -> PyResult<Option<Py<PyAny>>> {
         received.map(|received| Ok(self.to_python(py, &received.or_raise(py)?)?.into_py())).transpose()
+    }
+}
+
+impl Drop for BaseSubscriber {
+    fn drop(&mut self) {
+        self.take_callback();
     }
 }
 
@@ -132,20 +176,34 @@ impl BaseSubscriber {
         self.open(handle.broker(py)?.mailbox(options::mailbox(bounds)?).or_raise(py)?, decode)
     }
 
-    /// The three functions are those of a [`Callback`].
+    /// `objects` are the function, `failed`, `returned` and the client of a [`Callback`].
     fn _open_client(
         &self,
         backlog: &Backlog,
         bounds: &Bound<'_, PyDict>,
         decode: bool,
-        functions: [Py<PyAny>; 3],
+        decoder: Option<Py<Decoder>>,
+        objects: [Py<PyAny>; 4],
     ) -> PyResult<()> {
-        let (py, [function, failed, returned]) = (bounds.py(), functions.map(Into::into));
-        let callback = Arc::new(Callback { function, format: Format::new(decode), failed, returned });
-        let client = backlog.inner.client(options::mailbox(bounds)?, callback.clone().into_closure(py));
-        self.open(client.or_raise(py)?, decode)?;
+        let (py, [function, failed, returned, client]) = (bounds.py(), objects.map(Into::into));
+        let callback = Arc::new(Callback { function, format: Format::new(decode), decoder, failed, returned, client });
+        let client = backlog.inner.client(options::mailbox(bounds)?, callback.clone().into_closure(py)).or_raise(py)?;
+        let id = client.id();
+        self.open(client, decode)?;
+        callback.decoder.as_ref().inspect(|decoder| decoder.get().clients.lock().extend(id));
         *self.callback.lock() = Some(callback);
         Ok(())
+    }
+
+    /// Has the `Broker` with the key `owner` told of its cut-off. A copy of the library that is too old cannot.
+    fn _report_cut_off(&self, backlog: &Backlog, owner: u64) {
+        let _ = self.client().and_then(|client| client.on_cut_off(backlog.cut_off_hook(owner)));
+    }
+
+    /// Differs after each change of its subscriptions.
+    #[getter]
+    fn _changes(&self) -> u32 {
+        self.changes.load(Relaxed)
     }
 
     /// Subscribe to channels. A publish that starts after this returns is received.
@@ -205,6 +263,18 @@ impl BaseSubscriber {
         self.client().and_then(Client::dropped).or_raise(py)
     }
 
+    /// Whether overflow="disconnect" has ended its subscriptions. What was queued may still be waiting.
+    #[getter]
+    fn overflowed(&self, py: Python<'_>) -> PyResult<bool> {
+        self.client().and_then(Client::overflowed).or_raise(py)
+    }
+
+    /// How many times it may have missed messages that dropped cannot count, as in an outage.
+    #[getter]
+    fn gaps(&self, py: Python<'_>) -> PyResult<usize> {
+        self.client().and_then(Client::gaps).or_raise(py)
+    }
+
     /// How many messages wait for it.
     #[getter]
     fn queued_messages(&self, py: Python<'_>) -> PyResult<usize> {
@@ -220,7 +290,7 @@ impl BaseSubscriber {
     /// Closes the client and lets go of its callback. Returns whether that is no longer running.
     /// What is in a mailbox stays readable.
     fn _retire(&self, py: Python<'_>, wait: bool) -> bool {
-        let _callback = self.callback.lock().take();
+        let _callback = self.take_callback();
         let Ok(client) = self.client() else { return true };
         Freed::Done == if wait { py.detach(|| client.retire(true)) } else { client.retire(false) }
     }

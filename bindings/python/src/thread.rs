@@ -3,38 +3,58 @@
 //! Invariant: [`Local`] holds objects only during a [`run`](Local::run), and never points into the
 //! stack, which a greenlet may swap out in any callback.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use pyo3::exceptions::{PyKeyboardInterrupt, PySystemExit};
 use pyo3::prelude::*;
 
-use super::message::Objects;
+use super::errors::report_loss;
+use super::message::{Objects, Value};
 use super::object::Object;
 use super::waker::WakerState;
 use crate::ffi::bridge::{Lock, ThreadId};
+use crate::{Failure, Message};
 
 /// The main thread looks for Ctrl-C this often while it waits.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 static MAIN: Lock<Option<ThreadId>> = Lock::new(None);
 
+/// A message that has waited, while it is being delivered.
+#[derive(Default)]
+struct Queued {
+    note: usize,
+    objects: Objects,
+    /// The publisher's, if it was a nested publish from Python.
+    context: Option<Object>,
+}
+
 pub(super) struct Local {
     depth: Cell<usize>,
-    /// Whether one of the next three fields may need attention when a run ends.
+    /// Whether one of the next five fields may need attention when a run ends.
     untidy: Cell<bool>,
     /// What the innermost run raises once its callbacks are over.
     interrupt: Cell<Option<Object>>,
-    /// The objects of the queued message that is being delivered, under the note that it was given.
-    queued: Cell<Option<Box<(usize, Objects)>>>,
+    queued: Cell<Option<Box<Queued>>>,
+    /// The context and the value of each nested publish whose turn has not come, by its note.
+    nested: RefCell<BTreeMap<usize, (Object, Option<Value>)>>,
+    /// The clients that the run has cut off, each as its owner's key and the report.
+    cut_offs: RefCell<Vec<(u64, Failure)>>,
     /// This thread's own event loop, which the publish under way has something for.
     due: Cell<Option<Arc<WakerState>>>,
     /// Whether a publish is under way and has yet to run Python code.
     filling: Cell<bool>,
     last_note: Cell<usize>,
+    /// The context that a drain runs in, which was empty when it began.
+    drain_context: RefCell<Option<Object>>,
+    /// `collector(client, message, note)`, which is called in place of each callback.
+    collector: RefCell<Option<Object>>,
 }
 
 thread_local! {
@@ -44,9 +64,13 @@ thread_local! {
             untidy: Cell::new(false),
             interrupt: Cell::new(None),
             queued: Cell::new(None),
+            cut_offs: RefCell::new(Vec::new()),
             due: Cell::new(None),
             filling: Cell::new(false),
+            nested: RefCell::new(BTreeMap::new()),
             last_note: Cell::new(1),
+            drain_context: RefCell::new(None),
+            collector: RefCell::new(None),
         })
     };
 }
@@ -75,34 +99,110 @@ impl Local {
 
     #[cold]
     fn tidy(&self, py: Python<'_>, outer: Option<Object>) -> PyResult<()> {
-        self.untidy.set(self.depth.get() > 0);
+        self.untidy.set(self.is_running());
         let interrupt = self.interrupt.replace(outer);
         self.queued.take();
+        if !self.is_running() {
+            self.nested.take();
+        }
         let answered = self.due.take().map_or(Ok(()), |waker| waker.answer_now(py));
-        interrupt.map_or(answered, |interrupt| Err(PyErr::from_value(interrupt.bind(py).clone())))
+        let reported = self.cut_offs.take().iter().try_for_each(|(owner, loss)| report_loss(py, *owner, loss));
+        interrupt.map_or(answered.and(reported), |interrupt| Err(PyErr::from_value(interrupt.bind(py).clone())))
     }
 
-    /// Keeps an exception, such as `KeyboardInterrupt`, for the run to raise. The first one stands.
+    #[inline(always)]
+    pub fn is_running(&self) -> bool {
+        self.depth.get() > 0
+    }
+
+    /// Keeps an exception for the run to raise. The first one stands, unless a later one asks the program to stop.
     #[cold]
     pub fn interrupt(&self, py: Python<'_>, error: PyErr) {
+        let is_stop = |exception: &Object| {
+            exception.bind(py).is_instance_of::<PyKeyboardInterrupt>()
+                || exception.bind(py).is_instance_of::<PySystemExit>()
+        };
         let new = Object::from(error.into_value(py).into_bound(py));
-        self.interrupt.set(self.interrupt.take().or(Some(new)));
+        self.interrupt.set(self.interrupt.take().filter(|old| is_stop(old) || !is_stop(&new)).or(Some(new)));
         self.untidy.set(true);
     }
 
-    /// Lends `call` the objects of the queued message that has `note`, which this may set. Such notes
-    /// are odd. The objects are out of reach of any run inside the call.
-    #[inline(never)]
-    pub fn with_queued(&self, note: &AtomicUsize, call: impl FnOnce(&Objects)) {
-        let mut queued = self.queued.take().unwrap_or_default();
-        if note.load(Relaxed) != queued.0 || queued.0 == 0 {
-            self.last_note.set(self.last_note.get().wrapping_add(2));
-            *queued = (self.last_note.get(), Objects::default());
-            note.store(queued.0, Relaxed);
+    /// Takes on reporting a cut-off when the run ends, if there is a run.
+    pub fn take_on_cut_off(&self, owner: u64, failure: &Failure) -> bool {
+        if self.is_running() {
+            self.cut_offs.borrow_mut().push((owner, failure.clone()));
+            self.untidy.set(true);
         }
-        call(&queued.1);
+        self.is_running()
+    }
+
+    /// An odd number that no other message on this thread has.
+    #[inline(always)]
+    pub fn new_note(&self) -> usize {
+        self.last_note.set(self.last_note.get().wrapping_add(2));
+        self.last_note.get()
+    }
+
+    /// It differs after each queued message.
+    pub fn last_note(&self) -> usize {
+        self.last_note.get()
+    }
+
+    /// Keeps what the callbacks of a nested publish will need.
+    pub fn keep_nested(&self, note: usize, context: Object, value: Option<Value>) {
+        self.nested.borrow_mut().insert(note, (context, value));
+        self.untidy.set(true);
+    }
+
+    /// Lends `call` the objects and the context of the queued message that has `note`, which this may set.
+    /// They are out of reach of any run inside the call.
+    #[inline(always)]
+    pub fn with_queued(&self, note: &AtomicUsize, call: impl FnOnce(&Objects, Option<&Py<PyAny>>)) {
+        let mut queued = self.queued.take().unwrap_or_default();
+        if note.load(Relaxed) != queued.note || queued.note == 0 {
+            let (context, own) = self.nested.borrow_mut().remove(&note.load(Relaxed)).unzip();
+            let objects = Objects { own: own.flatten(), ..Objects::default() };
+            *queued = Queued { note: self.new_note(), objects, context };
+            note.store(queued.note, Relaxed);
+        }
+        call(&queued.objects, queued.context.as_deref());
         self.queued.set(Some(queued));
         self.untidy.set(true);
+    }
+
+    /// Makes the call of a drain that runs in `context`, which is empty.
+    pub fn draining<R>(&self, context: Object, call: impl FnOnce() -> R) -> R {
+        let outer = self.drain_context.replace(Some(context));
+        let result = call();
+        self.drain_context.replace(outer);
+        result
+    }
+
+    /// Whether the innermost run is a drain, none of whose callbacks has left a variable set.
+    #[inline(always)]
+    pub fn is_in_empty_context(&self, py: Python<'_>) -> bool {
+        let context = self.drain_context.borrow();
+        self.depth.get() == 1 && context.as_ref().is_some_and(|context| matches!(context.bind(py).len(), Ok(0)))
+    }
+
+    /// Makes a call whose callbacks are not run but given to `collector`, if there is one.
+    pub fn collecting<R>(&self, collector: Option<Bound<'_, PyAny>>, call: impl FnOnce() -> R) -> R {
+        let outer = self.collector.replace(collector.map(Object::from));
+        let result = call();
+        self.collector.replace(outer);
+        result
+    }
+
+    #[inline(always)]
+    pub fn is_collecting(&self) -> bool {
+        self.collector.borrow().is_some()
+    }
+
+    pub fn collect(&self, py: Python<'_>, client: &Py<PyAny>, message: &Py<PyAny>, from: &Message) -> PyResult<()> {
+        let collector = self.collector.borrow().as_ref().map(|collector| Object::from(collector.bind(py).clone()));
+        let note = from.note.load(Relaxed).into_pyobject(py)?.into_any();
+        collector
+            .map_or(Ok(()), |collector| Object::call(py, &collector, [client, message, note.as_unbound()]).map(drop))
     }
 
     /// Takes on telling this thread's event loop, if a publish will end before Python runs again.
@@ -130,7 +230,13 @@ impl Local {
 /// Whether this thread is inside a callback.
 #[pyfunction]
 pub fn in_callback() -> bool {
-    Local::get().depth.get() > 0
+    Local::get().is_running()
+}
+
+/// Names the calling thread among those that are running, whoever has patched `threading`.
+#[pyfunction]
+pub fn thread_key() -> usize {
+    std::ptr::from_ref(Local::get()).addr()
 }
 
 /// Says that the calling thread is the one that handles signals.

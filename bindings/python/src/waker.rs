@@ -6,12 +6,9 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 use super::object::Object;
 use crate::ffi::bridge::{ForkGeneration, Lock, PollFlag, ThreadId};
-
-static ANSWER_NOW: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
 /// What a [`LoopWaker`] shares with those who wake it.
 pub(super) struct WakerState {
@@ -19,7 +16,8 @@ pub(super) struct WakerState {
     flag: Lock<Option<PollFlag>>,
     /// Each stands for something that the loop waits for, and that may be ready.
     pub tokens: Lock<Vec<usize>>,
-    pub thread: ThreadId,
+    /// The thread of an asyncio loop, and the function that takes its tokens there.
+    answer_now: Option<(ThreadId, Py<PyAny>)>,
     made_in: ForkGeneration,
 }
 
@@ -34,9 +32,13 @@ impl WakerState {
         self.with_flag(PollFlag::raise);
     }
 
+    pub fn can_answer_now(&self) -> bool {
+        self.answer_now.as_ref().is_some_and(|(thread, _)| *thread == ThreadId::current())
+    }
+
     /// Saves the loop a turn and two system calls, if the publisher is one of its tasks.
     pub fn answer_now(&self, py: Python<'_>) -> PyResult<()> {
-        let answered = ANSWER_NOW.get(py).map(|answer| Object::call(py, answer, [])).transpose();
+        let answered = self.answer_now.as_ref().map(|(_, answer)| Object::call(py, answer, [])).transpose();
         if !self.tokens.lock().is_empty() {
             self.raise();
         }
@@ -60,10 +62,10 @@ pub(super) struct LoopWaker(pub Arc<WakerState>);
 impl LoopWaker {
     /// `answer_now()` takes the tokens of the calling task's loop, if there is one.
     #[new]
-    fn new(py: Python<'_>, answer_now: Py<PyAny>) -> PyResult<Self> {
-        ANSWER_NOW.get_or_init(py, || answer_now);
+    fn new(answer_now: Option<Py<PyAny>>) -> PyResult<Self> {
+        let answer_now = answer_now.map(|answer| (ThreadId::current(), answer));
         let (flag, tokens) = (Lock::new(Some(PollFlag::new()?)), Lock::default());
-        Ok(Self(Arc::new(WakerState { flag, tokens, thread: ThreadId::current(), made_in: ForkGeneration::current() })))
+        Ok(Self(Arc::new(WakerState { flag, tokens, answer_now, made_in: ForkGeneration::current() })))
     }
 
     fn fileno(&self) -> Option<i32> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::thread::Local;
 use super::waker::{LoopWaker, WakerState};
-use crate::ffi::bridge::{Lock, ThreadId};
+use crate::ffi::bridge::Lock;
 
 /// Each loop is woken once, with the token that it gave.
 #[derive(Default)]
@@ -24,7 +24,7 @@ impl Watchers {
         let watchers = std::mem::take(&mut *self.0.lock());
         for (waker, token) in watchers {
             waker.tokens.lock().push(token);
-            if waker.thread != ThreadId::current() || !Local::get().defer(&waker) {
+            if !waker.can_answer_now() || !Local::get().defer(&waker) {
                 waker.raise();
             }
         }

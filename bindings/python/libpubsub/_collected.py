@@ -1,0 +1,130 @@
+"""Running callbacks outside the core, where one of them may switch greenlets.
+
+The core keeps the state of a publish with its thread. So among greenlets it only collects the calls that it would
+have made, and they are made here, under the same rules but with that state kept for each greenlet.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import _green, _native, _process
+from ._errors import FeedbackLoopError
+from ._message import Message
+from ._owner import Owner
+
+# A topic's decoder, the value that was published through it, and whether the payload encodes that.
+Own = tuple[_native.Decoder, object, bool]
+
+
+class Call(NamedTuple):
+    client: Any
+    message: Message[Any]
+    # The same for the calls of one message.
+    note: int
+    # The client's count of changes to its subscriptions.
+    changes: int
+
+    def make(self, own: Own | None, failed: Callable[[Owner, BaseException, Message[Any]], object]) -> None:
+        client, message, me = self.client, self.message, _process.caller()
+        client._running.append(me)
+        try:
+            function, decoder = client._function, client._decoder
+            if function is None or (client._changes != self.changes and not self._is_still_subscribed()):
+                return
+            if decoder is None:
+                result = function(message)
+            else:
+                result = function(own[1] if own is not None and own[0] is decoder else decoder.decode(message.data))
+            if result is not None:
+                client._returned(result, message)
+        except BaseException as exception:
+            # The traceback starts at the callback, as it does when the core makes the call.
+            inner = exception.__traceback__ and exception.__traceback__.tb_next
+            failed(client._broker, exception.with_traceback(inner), message)
+        finally:
+            client._running.remove(me)
+
+    def _is_still_subscribed(self) -> bool:
+        if self.message.pattern is None:
+            return self.message.channel in self.client.channels()
+        return self.message.pattern in self.client.patterns() + self.client.path_patterns()
+
+
+def collector(calls: list[Call]) -> Callable[[Any, Message[Any], int], None]:
+    return lambda client, message, note: calls.append(Call(client, message, note, client._changes))
+
+
+class _Outermost:
+    """An outermost publish, and the nested ones that wait for their turn under it."""
+
+    def __init__(self, *, is_from_backlog: bool) -> None:
+        self.nested: deque[tuple[list[Call], Own | None, contextvars.Context, int]] = deque()
+        self.count = self.size = 0
+        self.interrupt: BaseException | None = None
+        self.is_from_backlog = is_from_backlog
+
+    def add(self, calls: list[Call], own: Own | None) -> None:
+        size = len(calls[0].message.channel) + len(calls[0].message.data) + 64 * len(calls)
+        if self.count >= _native.MAX_NESTED_PUBLISHES or self.size + size > _native.MAX_NESTED_BYTES:
+            raise FeedbackLoopError("feedback loop: callbacks have queued too much under one publish")
+        self.count, self.size = self.count + 1, self.size + size
+        self.nested.append((calls, own, contextvars.copy_context(), size))
+
+    def run(self, key: tuple[object, int], calls: list[Call], own: Own | None) -> None:
+        _outermost[key] = self
+        try:
+            for call in calls:
+                if self.is_from_backlog:
+                    contextvars.Context().run(call.make, own, self._failed)
+                else:
+                    call.make(own, self._failed)
+            while self.nested:
+                calls, own, context, size = self.nested.popleft()
+                self.size -= size
+                for call in calls:
+                    context.run(call.make, own, self._failed)
+        finally:
+            del _outermost[key]
+        if self.interrupt is not None:
+            raise self.interrupt
+
+    def _failed(self, broker: Owner, exception: BaseException, message: Message[Any]) -> None:
+        is_stop = isinstance(exception, (KeyboardInterrupt, SystemExit))
+        try:
+            if self.is_from_backlog and not is_stop:
+                broker._report(exception, message)
+            else:
+                broker._failed(exception, message)
+        except BaseException as interrupt:
+            if self.interrupt is None or (is_stop and isinstance(self.interrupt, Exception)):
+                self.interrupt = interrupt
+
+
+# By greenlet and broker.
+_outermost: dict[tuple[object, int], _Outermost] = {}
+
+
+def offer(broker: Owner, channel: object, data: object, own: Own | None, trying_for: float | None) -> int | None:
+    """As the broker's own _offer, on any greenlet."""
+    if not _green.may_switch():
+        return broker._offer(channel, data, own, trying_for, None)
+    calls: list[Call] = []
+    count, key = broker._offer(channel, data, own, trying_for, collector(calls)), (_green.current(), broker._id)
+    if calls and key in _outermost:
+        _outermost[key].add(calls, own)
+    elif calls:
+        _Outermost(is_from_backlog=False).run(key, calls, own)
+    return count
+
+
+def run_from_backlog(broker_id: int, calls: list[Call]) -> None:
+    """Make the calls of one message, as an outermost publish."""
+    _Outermost(is_from_backlog=True).run((_green.current(), broker_id), calls, None)
+
+
+_native.watch_greenlets(sys.modules, _green.may_switch, lambda target, *arguments: target._publish_green(*arguments))

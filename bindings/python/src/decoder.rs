@@ -1,0 +1,48 @@
+//! What the topics of one broker that have the same name and `decode` share.
+
+use std::collections::HashSet;
+
+use pyo3::gc::{PyTraverseError, PyVisit};
+use pyo3::prelude::*;
+
+use super::message::Value;
+use super::object::Kept;
+use crate::ffi::bridge::{ClientId, Lock};
+
+/// A handler that has a publisher's decoder may be given that publisher's own object.
+#[pyclass(frozen, weakref, module = "libpubsub._native")]
+pub(super) struct Decoder {
+    pub decode: Kept,
+    /// The clients of its open handlers.
+    pub clients: Lock<HashSet<ClientId>>,
+}
+
+impl Decoder {
+    /// Names it among the decoders in memory.
+    #[inline(always)]
+    pub fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[inline(always)]
+    pub fn value(&self, object: &Bound<'_, PyAny>, is_encoded: bool) -> Value {
+        Value { decoder: self.key(), object: object.clone().into(), is_encoded }
+    }
+}
+
+#[pymethods]
+impl Decoder {
+    #[new]
+    fn new(decode: Py<PyAny>) -> Self {
+        Self { decode: decode.into(), clients: Lock::default() }
+    }
+
+    #[getter]
+    fn decode(&self) -> &Py<PyAny> {
+        &self.decode
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&*self.decode)
+    }
+}

@@ -1,0 +1,178 @@
+"""Values instead of bytes."""
+
+import asyncio
+import dataclasses
+import gc
+import json
+import math
+import sys
+import threading
+import weakref
+from typing import Any
+
+import pytest
+
+import libpubsub
+from libpubsub import Broker, Message
+from support import PATIENCE, Errors, eventually, ignore, in_thread
+
+
+@dataclasses.dataclass
+class Order:
+    number: int
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Order":
+        return cls(int(data))
+
+
+class Encoder(list[Order]):
+    """An encode that remembers."""
+
+    def __call__(self, order: Order) -> str:
+        self.append(order)
+        return str(order.number)
+
+
+@pytest.mark.parametrize("handlers", [0, 1, 10])
+def test_handlers_get_the_publishers_own_object_and_nothing_is_encoded(broker: Broker, handlers: int) -> None:
+    heard, encode, order = [], Encoder(), Order(1)
+    for _ in range(handlers):
+        broker.topic(b"orders", decode=Order.parse).subscribe(heard.append)
+    assert broker.topic("orders", encode=encode, decode=Order.parse).publish(order) == handlers
+    assert ([each is order for each in heard], encode) == ([True] * handlers, [])
+    assert broker.totals()[3:5] == (1, handlers)
+
+
+@pytest.mark.parametrize("other", ["callback", "pattern", "mailbox", "another decode", "its own mailbox"])
+def test_encode_runs_once_and_only_while_somebody_needs_bytes(broker: Broker, other: str) -> None:
+    own, heard, encode, order = [], [], Encoder(), Order(7)
+    orders = broker.topic("orders", encode=encode, decode=Order.parse)
+    orders.subscribe(own.append)
+    orders.publish(order)
+    make, expected = {
+        "callback": (lambda: broker.subscribe("orders", heard.append), Message("orders", b"7")),
+        "pattern": (lambda: broker.psubscribe("o*", heard.append, decode=True), Message("orders", "7", "o*")),
+        "mailbox": (broker.mailbox, Message("orders", b"7")),
+        "another decode": (lambda: broker.topic("orders").subscribe(heard.append), 7),
+        "its own mailbox": (orders.mailbox, order),
+    }[other]
+    others = [make(), make()]
+    boxes = [each for each in others if not isinstance(each, libpubsub.Client)]
+    for box in boxes:
+        box.subscribe("orders")
+    orders.subscribe(own.append)
+    assert orders.publish(order) == 4
+    assert (heard + [box.get(0) for box in boxes], encode) == ([expected] * 2, [order])
+    for each in others:
+        each.close()
+    orders.publish(order)
+    assert ([each is order for each in own], len(encode)) == ([True] * 5, 1)
+
+
+def test_nested_publishes_keep_their_own_objects_and_their_turn(broker: Broker) -> None:
+    heard, values = [], [object(), object()]
+    things = broker.topic("things")
+    things.subscribe(heard.append)
+    broker.subscribe("bytes", lambda message: heard.append(message.data))
+    broker.subscribe(
+        "go", lambda _: (things.publish(values[0]), broker.publish("bytes", "x"), things.publish(values[1]))
+    )
+    broker.subscribe("go", lambda _: heard.append("go"))
+    broker.publish("go", b"")
+    assert heard == ["go", values[0], b"x", values[1]]
+
+
+def test_if_encode_raises_nobody_receives(broker: Broker) -> None:
+    heard, things = [], broker.topic("things")
+    things.subscribe(heard.append)
+    box = things.mailbox()
+    for value, error in [(object(), TypeError), (math.nan, ValueError)]:
+        with pytest.raises(error, match="JSON"):
+            things.publish(value)
+    with pytest.raises(TypeError, match="must be bytes, str or a buffer, not int"):
+        broker.topic("things", encode=len).publish([])
+    assert (heard, box.queued_messages, broker.totals().published) == ([], 0, 0)
+
+
+def test_a_payload_that_decode_refuses_is_reported_and_skipped(broker: Broker, errors: Errors) -> None:
+    async def read() -> list[Any]:
+        return [await boxes[2].aget(), *[value async for value in boxes[3]]]
+
+    heard, things = [], broker.topic("things")
+    things.subscribe(heard.append)
+    boxes = [things.mailbox() for _ in range(4)]
+    broker.publish("things", "{")
+    broker.publish("things", "null")
+    assert (boxes[0].get(0, "late"), boxes[0].get(0.01, "late")) == (None, "late")
+    broker.close()
+    assert (heard, list(boxes[1]), asyncio.run(read())) == ([None], [None], [None, None])
+    assert [(type(error), message) for error, message in errors] == [
+        (json.JSONDecodeError, Message("things", b"{"))
+    ] * 5
+    errors.clear()
+
+
+def test_a_handlers_failure_names_the_channel(broker: Broker, errors: Errors) -> None:
+    things = broker.topic("things")
+    for handler in [ignore] * 5 + [lambda _: 1 / 0]:
+        things.subscribe(handler)
+    things.publish(1)
+    error, message = errors.pop()
+    assert (type(error), message) == (ZeroDivisionError, Message("things", b""))
+
+
+def test_on_decorates_with_or_without_options(broker: Broker) -> None:
+    heard, things = [], broker.topic("things")
+    always, first = things.on(heard.append), things.on(once=True)(lambda value: heard.append(-value))
+    assert [things.publish(number) for number in (1, 2)] == [2, 1]
+    assert (broker.off(always), broker.off(first), things.publish(3), heard) == (1, 0, 0, [1, -1, 2])
+    assert (things.channel, things.broker, repr(things)) == ("things", broker, "<libpubsub.Topic 'things'>")
+
+
+def test_whoever_subscribes_meanwhile_never_gets_an_empty_payload(broker: Broker) -> None:
+    heard, stop, things = [], threading.Event(), broker.topic("things")
+    things.subscribe(ignore)
+    publisher = in_thread(lambda: any(things.publish(1) < 1 for _ in iter(stop.is_set, True)))
+    try:
+        for _ in range(20):
+            with broker.mailbox() as box, broker.subscribe("things", lambda message: heard.append(message.data)):
+                box.subscribe("things")
+                heard.append(box.get(PATIENCE).data)
+    finally:
+        stop.set()
+    assert (publisher.result(PATIENCE), set(heard)) == (False, {b"1"})
+
+
+def test_topics_keep_no_value_and_are_collected_with_their_broker() -> None:
+    class Service:
+        def __init__(self) -> None:
+            self.topic = Broker().topic("a", encode=self.encode, decode=self.encode)
+            self.topic.subscribe(self.encode)
+            self.topic.broker.subscribe("go", lambda _: self.topic.publish(value))
+
+        def encode(self, _: object) -> None:
+            pass
+
+    service, value = Service(), Order(1)
+    before = sys.getrefcount(value)
+    for _ in range(100):
+        service.topic.publish(value)
+        service.topic.broker.publish("go", b"")
+    assert sys.getrefcount(value) == before
+    reference = weakref.ref(service)
+    del service
+    eventually(lambda: (gc.collect(), reference() is None)[1])
+
+
+def test_a_closed_brokers_topic_refuses(broker: Broker) -> None:
+    things = broker.topic("things")
+    broker.close()
+    for call in (
+        lambda: things.publish(1),
+        things.mailbox,
+        lambda: things.subscribe(ignore),
+        lambda: broker.topic("a"),
+    ):
+        with pytest.raises(libpubsub.ClosedError):
+            call()
