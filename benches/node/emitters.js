@@ -14,20 +14,22 @@ const newListener = () => (data) => {
   tally.bytes += data.length;
 };
 
+/** Times a batch, each of whose publishes must reach `fanOut` listeners. */
+const checked = (fanOut, batch) => () =>
+  timeBatches(BATCH, () => {
+    tally.bytes = 0;
+    batch();
+    assert.equal(tally.bytes, BATCH * fanOut * PAYLOAD.length);
+  });
+
 /** Publishes to `channels` in turn on both sides, where each publish must reach `fanOut` listeners. */
 function race(broker, emitter, channels, fanOut) {
   const turns = Array.from({ length: BATCH }, (_, at) => channels[at % channels.length]);
-  const checked = (batch) => () =>
-    timeBatches(BATCH, () => {
-      tally.bytes = 0;
-      batch();
-      assert.equal(tally.bytes, BATCH * fanOut * PAYLOAD.length);
-    });
   return compare(
-    checked(() => {
+    checked(fanOut, () => {
       for (let at = 0; at < BATCH; at++) broker.publish(turns[at], PAYLOAD);
     }),
-    checked(() => {
+    checked(fanOut, () => {
       for (let at = 0; at < BATCH; at++) emitter.emit(turns[at], PAYLOAD);
     }),
   );
@@ -43,6 +45,24 @@ function listeners(channelCount, fanOut) {
     }
   }
   return race(broker, emitter, channels, fanOut);
+}
+
+/** One object goes through a topic, and through the emitter, to `fanOut` listeners. */
+function topic(fanOut) {
+  const [orders, emitter] = [new Broker().topic('orders'), new EventEmitter3()];
+  const order = { id: 1, item: 'tea', length: PAYLOAD.length };
+  for (let count = 0; count < fanOut; count++) {
+    orders.subscribe(newListener());
+    emitter.on('orders', newListener());
+  }
+  return compare(
+    checked(fanOut, () => {
+      for (let at = 0; at < BATCH; at++) orders.publish(order);
+    }),
+    checked(fanOut, () => {
+      for (let at = 0; at < BATCH; at++) emitter.emit('orders', order);
+    }),
+  );
 }
 
 function patterns() {
@@ -83,6 +103,14 @@ module.exports = [
   },
   { id: 'node.emit.hot', what: 'Node: one listener, one channel', ...beside3, run: () => listeners(1, 1) },
   { id: 'node.emit.100', what: 'Node: 100 listeners, one channel', ...beside3, run: () => listeners(1, 100) },
+  { id: 'node.topic.1', what: 'Node: an object through a topic to one listener', ...beside3, run: () => topic(1) },
+  {
+    id: 'node.topic.100',
+    what: 'Node: an object through a topic to 100 listeners',
+    ...beside3,
+    target: '>=1.5',
+    run: () => topic(100),
+  },
   {
     id: 'node.patterns',
     what: 'Node: 1,000 pattern listeners, of which one matches',

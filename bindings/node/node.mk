@@ -9,12 +9,13 @@ BENCHES += bench-node
 NODE_BUILD := $(BUILD)/node
 NODE_TOOLS := node_modules/.package-lock.json
 NODE_TEST := node --expose-gc --test --test-timeout=240000 --test-reporter=spec
-NODE_SLOW_TESTS := $(wildcard tests/node/slow/*.test.js)
+NODE_HOSTS := tests/node/tools/node_modules/.package-lock.json
 NODE_PEERS := benches/node/node_modules/.package-lock.json
 
 $(NODE_TOOLS): package-lock.json
 $(NODE_PEERS): benches/node/package-lock.json
-$(NODE_TOOLS) $(NODE_PEERS):
+$(NODE_HOSTS): tests/node/tools/package-lock.json
+$(NODE_TOOLS) $(NODE_HOSTS) $(NODE_PEERS):
 	cd $(dir $(@D)) && npm ci --ignore-scripts --no-audit --no-fund
 
 node:
@@ -39,8 +40,8 @@ test-node test-node-slow: node-debug redis-server openssl $(NODE_TOOLS) $(NODE_T
 test-node:
 	$(NODE_TEST) tests/node/*.test.js
 
-test-node-slow:
-	$(if $(NODE_SLOW_TESTS),$(NODE_TEST) $(NODE_SLOW_TESTS))
+test-node-slow: $(NODE_HOSTS)
+	$(NODE_TEST) tests/node/slow/*.test.js
 
 test-node-install: node-debug $(NODE_TOOLS)
 	tests/node/install

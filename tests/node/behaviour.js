@@ -3,16 +3,19 @@
 // if it is to run on a server too.
 
 const assert = require('node:assert/strict');
+const { AsyncLocalStorage } = require('node:async_hooks');
 const { readFileSync } = require('node:fs');
 const path = require('node:path');
 const { describe, it } = require('node:test');
-const { ROOT, code, logTo, takeAll } = require('./support');
+const { setTimeout: sleep } = require('node:timers/promises');
+const { ROOT, code, logTo, takeAll, until } = require('./support');
 
 /**
  * @param open makes a broker from its options
  * @param settle resolves once what the broker has published so far has been delivered
+ * @param isLocal whether a publish runs the broker's own listeners
  */
-function describeBehaviour(name, open, settle) {
+function describeBehaviour(name, open, settle, isLocal = true) {
   const test = (title, body) =>
     it(title, async (t) => {
       const errors = [];
@@ -278,7 +281,8 @@ function describeBehaviour(name, open, settle) {
       assert.deepEqual([box.closed, broker.publish('c', '4')], [true, 0]);
     });
 
-    test('a reader that falls behind can tell what it missed, and others miss nothing', async ({ broker, settled }) => {
+    test('a reader that falls behind can tell what it missed, and others miss nothing', async (given) => {
+      const { broker, errors, settled } = given;
       const boxes = ['drop_oldest', 'drop_newest', undefined].map((overflow) =>
         broker.mailbox({ maxMessages: 2, overflow }),
       );
@@ -291,6 +295,142 @@ function describeBehaviour(name, open, settle) {
         ['4,5 -3', '1,2 -3', '1,2 -1', '1,2,3,4,5 -0'],
       );
       await assert.rejects(boxes[2].get(), { ...code('OVERFLOW'), message: /overflow/ });
+      await until(() => errors.length > 0);
+      assert.match(errors.shift()[0], /a mailbox for "c" fell behind/);
+    });
+
+    test('any ArrayBuffer, or view of one, is a payload', async ({ broker, log, settled }) => {
+      broker.subscribe('c', (data) => void log.push(data.toString('hex')), { buffer: true });
+      const { buffer } = Uint8Array.of(1, 2, 3, 4, 5, 6, 7, 8);
+      const views = [new Uint16Array(buffer, 2, 2), new DataView(buffer, 7), new Float64Array(buffer)];
+      for (const data of [buffer, ...views, new SharedArrayBuffer(1), new ArrayBuffer(0)]) broker.publish('c', data);
+      await settled();
+      assert.deepEqual(log, ['0102030405060708', '03040506', '08', '0102030405060708', '00', '']);
+    });
+
+    test('a topic is a channel whose bytes are what encode gave', async ({ broker, log, settled }) => {
+      const orders = broker.topic('orders');
+      const box = orders.mailbox();
+      orders.subscribe((order, channel) => void log.push([channel, order]));
+      broker.subscribe('orders', (data) => void log.push(data));
+      assert.equal(orders.publish({ id: 1 }), 3);
+      broker.publish('orders', 'null');
+      await settled();
+      assert.deepEqual(log, [['orders', { id: 1 }], '{"id":1}', ['orders', null], 'null']);
+      box.close();
+      const values = [];
+      for await (const value of box) values.push(value);
+      assert.deepEqual(values, [{ id: 1 }, null]);
+    });
+
+    test('a topic may be of bytes', async ({ broker, log, settled }) => {
+      const codec = { buffer: true, encode: (value) => Float64Array.of(value), decode: (data) => data.readDoubleLE() };
+      const topic = broker.topic('c', codec);
+      const box = topic.mailbox();
+      topic.subscribe((value) => void log.push(value));
+      await topic.publishAsync(0.5);
+      broker.publish('c', Float64Array.of(-2));
+      await settled();
+      assert.deepEqual([log, await box.get(), box.tryGet(), box.tryGet()], [[0.5, -2], 0.5, -2, null]);
+    });
+
+    test('if encode throws, publish does and nobody receives', async ({ broker, log, settled }) => {
+      const topic = broker.topic('c');
+      topic.subscribe(logTo(log));
+      broker.subscribe('c', logTo(log));
+      assert.throws(() => topic.publish(1n), /BigInt/);
+      assert.throws(() => topic.publish(undefined), { code: 'ERR_INVALID_ARG_TYPE', message: /^the encoded value/ });
+      await assert.rejects(topic.publishAsync(1n), /BigInt/);
+      await settled();
+      assert.deepEqual(log, []);
+    });
+
+    test('a payload that decode refuses is reported and skipped', async ({ broker, errors, log, settled }) => {
+      const topic = broker.topic('c', { decode: (data) => (data === 'bad' ? assert.fail('refused') : data) });
+      const box = topic.mailbox();
+      topic.subscribe((value) => void log.push(value));
+      for (const data of ['bad', 'good']) broker.publish('c', data);
+      await settled();
+      assert.deepEqual([log, await box.get()], [['good'], 'good']);
+      assert.deepEqual(errors.splice(0), Array(2).fill(['refused', { channel: 'c', data: 'bad', pattern: undefined }]));
+    });
+
+    test("the exception of a topic's listener comes with the payload", async ({ broker, errors, settled }) => {
+      const topic = broker.topic('c');
+      topic.subscribe(() => assert.fail('thrown'));
+      topic.publish([1]);
+      await settled();
+      assert.deepEqual(errors.splice(0), [['thrown', { channel: 'c', data: '[1]', pattern: undefined }]]);
+    });
+
+    test('next has subscribed when it returns, and leaves nothing behind', async ({ broker }) => {
+      const [text, bytes] = [broker.next('c'), broker.next('c', { buffer: true })];
+      assert.equal(broker.publish('c', 'first'), 2);
+      broker.publish('c', 'second');
+      assert.deepEqual(await text, { channel: 'c', data: 'first', pattern: undefined });
+      assert.deepEqual((await bytes).data, Buffer.from('first'));
+      assert.equal(await broker.next('d', { timeout: 1 }), null);
+      await assert.rejects(broker.next('d', { signal: AbortSignal.abort() }), { name: 'AbortError' });
+      const controller = new AbortController();
+      const aborted = broker.next('d', { signal: controller.signal });
+      controller.abort();
+      await assert.rejects(aborted, { name: 'AbortError' });
+      assert.equal(broker.totals().clients, 0);
+      const orphan = broker.next('d');
+      broker.close();
+      await assert.rejects(orphan, code('CLOSED'));
+    });
+
+    test("a listener never sees a stranger's store", async ({ broker, log, settled }) => {
+      const storage = new AsyncLocalStorage();
+      storage.run('subscriber', () => {
+        broker.subscribe('outer', () => {
+          for (const store of 'ab') storage.run(store, () => broker.publish('inner', store));
+        });
+        broker.subscribe('inner', (data) => void log.push(`${data} ${storage.getStore()}`));
+      });
+      storage.run('outer', () => broker.publish('outer', ''));
+      await settled();
+      await settled();
+      storage.disable();
+      assert.deepEqual(log, isLocal ? ['a a', 'b b'] : ['a undefined', 'b undefined']);
+    });
+
+    test('drain waits for promises, and for what those publish', async ({ broker, log }) => {
+      broker.subscribe('hop', async (data) => {
+        await sleep(5);
+        if (log.push(data) < 3) broker.publish('hop', `${data}+`);
+      });
+      broker.publish('hop', '');
+      await broker.drain();
+      assert.deepEqual(log, ['', '+', '++']);
+      broker.subscribe('stuck', () => new Promise(() => {}));
+      broker.publish('stuck', '');
+      await assert.rejects(broker.drain({ timeout: 20 }), code('TIMEOUT'));
+    });
+
+    test('Symbol.asyncDispose drains, and then closes', async ({ broker, log }) => {
+      broker.subscribe('c', async (data) => log.push(await sleep(5, data)));
+      for (const data of '12') broker.publish('c', data);
+      await Promise.all([broker[Symbol.asyncDispose](), broker[Symbol.asyncDispose]()]);
+      assert.deepEqual([log, broker.closed], [['1', '2'], true]);
+    });
+
+    test("a client's flush resolves while it is open", async ({ broker }) => {
+      const client = broker.subscribe('c', () => {});
+      assert.deepEqual([await client.flush(), client.gaps], [undefined, 0]);
+      client.close();
+      await assert.rejects(client.flush(), code('CLOSED'));
+    });
+
+    test('latest keeps the newest of each channel, in the place of the first', async ({ broker, settled }) => {
+      const box = broker.mailbox({ latest: true });
+      box.subscribe('fast', 'rare');
+      for (const [channel, data] of [['fast', '1'], ['rare', 'r'], ['fast', '2'], ['fast', '3']]) {
+        broker.publish(channel, data);
+      }
+      await settled();
+      assert.deepEqual([takeAll(box), box.dropped], [['3', 'r'], 2]);
     });
 
     test('a listener may close the broker', async ({ broker, log }) => {

@@ -17,3 +17,23 @@ broker.publish('text', 1);
 (await box.get({ timeout: 1 })).data;
 // @ts-expect-error without `buffer` a payload is a string
 broker.subscribe('text', (data: Buffer) => data);
+
+interface Order {
+  id: number;
+}
+await using connected = await Broker.connect('ipc://chat', { wait: false });
+const orders = connected.topic<Order>('orders');
+orders.subscribe((order) => order.id.toFixed(), { latest: true });
+for await (const order of orders.mailbox()) await orders.publishAsync({ id: order.id + 1 });
+const dates = connected.topic('dates', { encode: (date: Date) => date.toISOString(), decode: (text) => new Date(text) });
+(await dates.mailbox().get()).getTime();
+connected.topic('bytes', { buffer: true, decode: (data) => data.readUInt8(0) }).subscribe((byte) => byte.toFixed());
+(await connected.next('text')).data.toUpperCase();
+connected.publish('bytes', new Float64Array(1).buffer);
+
+// @ts-expect-error a topic takes its own type
+orders.publish({ id: 'one' });
+// @ts-expect-error so does its listener
+orders.subscribe((order: string) => order);
+// @ts-expect-error with a timeout there may be no message
+(await connected.next('text', { timeout: 1 })).data;

@@ -2,6 +2,7 @@
 
 const assert = require('node:assert/strict');
 const { execFileSync } = require('node:child_process');
+const { randomUUID } = require('node:crypto');
 const { once } = require('node:events');
 const { mkdtempSync, rmSync } = require('node:fs');
 const { tmpdir } = require('node:os');
@@ -26,7 +27,8 @@ async function settle(broker) {
 }
 
 describeBehaviour('memory://', (options) => Broker.connect('memory://', options), settle);
-describeBehaviour('redis://', async (options) => Broker.connect((await common).url, options), settle);
+describeBehaviour('memory://NAME', (options) => Broker.connect(`memory://${randomUUID()}`, options), settle);
+describeBehaviour('redis://', async (options) => Broker.connect((await common).url, options), settle, false);
 
 async function ownServer(t, ...args) {
   const server = await RedisServer.start(...args);
@@ -106,6 +108,12 @@ it('TLS carries messages with the right authority, and is refused with a wrong o
   box.subscribe('c');
   assert.deepEqual([await broker.publishConfirmed('c', 'secret'), (await box.get()).data], [1, 'secret']);
   await assert.rejects(Broker.connect(url, { caFile: wrong }), { ...code('CONNECTION'), message: /certificate/ });
+
+  const asks = ['--tls-auth-clients', 'yes', '--tls-ca-cert-file', right];
+  const strict = await ownServer(t, ...tls, '--tls-cert-file', right, '--tls-key-file', key, ...asks);
+  const strictUrl = strict.url.replace('redis', 'rediss');
+  await (await connected(t, strictUrl, { caFile: right, certFile: right, keyFile: key })).flush();
+  await assert.rejects(Broker.connect(strictUrl, { caFile: right }), code('CONNECTION'));
 });
 
 it('an outage is reported, and afterwards exactly what is held is subscribed', async (t) => {
@@ -211,4 +219,101 @@ it('a connected worker that is terminated leaves nothing on the server', async (
 it('a connected broker cannot listen', async (t) => {
   const broker = await connected(t, (await common).url);
   assert.throws(() => broker.listen(0), { code: /^ERR_PUBSUB_/, message: /connected/ });
+});
+
+it('memory://NAME is the broker that Broker.shared gives', async (t) => {
+  const [byUrl, byName, heard] = [await connected(t, 'memory://named'), Broker.shared('named'), []];
+  t.after(() => byName.close());
+  byUrl.subscribe('c', (data) => void heard.push(data));
+  assert.deepEqual([byName.publish('c', 'here'), heard, byUrl.status, byUrl.members], [1, ['here'], 'embedded', 1]);
+  inWorker(async ({ Broker }) => (await Broker.connect('memory://named')).publish('c', 'from a worker'));
+  await until(() => heard.length === 2);
+});
+
+it('without waiting, a server that is not up yet is an outage; gaps and counters show a later one', async (t) => {
+  const [server, statuses] = [await ownServer(t), []];
+  await server.stop();
+  const options = { wait: false, onStatus: (status) => statuses.push(status), onError() {} };
+  const broker = await connected(t, server.url, options);
+  const box = broker.mailbox();
+  box.subscribe('c');
+  broker.publish('c', 'early');
+  assert.deepEqual([broker.status, broker.members, broker.linkTotals().bufferedBytes], ['disconnected', undefined, 38]);
+  await server.restart();
+  assert.equal((await box.get()).data, 'early');
+  await broker.flush();
+  await until(() => statuses.at(-1) === 'connected');
+
+  const [gaps, { reconnects }] = [box.gaps, broker.linkTotals()];
+  await server.stop();
+  await until(() => statuses.at(-1) === 'disconnected');
+  await server.restart();
+  await box.flush();
+  await until(() => statuses.at(-1) === 'connected');
+  assert.deepEqual([box.gaps, broker.status], [gaps + 1, 'connected']);
+  assert.deepEqual(broker.linkTotals(), { reconnects: reconnects + 1, bufferedBytes: 0, possiblyLost: 0 });
+});
+
+it('without waiting, the first connection is told once however quick it is', async (t) => {
+  for (let round = 0; round < 20; round++) {
+    const statuses = [];
+    const broker = await connected(t, (await common).url, { wait: false, onStatus: (status) => statuses.push(status) });
+    await broker.flush();
+    await until(() => statuses.length > 0);
+    assert.deepEqual(statuses, ['connected']);
+    broker.close();
+  }
+});
+
+it("a client's flush fails for its own refused subscription only", async (t) => {
+  const server = await ownServer(t, '--user', 'default', 'on', 'nopass', '+@all', 'resetchannels', '&open');
+  const broker = await connected(t, server.url, { onError() {} });
+  const [allowed, refused] = ['open', 'secret'].map((channel) => broker.subscribe(channel, () => {}));
+  broker.publish('secret', '');
+  await allowed.flush();
+  await assert.rejects(refused.flush(), code('REFUSED'));
+});
+
+it('news for a busy event loop is bounded, and repeats are counted', async (t) => {
+  const server = await ownServer(t, '--user', 'default', 'on', 'nopass', '+@all', 'resetchannels');
+  const reports = [];
+  const broker = await connected(t, server.url, { onError: (error) => reports.push(error.message) });
+  const clients = [];
+  // Each refusal is awaited without a turn of the loop, so the link's own bound is never reached.
+  const deadline = Date.now() + 60_000;
+  while (clients.length < 200) {
+    clients.push(broker.subscribe(`secret ${clients.length}`, () => {}));
+    while (clients.at(-1).gaps === 0) assert.ok(Date.now() < deadline);
+  }
+  const told = () => reports.reduce((sum, text) => sum + 1 + Number(/too slow for: (\d+)\)$/.exec(text)?.[1] ?? 0), 0);
+  await until(() => told() >= 200);
+  assert.ok(reports.length < 100, `${reports.length} reports`);
+});
+
+it("publishAsync waits for room in the link's buffer, in order, while timers run", async (t) => {
+  const server = await ownServer(t);
+  const broker = await connected(t, server.url, { maxBufferedBytes: 200, heartbeat: 60_000 });
+  const box = broker.mailbox();
+  box.subscribe('c');
+  await broker.flush();
+  server.signal('SIGSTOP');
+  const sent = Array.from({ length: 50 }, (_, at) => `${at}`);
+  const all = Promise.all(sent.map((data) => broker.publishAsync('c', data)));
+  assert.equal(await Promise.race([all, sleep(50, 'waiting')]), 'waiting');
+  server.signal('SIGCONT');
+  await all;
+  for (const data of sent) assert.equal((await box.get()).data, data);
+});
+
+it('Symbol.asyncDispose lets the loop run while a server is silent, and says what it gave up', async (t) => {
+  const [server, errors] = [await ownServer(t), []];
+  const broker = await connected(t, server.url, { closeTimeout: 300, onError: (error) => errors.push(error.code) });
+  server.signal('SIGSTOP');
+  broker.publish('c', 'stuck');
+  let isDone = false;
+  const closing = broker[Symbol.asyncDispose]().then(() => (isDone = true));
+  await until(() => broker.closed);
+  assert.equal(isDone, false);
+  await closing;
+  await until(() => errors.length === 2);
 });

@@ -1,10 +1,11 @@
 'use strict';
 // The public face of a broker. `index.d.ts` documents it.
 
-const { isExternal } = require('node:util').types;
+// First, because it explains a bundle in which nothing else can be required.
 const { addon } = require('./addon');
+const { isExternal } = require('node:util').types;
 const check = require('./check');
-const { Client, Mailbox } = require('./client');
+const { Client, GET_OPTIONS, Mailbox, subscribed } = require('./client');
 const { Handle } = require('./handle');
 const { connect } = require('./link');
 const { Listener } = require('./listener');
@@ -13,17 +14,20 @@ const { MailboxState } = require('./mailbox-state');
 const { CHANNEL, PATH, PATTERN, canonical } = require('./names');
 const { defineQueries } = require('./queries');
 const { Server } = require('./server');
+const { wait } = require('./timer');
+const { Topic } = require('./topic');
 
 /** @import * as api from './index' */
-/** @import { NativeHandle } from './internal' */
+/** @import { AnyMessage, Call, NativeHandle, Waiter } from './internal' */
 
 const BROKER_OPTIONS = { onError: check.callable };
-const MAILBOX_OPTIONS = { buffer: check.boolean, signal: check.signal, ...check.fromTable(addon.bounds) };
-const CLIENT_OPTIONS = { ...MAILBOX_OPTIONS, once: check.boolean };
 const CONNECT_OPTIONS = { ...BROKER_OPTIONS, onStatus: check.callable, ...check.fromTable(addon.connectOptions) };
 const LISTEN_OPTIONS = check.fromTable(addon.listenOptions);
-const WAIT_OPTIONS = { timeout: check.milliseconds };
-const WAIT = 10_000;
+const TOPIC_OPTIONS = { encode: check.callable, decode: check.callable, buffer: check.boolean };
+const NEXT_OPTIONS = { ...GET_OPTIONS, buffer: check.boolean };
+const DRAIN_OPTIONS = { timeout: check.milliseconds };
+/** The one URL whose broker nobody else can reach. */
+const PRIVATE = /^\s*memory:\/\/+\s*$/i;
 
 class Broker {
   #handle;
@@ -40,22 +44,17 @@ class Broker {
 
   /** @param {api.BrokerOptions | Handle} [options] */
   constructor(options) {
-    if (options instanceof Handle) {
-      this.#handle = options;
-    } else {
-      const { onError } = check.options(options, BROKER_OPTIONS);
-      this.#handle = new Handle(addon.newBroker(), onError);
-    }
+    this.#handle = options instanceof Handle ? options : newHandle(check.options(options, BROKER_OPTIONS));
     this.#dispatcher = this.#handle.dispatcher;
   }
 
   /**
    * A broker that others can reach.
    * @param {NativeHandle} native
-   * @param {api.BrokerOptions['onError']} onError
+   * @param {api.ConnectOptions} options
    */
-  static #exposed(native, onError) {
-    const handle = new Handle(native, onError);
+  static #exposed(native, options) {
+    const handle = new Handle(native, options);
     handle.dispatcher.addSource();
     return new Broker(handle);
   }
@@ -66,8 +65,8 @@ class Broker {
    */
   static shared(name, options) {
     check.string(name, 'name');
-    const { onError } = check.options(options, BROKER_OPTIONS);
-    return Broker.#exposed(addon.sharedBroker(name), onError);
+    const checked = check.options(options, BROKER_OPTIONS);
+    return Broker.#exposed(addon.sharedBroker(name), checked);
   }
 
   /**
@@ -75,10 +74,10 @@ class Broker {
    * @param {api.BrokerOptions} [options]
    */
   static attach(handle, options) {
-    const { onError } = check.options(options, BROKER_OPTIONS);
+    const checked = check.options(options, BROKER_OPTIONS);
     const native = isExternal(handle) ? addon.attachBroker(handle) : undefined;
     if (!native) throw check.wrongType(handle, 'handle', 'from broker.handle or pubsub_node_wrap()');
-    return Broker.#exposed(native, onError);
+    return Broker.#exposed(native, checked);
   }
 
   /**
@@ -90,13 +89,13 @@ class Broker {
     if (typeof url !== 'string') throw check.coded(TypeError, 'ERR_INVALID_ARG_TYPE', 'url must be a string');
     const checked = check.options(options, CONNECT_OPTIONS);
     const native = await connect(url, checked);
-    if (addon.isLinked(native)) return Broker.#exposed(native, checked.onError);
-    return new Broker(new Handle(native, checked.onError));
+    return PRIVATE.test(url) ? new Broker(new Handle(native, checked)) : Broker.#exposed(native, checked);
   }
 
   get handle() {
+    this.#handle.checkOpen();
     if (this.#external === undefined) {
-      this.#external = addon.exportBroker(this.#open.native);
+      this.#external = addon.exportBroker(this.#handle.native);
       this.#dispatcher.addSource();
     }
     return this.#external;
@@ -119,11 +118,20 @@ class Broker {
   /**
    * @param {api.Name} channel
    * @param {api.Data} data
+   */
+  async publishAsync(channel, data) {
+    const outgoing = { channel: canonical(channel, CHANNEL), data: check.data(data, 'data'), value: null, codec: null };
+    return this.#handle.publishAsync(outgoing);
+  }
+
+  /**
+   * @param {api.Name} channel
+   * @param {api.Data} data
    * @param {api.WaitOptions} [options]
    * @returns {Promise<number>}
    */
   async publishConfirmed(channel, data, options) {
-    const { timeout = WAIT } = check.options(options, WAIT_OPTIONS);
+    const timeout = check.waitTimeout(options);
     if (this.#dispatcher.pendingPublishes === null) return this.publish(channel, data);
     const [{ native }, name, payload] = [this.#open, canonical(channel, CHANNEL), check.data(data, 'data')];
     const answer = loop.request((id) => addon.publishConfirmed(native, name, payload, timeout, loop.native, id));
@@ -134,9 +142,46 @@ class Broker {
 
   /** @param {api.WaitOptions} [options] */
   async flush(options) {
-    const { timeout = WAIT } = check.options(options, WAIT_OPTIONS);
+    const timeout = check.waitTimeout(options);
     const { native } = this.#open;
     await loop.request((id) => addon.flush(native, timeout, loop.native, id));
+  }
+
+  /** @param {api.DrainOptions} [options] */
+  async drain(options) {
+    const { timeout = Infinity } = check.options(options, DRAIN_OPTIONS);
+    await this.#open.drain(timeout);
+  }
+
+  /**
+   * @param {api.Name} name
+   * @param {ConstructorParameters<typeof Topic>[2]} [options]
+   */
+  topic(name, options) {
+    return new Topic(this.#open, canonical(name, CHANNEL), check.options(options, TOPIC_OPTIONS));
+  }
+
+  /**
+   * @param {api.Name} channel
+   * @param {api.NextOptions} [options]
+   * @returns {Promise<AnyMessage | null>}
+   */
+  async next(channel, options) {
+    const [name, checked] = [canonical(channel, CHANNEL), check.options(options, NEXT_OPTIONS)];
+    /** @param {Waiter<AnyMessage | null>} waiter */
+    const listen = (waiter) => {
+      /** @type {Call} */
+      const call = (data, channel, pattern) => waiter.resolve({ channel, data, pattern });
+      // Of what waits in the backlog, only the first matters.
+      const listener = new Listener(this.#open, call, { buffer: checked.buffer, overflow: 'drop_newest' });
+      subscribed(listener, CHANNEL, name);
+      listener.onClose = () => waiter.reject(check.coded(Error, 'ERR_PUBSUB_CLOSED', 'the broker is closed'));
+      return () => {
+        listener.onClose = undefined;
+        listener.close();
+      };
+    };
+    return wait(checked, listen, (waiter) => waiter.resolve(null));
   }
 
   /**
@@ -154,9 +199,17 @@ class Broker {
    * @param {api.ClientOptions} [options]
    */
   client(listener, options) {
+    return new Client(this.#listener(listener, options));
+  }
+
+  /**
+   * @param {api.Listener<any>} listener
+   * @param {api.ClientOptions} [options]
+   */
+  #listener(listener, options) {
     check.callable(listener, 'listener');
-    const checked = check.options(options, CLIENT_OPTIONS);
-    return new Client(new Listener(this.#open, listener, checked));
+    const checked = check.options(options, Listener.OPTIONS);
+    return new Listener(this.#open, listener, checked);
   }
 
   /**
@@ -166,7 +219,7 @@ class Broker {
    */
   subscribe(channel, listener, options) {
     const name = canonical(channel, CHANNEL);
-    return started(this.client(listener, options), (client) => client.subscribe(name));
+    return new Client(subscribed(this.#listener(listener, options), CHANNEL, name));
   }
 
   /**
@@ -176,7 +229,7 @@ class Broker {
    */
   psubscribe(pattern, listener, options) {
     const name = canonical(pattern, PATTERN);
-    return started(this.client(listener, options), (client) => client.psubscribe(name));
+    return new Client(subscribed(this.#listener(listener, options), PATTERN, name));
   }
 
   /**
@@ -186,12 +239,12 @@ class Broker {
    */
   pathSubscribe(pattern, listener, options) {
     const name = canonical(pattern, PATH);
-    return started(this.client(listener, options), (client) => client.pathSubscribe(name));
+    return new Client(subscribed(this.#listener(listener, options), PATH, name));
   }
 
   /** @param {api.MailboxOptions} [options] */
   mailbox(options) {
-    const checked = check.options(options, MAILBOX_OPTIONS);
+    const checked = check.options(options, MailboxState.OPTIONS);
     return new Mailbox(new MailboxState(this.#open, checked));
   }
 
@@ -207,22 +260,16 @@ class Broker {
   [Symbol.dispose]() {
     this.close();
   }
+
+  async [Symbol.asyncDispose]() {
+    await this.#handle.closeAsync();
+    this.#external = undefined;
+  }
 }
 
-/**
- * Gives a new client its first subscription, or leaves no client behind.
- * @param {Client} client
- * @param {(client: Client) => void} subscribe
- */
-function started(client, subscribe) {
-  try {
-    // Its signal may have aborted already.
-    if (!client.closed) subscribe(client);
-    return client;
-  } catch (error) {
-    client.close();
-    throw error;
-  }
+/** @param {api.BrokerOptions} options */
+function newHandle(options) {
+  return new Handle(addon.newBroker(), options);
 }
 
 module.exports = { Broker };

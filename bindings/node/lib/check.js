@@ -51,13 +51,25 @@ const string = type('a string', (value) => typeof value === 'string');
  * @param {string} what
  * @returns {string | Uint8Array}
  */
-function data(value, what) {
+function name(value, what) {
   if (typeof value === 'string' || types.isUint8Array(value)) return value;
   throw wrongType(value, what, 'a string or a Uint8Array');
 }
 
 /**
- * Like `data`, but the error does not show the value.
+ * @param {unknown} value
+ * @param {string} what
+ * @returns {string | Uint8Array}
+ */
+function data(value, what) {
+  if (typeof value === 'string' || types.isUint8Array(value)) return value;
+  if (ArrayBuffer.isView(value)) return new Uint8Array(value.buffer, value.byteOffset, value.byteLength);
+  if (types.isAnyArrayBuffer(value)) return new Uint8Array(value);
+  throw wrongType(value, what, 'a string, an ArrayBuffer or a view of one');
+}
+
+/**
+ * Like `name`, but the error does not show the value.
  * @type {Check}
  */
 function secret(value, what) {
@@ -129,4 +141,22 @@ function options(given, checks) {
   return copy;
 }
 
-module.exports = { boolean, callable, coded, data, fromTable, milliseconds, options, signal, string, wrongType };
+/** The timeout of a call that waits for a server. */
+function waitTimeout(/** @type {import('./index').WaitOptions | undefined} */ given) {
+  return options(given, { timeout: milliseconds }).timeout ?? 10_000;
+}
+
+module.exports = {
+  boolean,
+  callable,
+  coded,
+  data,
+  fromTable,
+  milliseconds,
+  name,
+  options,
+  signal,
+  string,
+  waitTimeout,
+  wrongType,
+};

@@ -2,25 +2,27 @@
 // What listeners and mailboxes have in common: subscriptions, and their hold on the event loop.
 
 const { addon } = require('./addon');
-const { coded } = require('./check');
+const check = require('./check');
 const { own, release } = require('./lifetime');
 const loop = require('./loop');
 const { CHANNEL, PATH, PATTERN, canonical } = require('./names');
 
 /** @import { Handle } from './handle' */
 /** @import { MailboxOptions } from './index' */
-/** @import { Child, NativeClient, Query } from './internal' */
+/** @import { NativeClient, Query } from './internal' */
 
 const QUERIES = Object.values(addon.clientQueries);
 
 class ClientState {
+  static OPTIONS = { buffer: check.boolean, signal: check.signal, ...check.fromTable(addon.bounds) };
+
   closed = false;
   hasRef = true;
   #count = 0;
   /** A bit for each kind of subscription that it has ever had. */
   #kinds = 0;
-  /** @type {Child | undefined} */
-  #entry;
+  /** @type {(() => void) | undefined} */
+  #leaveHandle;
   /** @type {(() => void) | undefined} */
   #ignoreSignal;
   /** @type {Map<Query, unknown> | undefined} */
@@ -36,12 +38,12 @@ class ClientState {
   }
 
   /**
-   * Joins the handle's clients, until it is closed or `signal` aborts.
-   * @param {Child} entry
+   * Has it closed when `signal` aborts.
+   * @param {() => void} leaveHandle takes it from among its handle's children
    * @param {MailboxOptions['signal']} signal
    */
-  register(entry, signal) {
-    this.handle.children.add((this.#entry = entry));
+  register(leaveHandle, signal) {
+    this.#leaveHandle = leaveHandle;
     if (signal?.aborted) {
       this.close();
     } else if (signal) {
@@ -109,7 +111,7 @@ class ClientState {
    */
   #forgetRoutes(kind, name) {
     const { cache } = this.handle.dispatcher;
-    if (cache === null || cache.isEmpty) return;
+    if (cache.isEmpty) return;
     if (kind === CHANNEL) for (const channel of name === undefined ? this.names(kind) : [name]) cache.forget(channel);
     else if (this.hasUsed(PATTERN) || this.hasUsed(PATH)) cache.forgetAll();
   }
@@ -124,6 +126,12 @@ class ClientState {
     return this.#lastAnswers ? this.#lastAnswers.get(query) : query(this.native);
   }
 
+  /** @param {number} timeout */
+  flush(timeout) {
+    this.#checkOpen();
+    return loop.request((id) => addon.flushClient(this.native, timeout, loop.native, id));
+  }
+
   /** @param {number} count of subscriptions */
   setCount(count) {
     this.#count = count;
@@ -135,7 +143,7 @@ class ClientState {
   }
 
   #checkOpen() {
-    if (this.closed) throw coded(Error, 'ERR_PUBSUB_CLOSED', 'the client is closed');
+    if (this.closed) throw check.coded(Error, 'ERR_PUBSUB_CLOSED', 'the client is closed');
   }
 
   close() {
@@ -146,7 +154,7 @@ class ClientState {
     this.setCount(0);
     addon.closeClient(this.native);
     this.afterClose();
-    if (this.#entry) this.handle.children.delete(this.#entry);
+    this.#leaveHandle?.();
     this.#ignoreSignal?.();
   }
 
@@ -154,8 +162,21 @@ class ClientState {
 
   /** Frees the native client, which has closed. */
   release() {
-    this.#lastAnswers = new Map(QUERIES.map((query) => [query, query(this.native)]));
+    this.#lastAnswers = new Map(QUERIES.map((query) => [query, lastAnswer(query, this.native)]));
     release(this);
+  }
+}
+
+/**
+ * `undefined` if the copy of the library that made the broker is too old to say.
+ * @param {Query} query
+ * @param {NativeClient} native
+ */
+function lastAnswer(query, native) {
+  try {
+    return query(native);
+  } catch {
+    return undefined;
   }
 }
 

@@ -8,7 +8,7 @@ const { defineQueries } = require('./queries');
 
 /** @import * as api from './index' */
 /** @import { MailboxState } from './mailbox-state' */
-/** @import { AnyMessage, CodedError } from './internal' */
+/** @import { CodedError } from './internal' */
 /** @import { ClientState } from './client-state' */
 
 const GET_OPTIONS = { timeout: check.milliseconds, signal: check.signal };
@@ -68,6 +68,11 @@ class Client {
     return this.#state.names(PATH);
   }
 
+  /** @param {api.WaitOptions} [options] */
+  async flush(options) {
+    await this.#state.flush(check.waitTimeout(options));
+  }
+
   get closed() {
     return this.#state.closed;
   }
@@ -114,14 +119,17 @@ class Mailbox extends Client {
    * @returns {Promise<any>}
    */
   async get(options) {
-    return this.#state.get(options === undefined ? NO_OPTIONS : check.options(options, GET_OPTIONS));
+    const next = this.#state.get(options === undefined ? NO_OPTIONS : check.options(options, GET_OPTIONS));
+    const message = next instanceof Promise ? await next : next;
+    return message && this.#state.shown(message);
   }
 
   tryGet() {
-    return this.#state.take() ?? null;
+    const message = this.#state.take();
+    return message ? this.#state.shown(message) : null;
   }
 
-  /** @returns {AsyncIterableIterator<AnyMessage>} */
+  /** @returns {AsyncIterableIterator<unknown>} */
   [Symbol.asyncIterator]() {
     const state = this.#state;
     let done = false;
@@ -130,8 +138,8 @@ class Mailbox extends Client {
       async next() {
         try {
           const next = done ? null : state.get(NO_OPTIONS);
-          const value = next instanceof Promise ? await next : next;
-          if (value !== null) return { value, done: false };
+          const message = next instanceof Promise ? await next : next;
+          if (message !== null) return { value: state.shown(message), done: false };
         } catch (error) {
           done = true;
           state.close();
@@ -151,4 +159,22 @@ class Mailbox extends Client {
   }
 }
 
-module.exports = { Client, Mailbox };
+/**
+ * Gives a new client its first subscription, or leaves no client behind.
+ * @template {ClientState} State
+ * @param {State} state
+ * @param {number} kind
+ * @param {string} name
+ */
+function subscribed(state, kind, name) {
+  try {
+    // Its signal may have aborted already.
+    if (!state.closed) state.subscribe(kind, [name]);
+    return state;
+  } catch (error) {
+    state.close();
+    throw error;
+  }
+}
+
+module.exports = { Client, GET_OPTIONS, Mailbox, subscribed };

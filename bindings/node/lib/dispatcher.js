@@ -4,25 +4,33 @@
 // Invariant: listeners run only while `busy`. A publish made then goes to the core's queue, and that
 // queue is emptied before `busy` ends, whether the core or a cached route began the fan-out.
 
+const { AsyncResource } = require('node:async_hooks');
 const { Buffer } = require('node:buffer');
 const { setImmediate } = require('node:timers');
 const { addon } = require('./addon');
 const check = require('./check');
+const { Deliveries } = require('./deliveries');
+const { WeakEntry, living, own, release } = require('./lifetime');
 const { PendingPublishes } = require('./link');
 const loop = require('./loop');
 const { CHANNEL, canonical } = require('./names');
-const { asBytes, asText } = require('./payload');
-const { RouteCache } = require('./routes');
-const { living, own, release } = require('./lifetime');
+const { asText } = require('./payload');
+const { adopt } = require('./realm');
+const { NO_ROOM, RoomQueue } = require('./room');
+const { Ended, RouteCache } = require('./routes');
+const turns = require('./turns');
 
-/** @import { Data } from './index' */
-/** @import { CodedError, Deliver, Handle, Listener, NativeHandle, Payload } from './internal' */
-/** @import { Route, Subscription } from './routes' */
+/** @import { Bytes, CodedError, Codec, Decode, Handle, Listener, NativeHandle, Outgoing } from './internal' */
+/** @import { Subscription } from './routes' */
 
-// The flags of `addon.publish`.
+// The flags of `addon.publish`, above which is the number of a nested publish.
 const HAS_CHANNEL = 1;
 const HAS_TEXT = 2;
 const NESTED = 8;
+const OWN_ONLY = 16;
+const FLAG_BITS = 5;
+/** Its answer under `OWN_ONLY` when somebody needs the bytes. */
+const NOT_OWN = -2;
 
 /** A payload of this length is within the limit, whatever its characters. */
 const SURELY_ALLOWED = 128 << 20;
@@ -31,53 +39,40 @@ const MOST_UNCOUNTED = 1 << 28;
 
 /**
  * The dispatchers of brokers that this thread could be given another handle to.
- * @type {Map<string, WeakRef<Dispatcher>>}
+ * @type {Map<string, WeakEntry<Dispatcher>>}
  */
 const exposed = new Map();
-const collected = new FinalizationRegistry((/** @type {string} */ brokerId) => {
-  if (!exposed.get(brokerId)?.deref()) exposed.delete(brokerId);
-});
 
 class Dispatcher {
-  /**
-   * Null once other threads, native code or the network can reach the broker.
-   * @type {RouteCache | null}
-   */
   cache = new RouteCache();
+  deliveries = new Deliveries();
   /**
    * Those that are open. One that is dropped is kept only by its clients and servers.
-   * @type {Set<WeakRef<Handle>>}
+   * @type {Set<{ deref(): Handle | undefined }>}
    */
   handles = new Set();
+  roomQueue = new RoomQueue();
 
+  /** False once other threads, native code or the network can reach the broker. */
+  #isPrivate = true;
   #busy = false;
   #hasNested = false;
   #published = 0;
   #matched = 0;
-  /**
-   * The subscriptions that have ended during a fan-out along a cached route, by `subscriptionKey`.
-   * @type {Set<string> | null}
-   */
+  /** @type {Ended | null} */
   #ended = null;
   #onCachedRoute = false;
 
-  /** @type {(Listener | undefined)[]} */
-  #listeners = [];
-  /** @type {number[]} */
-  #freeIndexes = [];
-
-  // The message that the core is delivering.
-  #channel = '';
-  /** @type {Payload} */
-  #text = '';
-  /** @type {Payload} */
-  #bytes = '';
-
   #id = loop.newId();
+  /**
+   * That of the loop's callback. A turn's own is that of whoever asked for the turn.
+   * @type {AsyncResource | undefined}
+   */
+  #emptyContext;
   #hasOverflowed = false;
   #sources = 0;
   #brokerId;
-  /** Null unless the broker is on a server. */
+  /** Null on an embedded broker. */
   pendingPublishes;
   native;
 
@@ -85,7 +80,7 @@ class Dispatcher {
   constructor(handle) {
     this.#brokerId = addon.brokerId(handle);
     this.native = own(this, addon.newDispatcher(handle, loop.native, this.#id));
-    this.pendingPublishes = addon.isLinked(handle) ? new PendingPublishes(this.handles) : null;
+    this.pendingPublishes = addon.brokerQueries.status(handle) === 'embedded' ? null : new PendingPublishes(this.handles);
   }
 
   /** @param {NativeHandle} handle */
@@ -100,11 +95,12 @@ class Dispatcher {
 
   /** From now on, others may publish and subscribe unseen. */
   addSource() {
-    if (this.cache !== null) {
+    if (this.#isPrivate) {
       this.count();
-      this.cache = null;
-      exposed.set(this.#brokerId, new WeakRef(this));
-      collected.register(this, this.#brokerId);
+      this.cache.forgetAll();
+      this.#isPrivate = false;
+      exposed.get(this.#brokerId)?.remove();
+      exposed.set(this.#brokerId, new WeakEntry(this, exposed, this.#brokerId));
       this.#listenForWakes();
     }
     if (++this.#sources === 1) this.#updateHolds();
@@ -113,7 +109,7 @@ class Dispatcher {
   /** A server has stopped. Nobody can tell when the other sources have. */
   removeSource() {
     // What it accepted is still owed to the listeners, and can take many turns of the loop.
-    const isOwed = this.#sources === 1 && this.#listeners.some((listener) => listener?.isOwed);
+    const isOwed = this.#sources === 1 && this.deliveries.listeners.some((listener) => listener?.isOwed);
     if (isOwed) setImmediate(() => this.removeSource());
     else if (--this.#sources === 0) this.#updateHolds();
   }
@@ -122,13 +118,12 @@ class Dispatcher {
     for (const handle of living(this.handles)) for (const child of living(handle.children)) child.updateHold?.();
   }
 
-  /** @param {Handle} handle has closed its clients */
-  leave(handle) {
+  /** A handle has closed its clients, and left `handles`. */
+  handleClosed() {
     this.count();
-    this.handles.delete(handle.entry);
     if (this.handles.size > 0) return;
-    this.cache?.forgetAll();
-    exposed.delete(this.#brokerId);
+    this.cache.forgetAll();
+    exposed.get(this.#brokerId)?.remove();
     // What closing listeners have queued may be owed to other threads.
     if (!this.#busy) release(this);
   }
@@ -139,27 +134,17 @@ class Dispatcher {
     this.#published = this.#matched = 0;
   }
 
-  /** The index that `addListener` will fill. */
-  get nextIndex() {
-    return this.#freeIndexes.at(-1) ?? this.#listeners.length;
-  }
-
   /** @param {Listener} listener */
   addListener(listener) {
-    this.#freeIndexes.pop();
-    this.#listeners[listener.index] = listener;
+    this.deliveries.add(listener);
     this.#listenForWakes();
   }
 
   /** @param {Listener} listener */
   removeListener(listener) {
-    this.#listeners[listener.index] = undefined;
-    if (this.#freeIndexes.push(listener.index) === this.#listeners.length) {
-      this.#listeners = [];
-      this.#freeIndexes = [];
-      loop.callbacks.delete(this.#id);
-    }
-    if (this.#onCachedRoute) this.#ended ??= new Set();
+    this.deliveries.remove(listener);
+    if (this.deliveries.listeners.length === 0) loop.callbacks.delete(this.#id);
+    if (this.#onCachedRoute) this.#ended ??= new Ended();
   }
 
   /**
@@ -168,7 +153,7 @@ class Dispatcher {
    * @param {string} [name] every one of the kind, if there is none
    */
   subscriptionEnded(listener, kind, name) {
-    if (this.#onCachedRoute) (this.#ended ??= new Set()).add(subscriptionKey(listener, kind, name));
+    if (this.#onCachedRoute) (this.#ended ??= new Ended()).add(listener, kind, name);
   }
 
   /**
@@ -177,48 +162,76 @@ class Dispatcher {
    * @returns {number}
    */
   publish(channel, data) {
-    if (this.cache !== null && !this.#busy && typeof channel === 'string' && typeof data === 'string') {
+    if (this.#isPrivate && !this.#busy && typeof channel === 'string' && typeof data === 'string') {
       const route = this.cache.routes[channel];
       if (route !== undefined && route.subscriptions !== null && !route.wantsBytes && data.length <= SURELY_ALLOWED) {
         return this.#deliverAlong(route.subscriptions, channel, data, '');
       }
     }
-    const count = this.#publishAnything(canonical(channel, CHANNEL), check.data(data, 'data'));
-    this.pendingPublishes?.published();
-    return count;
+    return this.#publishPayload(canonical(channel, CHANNEL), check.data(data, 'data'));
   }
 
   /**
    * @param {string} channel
-   * @param {Data} data
+   * @param {unknown} value
+   * @param {Codec} codec
+   * @returns {number}
    */
-  #publishAnything(channel, data) {
-    if (this.#busy) {
-      this.#hasNested = true;
-      return addon.publish(this.native, this.#deliver, channel, data, NESTED);
+  publishValue(channel, value, codec) {
+    const route = this.cache.routes[channel];
+    if (route !== undefined && route.decode === codec.decode && route.topicSubscriptions !== null && !this.#busy) {
+      return this.#deliverAlong(route.topicSubscriptions, channel, value, value);
     }
-    const route = this.cache !== null && data.length <= SURELY_ALLOWED ? this.#route(this.cache, channel) : null;
-    if (route === null || route.subscriptions === null) return this.#publishThroughCore(channel, data);
+    return this.send({ channel, data: undefined, value, codec });
+  }
+
+  /**
+   * @param {Outgoing} outgoing keeps its value's encoding, for another attempt
+   * @param {number} [ms] how long a caller that cannot wait has been trying. It may be answered `NO_ROOM`.
+   * @returns {number}
+   */
+  send(outgoing, ms) {
+    const { channel, value, codec } = outgoing;
+    if (codec === null) return this.#publishPayload(channel, /** @type {Bytes} */ (outgoing.data), ms);
+    const route = this.#route(channel);
+    if (route.takesValues(codec.decode)) {
+      const subscriptions = route.topicSubscriptions;
+      if (subscriptions !== null && !this.#busy) return this.#deliverAlong(subscriptions, channel, value, value);
+      // Unless the route is known for sure, the core must see that nobody else gets the empty payload.
+      const count = this.#publishThroughCore(channel, '', subscriptions ? 0 : OWN_ONLY, codec.decode, value, ms);
+      if (count !== NOT_OWN) return count;
+    }
+    return this.#publishThroughCore(channel, (outgoing.data ??= codec.encode(value)), 0, codec.decode, value, ms);
+  }
+
+  /**
+   * @param {string} channel
+   * @param {Bytes} data
+   * @param {number} [ms]
+   */
+  #publishPayload(channel, data, ms) {
+    const route = this.#isPrivate && !this.#busy && data.length <= SURELY_ALLOWED ? this.#route(channel) : null;
+    if (route === null || route.subscriptions === null) return this.#publishThroughCore(channel, data, 0, null, null, ms);
     // The publisher may reuse its array, so listeners get a copy.
     const bytes = route.wantsBytes || (route.wantsText && typeof data !== 'string') ? Buffer.from(data) : '';
     const text = route.wantsText ? asText(typeof data === 'string' ? data : bytes) : '';
     return this.#deliverAlong(route.subscriptions, channel, text, bytes);
   }
 
-  /**
-   * @param {RouteCache} cache
-   * @param {string} channel
-   * @returns {Route}
-   */
-  #route(cache, channel) {
-    return cache.routes[channel] ?? cache.learn(channel, addon.resolve(this.native, channel), this.#listeners);
+  /** @param {string} channel */
+  #route(channel) {
+    const { cache, deliveries } = this;
+    return (
+      cache.routes[channel] ??
+      cache.learn(channel, addon.resolve(this.native, channel), deliveries.listeners, this.#isPrivate)
+    );
   }
 
   /**
    * @param {Subscription[]} subscriptions
    * @param {string} channel
-   * @param {Payload} text
-   * @param {Payload} bytes
+   * @param {unknown} text
+   * @param {unknown} bytes
    */
   #deliverAlong(subscriptions, channel, text, bytes) {
     const count = subscriptions.length;
@@ -227,14 +240,14 @@ class Dispatcher {
     try {
       for (let at = 0; at < count; at++) {
         const subscription = subscriptions[at];
-        if (this.#ended !== null && hasEnded(this.#ended, subscription, channel)) continue;
+        if (this.#ended !== null && this.#ended.has(subscription, channel)) continue;
         const { call, pattern } = subscription;
         const data = subscription.buffer ? bytes : text;
         try {
           const result = call(data, channel, pattern);
-          if (result !== undefined) subscription.listener.watch(result, { channel, data, pattern });
+          if (result !== undefined) subscription.listener.watch(result, data, channel, pattern);
         } catch (error) {
-          subscription.listener.fail(error, { channel, data, pattern });
+          subscription.listener.fail(error, data, channel, pattern);
         }
       }
     } finally {
@@ -247,102 +260,92 @@ class Dispatcher {
 
   /**
    * @param {string} channel
-   * @param {Data} data
+   * @param {Bytes} data
+   * @param {number} flags
+   * @param {Decode | null} decode the listeners of topics that have it take `value`
+   * @param {unknown} value
+   * @param {number} [ms]
    */
-  #publishThroughCore(channel, data) {
-    const isText = typeof data === 'string';
-    this.#channel = channel;
-    if (isText) this.#text = data;
-    this.#busy = true;
-    try {
-      return addon.publish(this.native, this.#deliver, channel, data, isText ? HAS_CHANNEL | HAS_TEXT : HAS_CHANNEL);
-    } finally {
-      this.#busy = this.#hasNested = false;
-      this.#text = this.#bytes = '';
+  #publishThroughCore(channel, data, flags, decode, value, ms) {
+    const { deliveries } = this;
+    let answer;
+    if (this.#busy) {
+      this.#hasNested = true;
+      flags |= NESTED | (deliveries.nextNested << FLAG_BITS);
+      answer = addon.publish(this.native, deliveries.deliver, channel, data, flags, ms);
+      if (answer > 0 && answer & 1) deliveries.addNested(decode, value);
+    } else {
+      const isText = typeof data === 'string';
+      deliveries.begin(channel, isText ? data : '', decode, value);
+      flags |= isText ? HAS_CHANNEL | HAS_TEXT : HAS_CHANNEL;
+      this.#busy = true;
+      try {
+        answer = addon.publish(this.native, deliveries.deliver, channel, data, flags, ms);
+      } finally {
+        this.#busy = this.#hasNested = false;
+        deliveries.end();
+      }
     }
+    if (answer === NO_ROOM || answer === NOT_OWN) return answer;
+    this.pendingPublishes?.published();
+    return answer >>> 1;
   }
 
   #runNested() {
     this.#busy = true;
     try {
-      addon.runNested(this.native, this.#deliver);
+      addon.runNested(this.native, this.deliveries.deliver);
     } finally {
       this.#busy = this.#hasNested = false;
-      this.#text = this.#bytes = '';
+      this.deliveries.end();
     }
   }
-
-  /** @type {Deliver} */
-  #deliver = (index, newChannel, raw, pattern) => {
-    const listener = /** @type {Listener} */ (this.#listeners[index]);
-    const channel = (this.#channel = newChannel ?? this.#channel);
-    const { call } = listener;
-    let data = listener.buffer ? (this.#bytes = raw ?? this.#bytes) : (this.#text = raw ?? this.#text);
-    try {
-      data = listener.buffer ? (this.#bytes = asBytes(data)) : (this.#text = asText(data));
-      const result = call(data, channel, pattern);
-      if (result !== undefined) listener.watch(result, { channel, data, pattern });
-    } catch (error) {
-      listener.fail(error, { channel, data, pattern });
-    }
-  };
 
   /** While the loop knows the dispatcher, it is not collected. */
   #listenForWakes() {
-    if (this.cache !== null || this.#listeners.length === 0 || loop.callbacks.has(this.#id)) return;
-    loop.callbacks.set(this.#id, this.#wake);
+    if (this.#isPrivate || this.deliveries.listeners.length === 0 || loop.callbacks.has(this.#id)) return;
+    loop.callbacks.set(this.#id, () => {
+      this.#emptyContext = new AsyncResource('libpubsub');
+      turns.schedule(this.#takeTurn);
+    });
     // The core sends one wake-up for each drain, and the last may have found nobody.
-    addon.post(loop.native, this.#id);
+    addon.wake(this.native);
   }
 
-  #wake = loop.oncePerTurn(() => {
-    if (this.handles.size === 0) return;
+  #takeTurn = () => {
+    if (this.handles.size > 0) this.#emptyContext?.runInAsyncScope(this.#drain);
+  };
+
+  #drain = () => {
+    const { deliveries } = this;
     let more = true;
-    this.#busy = true;
+    this.#busy = deliveries.isFromBacklog = true;
     try {
-      more = addon.drain(this.native, this.#deliver, this.#reportLoss);
+      more = addon.drain(this.native, deliveries.deliver, this.#reportLoss, Math.max(turns.timeLeft(), 0));
     } finally {
-      this.#busy = false;
-      this.#text = this.#bytes = '';
-      if (more) addon.post(loop.native, this.#id);
+      this.#busy = deliveries.isFromBacklog = false;
+      // Unlike an immediate, this does not keep the process alive for listeners that are `unref`ed.
+      if (more) addon.wake(this.native);
     }
     if (this.#hasNested) this.#runNested();
+    deliveries.end();
     if (this.#hasOverflowed && !more) {
       this.#hasOverflowed = false;
-      for (const listener of this.#listeners) listener?.noticeOverflow();
+      for (const listener of deliveries.listeners) listener?.noticeOverflow();
     }
-  });
+  };
 
   /**
    * @param {CodedError} error
    * @param {boolean} again
    */
   #reportLoss = (error, again) => {
+    adopt(error);
     this.#hasOverflowed ||= error.code === 'ERR_PUBSUB_OVERFLOW';
     const hooked = living(this.handles).filter((handle) => handle.onError);
     for (const handle of hooked) handle.fail(error, undefined);
     if (hooked.length === 0 && !again) process.emitWarning(error);
   };
-}
-
-/**
- * @param {Listener} listener
- * @param {number} kind
- * @param {string} [name]
- */
-function subscriptionKey(listener, kind, name) {
-  return name === undefined ? `${listener.index} ${kind}` : `${listener.index} ${kind} ${name}`;
-}
-
-/**
- * @param {Set<string>} ended
- * @param {Subscription} subscription
- * @param {string} channel
- */
-function hasEnded(ended, { listener, kind, pattern }, channel) {
-  if (listener.closed) return true;
-  if (ended.size === 0) return false;
-  return ended.has(subscriptionKey(listener, kind)) || ended.has(subscriptionKey(listener, kind, pattern ?? channel));
 }
 
 module.exports = { Dispatcher };

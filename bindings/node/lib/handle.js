@@ -1,32 +1,69 @@
 'use strict';
 // What a `Broker` owns: one handle to a broker, its error hook, and the clients and servers made through it.
 
+const { setImmediate: nextTurn } = require('node:timers/promises');
+const { addon } = require('./addon');
 const { coded } = require('./check');
-const { throwUncaught } = require('./loop');
 const { Dispatcher } = require('./dispatcher');
-const { living, own, release, weakEntry } = require('./lifetime');
+const { WeakEntry, living, own, release } = require('./lifetime');
+const loop = require('./loop');
+const { wait } = require('./timer');
 
 /** @import { BrokerOptions } from './index' */
-/** @import { AnyMessage, Child, NativeHandle } from './internal' */
+/** @import { AnyMessage, Child, NativeHandle, Outgoing } from './internal' */
 
 class Handle {
   closed = false;
   /**
    * Its clients and servers.
-   * @type {Set<Child>}
+   * @type {Set<{ deref(): Child | undefined }>}
    */
   children = new Set();
+  /** How many promises that its listeners returned have yet to settle. */
+  #tasks = 0;
+  /** @type {Set<() => void>} */
+  #drains = new Set();
+  /** @type {Promise<void> | undefined} */
+  #closing;
+  #closeTimeout;
+  #entry;
+  /** The loop's callback that hears of its mailboxes' cut-offs. */
+  cutOffId = loop.newId();
+  #cutOffEntry;
 
   /**
    * @param {NativeHandle} native
-   * @param {BrokerOptions['onError']} onError
+   * @param {BrokerOptions & { closeTimeout?: number | undefined }} options
    */
-  constructor(native, onError) {
+  constructor(native, { onError, closeTimeout = addon.defaultCloseTimeout }) {
     this.native = own(this, native);
     this.onError = onError;
+    this.#closeTimeout = closeTimeout;
     this.dispatcher = Dispatcher.of(native);
-    this.entry = weakEntry(this.dispatcher.handles, this);
-    this.dispatcher.handles.add(this.entry);
+    this.#entry = new WeakEntry(this, this.dispatcher.handles);
+    this.dispatcher.handles.add(this.#entry);
+    this.#cutOffEntry = new WeakEntry(this, loop.callbacks, this.cutOffId);
+    loop.callbacks.set(this.cutOffId, reporter(this.#cutOffEntry));
+  }
+
+  /**
+   * @param {Child} child
+   * @returns {() => void} removes it
+   */
+  add(child) {
+    const entry = { deref: () => child };
+    this.children.add(entry);
+    return () => void this.children.delete(entry);
+  }
+
+  /**
+   * Like `add`, but the child may be collected.
+   * @param {Child} child
+   */
+  addWeakly(child) {
+    const entry = new WeakEntry(child, this.children);
+    this.children.add(entry);
+    return () => entry.remove();
   }
 
   checkOpen() {
@@ -34,7 +71,7 @@ class Handle {
   }
 
   /**
-   * Reports a failure that no caller can be told of.
+   * Reports a failure of the program's own that no caller can be told of.
    * @param {unknown} error
    * @param {AnyMessage | undefined} message
    */
@@ -42,19 +79,125 @@ class Handle {
     const { onError } = this;
     try {
       if (onError) onError(error, message);
-      else throwUncaught(error);
+      else loop.throwUncaught(error);
     } catch (hookError) {
-      throwUncaught(hookError);
+      loop.throwUncaught(hookError);
     }
+  }
+
+  /**
+   * Like `fail`, for what others can cause, which must not end the process.
+   * @param {unknown} error
+   * @param {AnyMessage} [message]
+   */
+  report(error, message) {
+    if (this.onError) return this.fail(error, message);
+    const cause = error instanceof Error ? error.message : String(error);
+    if (message) process.emitWarning(`a message on ${JSON.stringify(message.channel)} was skipped: ${cause}`);
+    else process.emitWarning(/** @type {Error} */ (error));
+  }
+
+  /** @param {Outgoing} outgoing */
+  publishAsync(outgoing) {
+    const { dispatcher } = this;
+    this.checkOpen();
+    return dispatcher.roomQueue.publish(outgoing, (ms) => (this.checkOpen(), dispatcher.send(outgoing, ms)));
+  }
+
+  taskBegan() {
+    this.#tasks++;
+  }
+
+  taskEnded() {
+    if (--this.#tasks === 0) for (const resume of this.#drains) resume();
+  }
+
+  /**
+   * @param {number} timeout
+   * @returns {Promise<void>}
+   */
+  drain(timeout) {
+    const late = () => `listeners had not finished after ${timeout} ms; promises still pending: ${this.#tasks}`;
+    return wait(
+      { timeout },
+      (waiter) => {
+        const stop = new AbortController();
+        this.#settle(stop.signal, timeout).then(waiter.resolve, waiter.reject);
+        return () => stop.abort();
+      },
+      (waiter) => waiter.reject(coded(Error, 'ERR_PUBSUB_TIMEOUT', late())),
+    );
+  }
+
+  /**
+   * Goes on until a whole round finds nothing to wait for, since each kind of work can cause the others.
+   * @param {AbortSignal} signal
+   * @param {number} timeout
+   */
+  async #settle(signal, timeout) {
+    const { pendingPublishes, roomQueue } = this.dispatcher;
+    for (let isQuiet = false; !isQuiet && !this.closed && !signal.aborted; ) {
+      const published = pendingPublishes?.count;
+      await roomQueue.passed;
+      await pendingPublishes?.cameBack(timeout);
+      while (this.#isOwed() && !signal.aborted) await nextTurn();
+      if (this.#tasks > 0 && !signal.aborted) await this.#tasksEnded(signal);
+      isQuiet = this.#tasks + roomQueue.length === 0 && published === pendingPublishes?.count && !this.#isOwed();
+    }
+  }
+
+  #isOwed() {
+    return living(this.children).some((child) => child.isOwed);
+  }
+
+  /**
+   * @param {AbortSignal} signal
+   * @returns {Promise<void>}
+   */
+  #tasksEnded(signal) {
+    return new Promise((resolve) => {
+      const resume = () => {
+        this.#drains.delete(resume);
+        signal.removeEventListener('abort', resume);
+        resolve();
+      };
+      this.#drains.add(resume);
+      signal.addEventListener('abort', resume);
+    });
   }
 
   close() {
     if (this.closed) return;
     this.closed = true;
     for (const child of living(this.children)) child.close();
-    this.dispatcher.leave(this);
+    this.#entry.remove();
+    this.#cutOffEntry.remove();
+    this.dispatcher.handleClosed();
     release(this);
   }
+
+  closeAsync() {
+    return (this.#closing ??= this.#drainAndClose());
+  }
+
+  async #drainAndClose() {
+    // Servers go first, so that listeners hear all that those accepted.
+    await Promise.all(living(this.children).map((child) => child.closeAsync?.()));
+    await this.drain(this.#closeTimeout).catch((error) => this.report(error));
+    if (this.closed) return;
+    // The last handle to a link waits for it as it goes, so another thread is given that one.
+    const last = this.dispatcher.pendingPublishes && addon.cloneBroker(this.native);
+    this.close();
+    if (last) await loop.request((id) => addon.releaseBrokerThen(last, loop.native, id));
+  }
+}
+
+/**
+ * A callback that does not keep the handle from being collected.
+ * @param {WeakEntry<Handle>} entry
+ */
+function reporter(entry) {
+  return (/** @type {unknown} */ error) => entry.deref()?.report(error);
 }
 
 module.exports = { Handle };

@@ -3,8 +3,8 @@
 /** A channel or a pattern. A byte that is not UTF-8 comes back as the lone surrogate U+DC00 plus that byte. */
 export type Name = string | Uint8Array;
 
-/** A payload. A string is sent as UTF-8. */
-export type Data = string | Uint8Array;
+/** A payload. A string is sent as UTF-8, and a view as the bytes that it covers. */
+export type Data = string | ArrayBufferLike | ArrayBufferView;
 
 export interface Message<T = string> {
   channel: string;
@@ -18,8 +18,9 @@ export type Listener<T = string> = (data: T, channel: string, pattern: string | 
 
 export interface BrokerOptions {
   /**
-   * Hears of a listener's exception, with its message, and of lost messages, with none. Without it the
-   * first is an uncaught exception once the fan-out has ended, and the second is a process warning.
+   * Hears of a listener's exception and of a payload that a topic cannot decode, with the message, and of lost
+   * messages, with none. Without it the first is an uncaught exception once the fan-out has ended, and the
+   * others are process warnings.
    */
   onError?: ((error: unknown, message: Message<string | Buffer> | undefined) => void) | undefined;
 }
@@ -34,6 +35,8 @@ export interface Bounds {
   overflow?: 'disconnect' | 'drop_oldest' | 'drop_newest' | 'block' | undefined;
   /** How many milliseconds another thread waits under `'block'` before it drops. 1,000 by default. */
   blockTimeout?: number | undefined;
+  /** Keeps only the newest waiting message of each channel and subscription. Those replaced count in `dropped`. */
+  latest?: boolean | undefined;
 }
 
 export interface MailboxOptions extends Bounds {
@@ -55,6 +58,24 @@ export interface GetOptions {
   signal?: AbortSignal | undefined;
 }
 
+export interface NextOptions extends GetOptions {
+  /** The payload is a `Buffer`, not a string. */
+  buffer?: boolean | undefined;
+}
+
+export interface DrainOptions {
+  /** Milliseconds until the call rejects with `ERR_PUBSUB_TIMEOUT`. By default there is none. */
+  timeout?: number | undefined;
+}
+
+/** How a topic's values become payloads, and back. `Payload` is `Buffer` with `buffer: true`. */
+export interface TopicOptions<T, Payload = string> {
+  /** `JSON.stringify` by default. It is called only if some receiver needs the bytes. */
+  encode?: ((value: T) => Data) | undefined;
+  /** `JSON.parse` by default. If it throws, the message goes to `onError` and is skipped. */
+  decode?: ((data: Payload) => T) | undefined;
+}
+
 /** Times are in milliseconds. */
 export interface ConnectOptions extends BrokerOptions {
   /** Hears that the link broke or is back. Messages published elsewhere in between were missed. */
@@ -63,11 +84,17 @@ export interface ConnectOptions extends BrokerOptions {
   timeout?: number | undefined;
   /** The PEM file of the authorities that `rediss://` trusts. */
   caFile?: string | undefined;
+  /** The PEM file of the certificate, and its chain, to show a server that asks for one. */
+  certFile?: string | undefined;
+  /** The PEM file of that certificate's private key, unless it is in `certFile`. */
+  keyFile?: string | undefined;
+  /** With `false`, connecting does not wait for the server, and one that is not up yet is an outage. */
+  wait?: boolean | undefined;
   /** How often a silent link is tested. 5,000 by default. */
   heartbeat?: number | undefined;
   /** How much may wait to be sent before `publish` throws `ERR_PUBSUB_BUFFER_FULL`. 64 MiB by default. */
   maxBufferedBytes?: number | undefined;
-  /** How long `close` may block to send what is pending. 2,000 by default. */
+  /** How long closing may wait to send what is pending, and `Symbol.asyncDispose` to drain. 2,000 by default. */
   closeTimeout?: number | undefined;
 }
 
@@ -83,6 +110,8 @@ export interface ListenOptions {
   maxConnections?: number | undefined;
   /** How much may wait for one connection before it is closed. 32 MiB by default. */
   maxBytes?: number | undefined;
+  /** How much all connections may hold before those furthest behind are closed. 512 MiB, or four times `maxBytes`. */
+  maxTotalBytes?: number | undefined;
   /** The largest command. By default the largest payload fits. */
   maxFrameBytes?: number | undefined;
   /** For each connection. 1,000,000 by default. */
@@ -135,6 +164,16 @@ export interface Totals {
   dropped: number;
 }
 
+/** On an embedded broker these stay 0. */
+export interface LinkTotals {
+  /** How often the link has come back after an outage. On a bus, how often a stalled member has read again. */
+  reconnects: number;
+  /** What counts towards `maxBufferedBytes` now. */
+  bufferedBytes: number;
+  /** Publishes that an outage may have lost. On a bus, messages that were dropped for stalled members. */
+  possiblyLost: number;
+}
+
 /** A set of subscriptions. Each call that changes it returns how many channels and patterns it then holds. */
 export interface Client extends Disposable {
   subscribe(...channels: Name[]): number;
@@ -154,8 +193,14 @@ export interface Client extends Disposable {
   pathPatterns(): string[];
   /** How many messages it has lost to overflow. */
   readonly dropped: number;
+  /** How many times it may have missed messages that `dropped` cannot count, as in an outage. */
+  readonly gaps: number;
+  /** Whether it has fallen behind under `'disconnect'`, and so lost its subscriptions. */
+  readonly overflowed: boolean;
   /** What waits for it. */
   readonly queued: Queued;
+  /** Resolves once its subscriptions hold for publishers everywhere. It does not fail for anybody's lost publishes. */
+  flush(options?: WaitOptions): Promise<void>;
 
   /** Lets its subscriptions keep the event loop alive if others can feed them. This is the default. */
   ref(): this;
@@ -167,31 +212,46 @@ export interface Client extends Disposable {
   close(): void;
 }
 
-/** A client whose messages wait to be read. Iteration ends when it is closed and empty, and leaving a loop closes it. */
-export interface Mailbox<T = string> extends Client, AsyncIterable<Message<T>> {
+/** A client whose items wait to be read. Iteration ends when it is closed and empty, and leaving a loop closes it. */
+export interface MailboxOf<Item> extends Client, AsyncIterable<Item> {
   /**
-   * The next message, or `null` if the timeout passes. Once a mailbox that has ended is empty, this rejects
+   * The next item, or `null` if the timeout passes. Once a mailbox that has ended is empty, this rejects
    * with the code `ERR_PUBSUB_CLOSED` or `ERR_PUBSUB_OVERFLOW`.
    */
-  get(options?: GetOptions & { timeout?: undefined }): Promise<Message<T>>;
-  get(options?: GetOptions): Promise<Message<T> | null>;
+  get(options?: GetOptions & { timeout?: undefined }): Promise<Item>;
+  get(options?: GetOptions): Promise<Item | null>;
   /** Like `get`, but returns at once: `null` if nothing waits. */
-  tryGet(): Message<T> | null;
-  [Symbol.asyncIterator](): AsyncIterableIterator<Message<T>>;
+  tryGet(): Item | null;
+  [Symbol.asyncIterator](): AsyncIterableIterator<Item>;
+}
+
+/** A mailbox of messages. */
+export interface Mailbox<T = string> extends MailboxOf<Message<T>> {}
+
+/** A channel that carries values. */
+export interface Topic<T> {
+  /** The channel. */
+  readonly name: string;
+  /** As the broker's. This thread's listeners of a topic with the same name and `decode` get `value` itself. */
+  publish(value: T): number;
+  publishAsync(value: T): Promise<number>;
+  subscribe(listener: Listener<T>, options?: Omit<ClientOptions, 'buffer'>): Client;
+  /** A mailbox of values, subscribed to the channel. */
+  mailbox(options?: Omit<MailboxOptions, 'buffer'>): MailboxOf<T>;
 }
 
 type Text<Options> = Options & { buffer?: false | undefined };
 type Bytes<Options> = Options & { buffer: true };
 
 /** A handle to a bus of channels and patterns. */
-export class Broker implements Disposable {
+export class Broker implements Disposable, AsyncDisposable {
   /** A private broker. It starts no thread, and never keeps the process alive. */
   constructor(options?: BrokerOptions);
   /** A handle to the broker of this name, which all the threads of the process share. */
   static shared(name: string, options?: BrokerOptions): Broker;
   /** A handle to the broker behind a `broker.handle`, or an external from `pubsub_node_wrap`. */
   static attach(handle: object, options?: BrokerOptions): Broker;
-  /** A broker on a Redis or Valkey server, or for `memory://` a private one. */
+  /** A broker on a Redis or Valkey server, or on the bus `ipc://NAME`. `memory://` is private, `memory://NAME` shared. */
   static connect(url: string, options?: ConnectOptions): Promise<Broker>;
 
   /** An external for a native addon or another copy of this package. The broker stays open while it is reachable. */
@@ -199,10 +259,24 @@ export class Broker implements Disposable {
 
   /** Runs this thread's listeners, and returns how many subscriptions matched. */
   publish(channel: Name, data: Data): number;
+  /** Like `publish`, but waits for room in `'block'` clients and in the link's buffer while the event loop runs. */
+  publishAsync(channel: Name, data: Data): Promise<number>;
   /** Resolves to the server's count of receivers. On an embedded broker it is `publish`. */
   publishConfirmed(channel: Name, data: Data, options?: WaitOptions): Promise<number>;
   /** Resolves once the server has acknowledged every earlier publish and subscription, or rejects with what failed. */
   flush(options?: WaitOptions): Promise<void>;
+  /** Resolves once this handle's listeners have had what waits for them, and the promises that they returned have settled. */
+  drain(options?: DrainOptions): Promise<void>;
+
+  /** A channel of values, by default as JSON. */
+  topic<T = unknown>(name: Name, options?: Text<TopicOptions<T>>): Topic<T>;
+  topic<T = unknown>(name: Name, options: Bytes<TopicOptions<T, Buffer>>): Topic<T>;
+  /** The next message, or `null` if the timeout passes. It has subscribed by the time that it returns its promise. */
+  next(channel: Name, options?: Text<NextOptions> & { timeout?: undefined }): Promise<Message>;
+  next(channel: Name, options: Bytes<NextOptions> & { timeout?: undefined }): Promise<Message<Buffer>>;
+  next(channel: Name, options?: Text<NextOptions>): Promise<Message | null>;
+  next(channel: Name, options: Bytes<NextOptions>): Promise<Message<Buffer> | null>;
+  next(channel: Name, options?: NextOptions): Promise<Message<string | Buffer> | null>;
 
   /** Serves Redis's protocol on a loopback port (0 picks one), `'host:port'` or `'unix:PATH'`. */
   listen(address: number | string, options?: ListenOptions): Server;
@@ -235,11 +309,18 @@ export class Broker implements Disposable {
   /** How many distinct patterns have a subscriber. */
   numpat(): number;
   totals(): Totals;
+  linkTotals(): LinkTotals;
+  /** Whether the broker goes through a server or a bus, and if so whether the link is up. */
+  get status(): 'embedded' | 'connected' | 'disconnected';
+  /** How many members the bus has, this one included: 1 on an embedded broker, and `undefined` on a server. */
+  get members(): number | undefined;
 
   get closed(): boolean;
   /** Releases this handle, and closes the clients and servers that were made through it. */
   close(): void;
   [Symbol.dispose](): void;
+  /** Stops its servers, drains for up to `closeTimeout`, and closes. It never blocks the event loop. */
+  [Symbol.asyncDispose](): Promise<void>;
 }
 
 export {};

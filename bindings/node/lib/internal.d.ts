@@ -1,6 +1,6 @@
 // The functions of the native half, in ../src, and the types that the modules share. None of this is public.
 
-import type { Bounds, BrokerOptions, ConnectOptions, Data, ListenOptions, Message, Name } from './index';
+import type { Bounds, BrokerOptions, ConnectOptions, ListenOptions, Message, Name } from './index';
 
 declare const brand: unique symbol;
 /** The number of a native object. */
@@ -15,21 +15,30 @@ export type Payload = string | Buffer;
 export type AnyMessage = Message<Payload>;
 export type CodedError = Error & { code: string };
 export type Callback = (error: CodedError | undefined, value: any) => void;
-export type Deliver = (index: number, channel?: string, data?: Payload, pattern?: string) => void;
-export type MakeMessage = (channel: string, data: Payload, pattern?: string) => AnyMessage;
-export type Call = (data: Payload, channel: string, pattern: string | undefined) => unknown;
+/** A payload as the native half passes it. `payload.js` finishes it. */
+export type Raw = Payload | null;
+export type Bytes = string | Uint8Array;
+/** What is `undefined` is as in the last call. `number` comes with a new message: that of a nested publish, or 0. */
+export type Deliver = (index: number, channel?: string, data?: Raw, pattern?: string, number?: number) => void;
+export type MakeMessage = (channel: string, data: Raw, pattern?: string) => AnyMessage;
+export type Call = (data: any, channel: string, pattern: string | undefined) => unknown;
+export type Decode = (payload: any) => any;
+export type Codec = { encode(value: unknown): Bytes; decode: Decode };
+/** A message to publish: a payload, or a topic's value with its payload once that has been needed. */
+export type Outgoing = { channel: string; data: Bytes | undefined; value: unknown; codec: Codec | null };
+export type Waiter<T> = { resolve(value: T): void; reject(error: unknown): void };
+export type Report = (error: CodedError, again: boolean) => void;
 export type Query = (object: Native, argument?: string) => any;
 export type Queries = Record<string, Query>;
 /** For each option, the name of its check or its choices. */
 export type OptionTable = Record<string, string | string[]>;
 /** A client or a server, as the handle that made it holds it. */
-export type Child = { deref(): { close(): void; updateHold?(): void } | undefined };
+export type Child = { close(): void; closeAsync?(): Promise<void>; updateHold?(): void; isOwed?: boolean };
 
 /** What a dispatcher needs of a handle. */
 export interface Handle {
   native: NativeHandle;
-  entry: WeakRef<Handle>;
-  children: Set<Child>;
+  children: Set<{ deref(): Child | undefined }>;
   onError: BrokerOptions['onError'];
   fail(error: unknown, message: AnyMessage | undefined): void;
 }
@@ -39,11 +48,13 @@ export interface Listener {
   index: number;
   buffer: boolean;
   call: Call;
+  decode: Decode | null;
   closed: boolean;
   isOwed: boolean;
   hasUsed(kind: number): boolean;
-  fail(error: unknown, message: AnyMessage): void;
-  watch(result: unknown, message: AnyMessage): void;
+  fail(error: unknown, data: unknown, channel: string, pattern: string | undefined): void;
+  refuse(error: unknown, message: AnyMessage): void;
+  watch(result: unknown, data: unknown, channel: string, pattern: string | undefined): void;
   noticeOverflow(): void;
 }
 
@@ -51,34 +62,42 @@ export interface Addon extends Record<'bounds' | `${'connect' | 'listen'}Options
   brokerQueries: Queries;
   clientQueries: Queries;
   serverQueries: Queries;
+  defaultCloseTimeout: number;
   release(object: Native): void;
   canonicalName(name: Name): string;
 
-  newLoop(dispatch: (id: number, error: CodedError | undefined, value: unknown) => void): NativeLoop;
+  /** `dispatch` is called outside every `AsyncLocalStorage` store. */
+  newLoop(dispatch: (id: number, error: CodedError | undefined, value: unknown) => void, resource: object): NativeLoop;
   /** Adds a reason to keep the loop alive, or takes one away. */
   hold(loop: NativeLoop, more: boolean): void;
-  /** Runs a callback on the loop's next turn, if it has one. */
-  post(loop: NativeLoop, id: number): void;
 
   newBroker(): NativeHandle;
   sharedBroker(name: string): NativeHandle;
   attachBroker(external: object): NativeHandle | undefined;
   exportBroker(handle: NativeHandle): object;
+  cloneBroker(handle: NativeHandle): NativeHandle;
+  releaseBrokerThen(handle: NativeHandle, loop: NativeLoop, id: number): void;
   brokerId(handle: NativeHandle): string;
   listen(handle: NativeHandle, address: string, options: ListenOptions): NativeServer;
   closeServer(server: NativeServer): void;
+  closeServerThen(server: NativeServer, loop: NativeLoop, id: number): void;
 
   newDispatcher(handle: NativeHandle, loop: NativeLoop, id: number): NativeDispatcher;
   newListener(dispatcher: NativeDispatcher, index: number, asBytes: boolean, bounds: Bounds): NativeClient;
   forgetListener(dispatcher: NativeDispatcher, client: NativeClient): void;
-  publish(dispatcher: NativeDispatcher, deliver: Deliver, channel: string, data: Data, flags: number): number;
+  /** Twice the count, plus 1 if listeners were queued; or a negative answer of `dispatcher.js` or `room.js`. */
+  publish(dispatcher: NativeDispatcher, deliver: Deliver, channel: string, data: Bytes, flags: number, ms?: number): number;
   runNested(dispatcher: NativeDispatcher, deliver: Deliver): void;
-  drain(dispatcher: NativeDispatcher, deliver: Deliver, report: (error: CodedError, again: boolean) => void): boolean;
-  resolve(dispatcher: NativeDispatcher, channel: string): (number | string | undefined)[] | undefined;
+  /** Runs listeners for about `ms`, and returns whether more is waiting. */
+  drain(dispatcher: NativeDispatcher, deliver: Deliver, report: Report, ms: number): boolean;
+  /** Has its callback run on the loop's next turn, if there is one. */
+  wake(dispatcher: NativeDispatcher): void;
+  resolve(dispatcher: NativeDispatcher, channel: string): unknown[] | undefined;
   count(dispatcher: NativeDispatcher, published: number, matched: number): void;
 
-  newMailbox(handle: NativeHandle, bounds: Bounds, loop: NativeLoop, id: number): NativeClient;
+  newMailbox(handle: NativeHandle, bounds: Bounds, loop: NativeLoop, id: number, cutOffId: number): NativeClient;
   closeClient(client: NativeClient): void;
+  moveUnread(client: NativeClient, into: Buffer): [messages: number, bytes: number, end: CodedError];
   receive(client: NativeClient, asBytes: boolean, make: MakeMessage): AnyMessage | undefined;
   subscribe(client: NativeClient, kind: number, name: string): number;
   unsubscribe(client: NativeClient, kind: number, name: string): number;
@@ -86,8 +105,8 @@ export interface Addon extends Record<'bounds' | `${'connect' | 'listen'}Options
   names(client: NativeClient, kind: number): string[];
 
   connect(url: string, options: ConnectOptions, loop: NativeLoop, id: number, hooksId: number): void;
-  isLinked(handle: NativeHandle): boolean;
+  flushClient(client: NativeClient, timeout: number, loop: NativeLoop, id: number): void;
   flush(handle: NativeHandle, timeout: number, loop: NativeLoop, id: number): void;
   whenIdle(handle: NativeHandle, timeout: number, loop: NativeLoop, id: number): void;
-  publishConfirmed(handle: NativeHandle, channel: string, data: Data, ms: number, loop: NativeLoop, id: number): void;
+  publishConfirmed(handle: NativeHandle, channel: string, data: Bytes, ms: number, loop: NativeLoop, id: number): void;
 }

@@ -1,12 +1,14 @@
 'use strict';
-// A broker on a server: connecting, and keeping the process alive while publishes are on their way.
+// A broker on a server or a bus: connecting, and keeping the process alive while publishes are on their way.
 
 const { addon } = require('./addon');
-const loop = require('./loop');
 const { living } = require('./lifetime');
+const loop = require('./loop');
+const { adopt } = require('./realm');
 
 /** @import { ConnectOptions } from './index' */
-/** @import { Callback, Handle, NativeHandle } from './internal' */
+/** @import { CodedError, Handle, NativeHandle } from './internal' */
+/** @typedef {'connected' | 'disconnected'} Status */
 
 /**
  * @param {string} url
@@ -16,35 +18,59 @@ const { living } = require('./lifetime');
 function connect(url, options) {
   const hooks = loop.newId();
   const { onError, onStatus } = options;
-  /** @type {Callback} */
-  const receive = (error, news) => {
+  /** @param {CodedError | [Status, string] | undefined} news `undefined` once there can be no more */
+  const tell = (news) => {
     try {
-      if (error && onError) onError(error, undefined);
-      else if (error) process.emitWarning(error);
-      else if (news) onStatus?.(news[0], news[1]);
-      else loop.callbacks.delete(hooks);
+      if (Array.isArray(news)) onStatus?.(news[0], news[1]);
+      else if (!news) loop.callbacks.delete(hooks);
+      else if (onError) onError(news, undefined);
+      else process.emitWarning(news);
     } catch (hookError) {
       loop.throwUncaught(hookError);
     }
   };
-  loop.callbacks.set(hooks, receive);
+  loop.callbacks.set(hooks, (_, all) => (all ? adopt(all).forEach(tell) : tell(undefined)));
   return loop.request((id) => addon.connect(url, options, loop.native, id, hooks));
 }
 
 /** Holds the event loop from a publish until the server has acknowledged it, or it is lost. */
 class PendingPublishes {
+  /** How many there have been. */
+  count = 0;
   #isWaiting = false;
   #hasMore = false;
+  #returned = 0;
   #handles;
 
-  /** @param {Set<WeakRef<Handle>>} handles */
+  /** @param {Set<{ deref(): Handle | undefined }>} handles */
   constructor(handles) {
     this.#handles = handles;
   }
 
   published() {
+    this.count++;
     if (this.#isWaiting) this.#hasMore = true;
     else this.#wait();
+  }
+
+  /**
+   * Resolves once what has been published so far has gone out, and any of it that returns is here.
+   * @param {number} timeout
+   */
+  async cameBack(timeout) {
+    const [handle] = living(this.#handles);
+    if (!handle || this.count === this.#returned) return;
+    const { count } = this;
+    await loop.request((id) => addon.whenIdle(handle.native, timeout, loop.native, id));
+    // A server may push after it has answered. Unlike the broker's flush, a client's leaves losses to be told.
+    const unheard = loop.newId();
+    const mailbox = addon.newMailbox(handle.native, {}, loop.native, unheard, unheard);
+    try {
+      await loop.request((id) => addon.flushClient(mailbox, timeout, loop.native, id));
+    } finally {
+      addon.release(mailbox);
+    }
+    this.#returned = count;
   }
 
   #wait() {

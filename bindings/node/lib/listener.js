@@ -1,53 +1,94 @@
 'use strict';
 // A client that receives through a function.
 
+const { Buffer } = require('node:buffer');
 const { addon } = require('./addon');
+const check = require('./check');
 const { ClientState } = require('./client-state');
 
 /** @import { Handle } from './handle' */
 /** @import { ClientOptions } from './index' */
-/** @import { AnyMessage, Call } from './internal' */
+/** @import { AnyMessage, Call, Codec } from './internal' */
 
 const { dropped, queued } = addon.clientQueries;
 
 class Listener extends ClientState {
+  /** @override */
+  static OPTIONS = { ...ClientState.OPTIONS, once: check.boolean };
+
+  /**
+   * Hears that it has closed.
+   * @type {(() => void) | undefined}
+   */
+  onClose;
   #disconnects;
+  #codec;
 
   /**
    * @param {Handle} handle
    * @param {Call} call
    * @param {ClientOptions} options
+   * @param {Codec} [codec] of its topic, if it takes values
    */
-  constructor(handle, call, options) {
+  constructor(handle, call, options, codec) {
     const { dispatcher } = handle;
     const { buffer = false, once, signal } = options;
-    const index = dispatcher.nextIndex;
+    const index = dispatcher.deliveries.nextIndex;
     super(handle, addon.newListener(dispatcher.native, index, buffer, options));
     this.index = index;
     this.buffer = buffer;
+    this.decode = codec?.decode ?? null;
+    this.#codec = codec;
     this.#disconnects = options.overflow === 'disconnect';
     /** @type {Call} */
     this.call = once ? (data, channel, pattern) => (this.close(), call(data, channel, pattern)) : call;
     dispatcher.addListener(this);
-    this.register({ deref: () => this }, signal);
+    this.register(handle.add(this), signal);
   }
 
   /**
+   * Reports its function's exception.
    * @param {unknown} error
-   * @param {AnyMessage} message
+   * @param {any} data
+   * @param {string} channel
+   * @param {string | undefined} pattern
    */
-  fail(error, message) {
+  fail(error, data, channel, pattern) {
+    const message = { channel, data, pattern };
+    const codec = this.#codec;
+    // The hook is given a payload, which a value that nobody has encoded gets only if the hook looks.
+    const encode = () => Buffer.from(/** @type {Codec} */ (codec).encode(data));
+    if (codec) Object.defineProperty(message, 'data', { get: this.buffer ? encode : () => encode().toString() });
     this.handle.fail(error, message);
   }
 
   /**
-   * Treats a promise's rejection as the listener's exception.
-   * @param {any} result
+   * Reports a message that could not be made into what its function takes.
+   * @param {unknown} error
    * @param {AnyMessage} message
    */
-  watch(result, message) {
+  refuse(error, message) {
+    this.handle.report(error, message);
+  }
+
+  /**
+   * Follows a promise that its function returned: `drain` waits for it, and a rejection is an exception.
+   * @param {any} result
+   * @param {unknown} data
+   * @param {string} channel
+   * @param {string | undefined} pattern
+   */
+  watch(result, data, channel, pattern) {
     if (typeof result?.then !== 'function') return;
-    result.then(undefined, (/** @type {unknown} */ error) => this.fail(error, message));
+    const { handle } = this;
+    Promise.resolve(result).then(
+      () => handle.taskEnded(),
+      (error) => {
+        this.fail(error, data, channel, pattern);
+        handle.taskEnded();
+      },
+    );
+    handle.taskBegan();
   }
 
   /** Whether messages wait for it in the backlog. */
@@ -74,6 +115,7 @@ class Listener extends ClientState {
     addon.forgetListener(this.handle.dispatcher.native, this.native);
     this.release();
     this.handle.dispatcher.removeListener(this);
+    this.onClose?.();
   }
 }
 

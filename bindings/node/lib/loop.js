@@ -1,8 +1,8 @@
 'use strict';
 // This thread's event loop: what wakes it, and what keeps it alive.
 
-const { setImmediate } = require('node:timers');
 const { addon } = require('./addon');
+const { adopt } = require('./realm');
 
 /** @import { Callback } from './internal' */
 
@@ -12,7 +12,11 @@ const callbacks = new Map();
 const holders = new Set();
 let lastId = 0;
 
-const native = addon.newLoop((id, error, value) => callbacks.get(id)?.(error, value));
+// The addon's id 0 brings those that were woken. `hasRef` tells tools, such as jest, whether the handle is in their way.
+callbacks.set(0, (_, ids) => ids.forEach((/** @type {number} */ id) => callbacks.get(id)?.(undefined, undefined)));
+const native = addon.newLoop((id, error, value) => callbacks.get(id)?.(adopt(error), value), {
+  hasRef: () => holders.size > 0,
+});
 
 /** A number by which native code, on any thread, can reach `callbacks`. */
 function newId() {
@@ -29,24 +33,6 @@ function hold(holder, holds) {
   if (holds) holders.add(holder);
   else holders.delete(holder);
   addon.hold(native, holds);
-}
-
-/**
- * Makes a callback that runs `task` once, later in the same turn of the loop. Node dispatches a
- * thousand wake-ups in a row, so doing the work in each could starve timers and I/O.
- * @param {() => void} task
- * @returns {() => void}
- */
-function oncePerTurn(task) {
-  let due = false;
-  const run = () => {
-    due = false;
-    task();
-  };
-  return () => {
-    if (!due) setImmediate(run).unref();
-    due = true;
-  };
 }
 
 /**
@@ -75,4 +61,4 @@ function throwUncaught(error) {
   });
 }
 
-module.exports = { hold, newId, oncePerTurn, native, callbacks, request, throwUncaught };
+module.exports = { hold, newId, native, callbacks, request, throwUncaught };

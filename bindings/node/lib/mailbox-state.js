@@ -2,24 +2,19 @@
 // A client whose messages wait in the core until they are asked for.
 //
 // Invariant: while anyone waits, either the last receive found nothing, so the core will wake the
-// loop, or a turn of the loop has been asked for. Waiters are served in order.
+// loop, or `#serve` is scheduled. Waiters are served in order.
 
-const { performance } = require('node:perf_hooks');
-const { clearTimeout, setImmediate, setTimeout } = require('node:timers');
 const { addon } = require('./addon');
-const loop = require('./loop');
 const { ClientState } = require('./client-state');
+const loop = require('./loop');
 const { asBytes, asText } = require('./payload');
-const { weakEntry } = require('./lifetime');
+const { wait } = require('./timer');
+const turns = require('./turns');
+const { Unread } = require('./unread');
 
 /** @import { Handle } from './handle' */
 /** @import { GetOptions, MailboxOptions } from './index' */
-/** @import { AnyMessage, CodedError, MakeMessage } from './internal' */
-/** @typedef {{ resolve(message: AnyMessage | null): void, reject(error: unknown): void }} Waiter */
-
-/** A reader that always finds a message lets timers and I/O run this often, in milliseconds. */
-const TURN = 2;
-const LONGEST_TIMER = 2 ** 31 - 1;
+/** @import { AnyMessage, CodedError, MakeMessage, Query, Waiter } from './internal' */
 
 /** @type {MakeMessage} */
 const textMessage = (channel, raw, pattern) => ({ channel, data: asText(raw), pattern });
@@ -27,9 +22,10 @@ const textMessage = (channel, raw, pattern) => ({ channel, data: asText(raw), pa
 const bytesMessage = (channel, raw, pattern) => ({ channel, data: asBytes(raw), pattern });
 
 class MailboxState extends ClientState {
-  /** @type {Set<Waiter>} */
+  /** @type {Set<Waiter<AnyMessage | null>>} */
   #waiters = new Set();
-  #turnEnds = 0;
+  /** @type {Unread | undefined} */
+  #unread;
   #id;
   #buffer;
 
@@ -39,21 +35,31 @@ class MailboxState extends ClientState {
    */
   constructor(handle, options) {
     const id = loop.newId();
-    super(handle, addon.newMailbox(handle.native, options, loop.native, id));
+    super(handle, addon.newMailbox(handle.native, options, loop.native, id, handle.cutOffId));
     this.#id = id;
     this.#buffer = options.buffer ?? false;
-    // A mailbox that nobody can read any more is collected, and so subscriptions filling.
-    this.register(weakEntry(handle.children, this), options.signal);
+    // A mailbox that nobody can read any more is collected, and so stops filling.
+    this.register(handle.addWeakly(this), options.signal);
   }
 
   /** The next message, if one waits. */
   take() {
+    const make = this.#buffer ? bytesMessage : textMessage;
     try {
-      return addon.receive(this.native, this.#buffer, this.#buffer ? bytesMessage : textMessage);
+      return this.#unread ? this.#unread.take(make) : addon.receive(this.native, this.#buffer, make);
     } catch (error) {
       if (/** @type {CodedError} */ (error).code === 'ERR_PUBSUB_OVERFLOW') this.setCount(0);
       throw error;
     }
+  }
+
+  /**
+   * What its reader is given for a message.
+   * @param {AnyMessage} message
+   * @returns {unknown}
+   */
+  shown(message) {
+    return message;
   }
 
   /**
@@ -63,74 +69,72 @@ class MailboxState extends ClientState {
   get(options) {
     options.signal?.throwIfAborted();
     if (this.#waiters.size === 0) {
-      if (performance.now() >= this.#turnEnds) setImmediate(() => this.#serve());
-      else return this.take() ?? this.#wait(options);
+      if (turns.timeLeft() <= 0) turns.schedule(this.#serve);
+      else return this.take() ?? wait(options, this.#addWaiter, this.#expire);
     }
-    return this.#wait(options);
+    return wait(options, this.#addWaiter, this.#expire);
+  }
+
+  /** @param {Waiter<AnyMessage | null>} waiter */
+  #addWaiter = (waiter) => {
+    this.#waiters.add(waiter);
+    loop.callbacks.set(this.#id, this.#wake);
+    return () => {
+      this.#waiters.delete(waiter);
+      if (this.#waiters.size > 0) return;
+      loop.callbacks.delete(this.#id);
+      turns.cancel(this.#serve);
+    };
+  };
+
+  /**
+   * A message that has come by now is not missed.
+   * @param {Waiter<AnyMessage | null>} waiter
+   */
+  #expire = (waiter) => {
+    while (this.#waiters.has(waiter)) if (!this.#serveFirst()) waiter.resolve(null);
+  };
+
+  #wake = () => turns.schedule(this.#serve);
+
+  /** One waiter at a time, since each may go on to do much. */
+  #serve = () => {
+    if (this.#waiters.size > 0 && this.#serveFirst() && this.#waiters.size > 0) this.#wake();
+  };
+
+  /** Returns whether there was something to tell the first waiter. */
+  #serveFirst() {
+    const [waiter] = this.#waiters;
+    try {
+      const message = this.take();
+      if (message === undefined) return false;
+      waiter.resolve(message);
+    } catch (error) {
+      waiter.reject(error);
+    }
+    return true;
   }
 
   /**
-   * @param {GetOptions} options
-   * @returns {Promise<AnyMessage | null>}
+   * @override
+   * @param {Query} query
    */
-  #wait({ timeout = Infinity, signal }) {
-    return new Promise((resolve, reject) => {
-      /** @type {NodeJS.Timeout | undefined} */
-      let timer;
-      const leave = () => {
-        clearTimeout(timer);
-        signal?.removeEventListener('abort', abort);
-        this.#waiters.delete(waiter);
-        if (this.#waiters.size === 0) loop.callbacks.delete(this.#id);
-      };
-      /** @type {Waiter} */
-      const waiter = { resolve: (message) => (leave(), resolve(message)), reject: (error) => (leave(), reject(error)) };
-      const abort = () => waiter.reject(signal?.reason);
-
-      // Node's timers can fire early, and cannot wait for long.
-      const deadline = performance.now() + timeout;
-      const startTimer = () => {
-        timer = setTimeout(expire, Math.min(Math.max(Math.ceil(deadline - performance.now()), 1), LONGEST_TIMER));
-      };
-      const expire = () => {
-        this.#serve();
-        if (!this.#waiters.has(waiter)) return;
-        if (performance.now() < deadline) startTimer();
-        else waiter.resolve(null);
-      };
-
-      this.#waiters.add(waiter);
-      loop.callbacks.set(this.#id, this.#wake);
-      signal?.addEventListener('abort', abort);
-      if (timeout !== Infinity) startTimer();
-    });
-  }
-
-  #wake = loop.oncePerTurn(() => this.#serve());
-
-  #serve() {
-    this.#turnEnds = performance.now() + TURN;
-    for (const waiter of this.#waiters) {
-      try {
-        const message = this.take();
-        if (message === undefined) return;
-        waiter.resolve(message);
-      } catch (error) {
-        waiter.reject(error);
-      }
-    }
+  ask(query) {
+    return this.#unread && query === addon.clientQueries.queued ? this.#unread.queued : super.ask(query);
   }
 
   /** @override */
   updateHold() {
     super.updateHold();
     // Another thread's wake-up may be on its way, and a loop that nothing holds would end without it.
-    if (this.#waiters.size > 0) setImmediate(() => this.#serve());
+    if (this.#waiters.size > 0) this.#wake();
   }
 
   /** @override */
   afterClose() {
-    this.#serve();
+    this.#unread = Unread.of(this.native);
+    if (this.#unread) this.release();
+    while (this.#waiters.size > 0 && this.#serveFirst());
   }
 }
 

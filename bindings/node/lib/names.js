@@ -16,7 +16,7 @@ const PATH = 2;
  */
 function canonical(name, kind) {
   if (typeof name === 'string' && name.isWellFormed()) return name;
-  return addon.canonicalName(check.data(name, kind === CHANNEL ? 'channel' : 'pattern'));
+  return addon.canonicalName(check.name(name, kind === CHANNEL ? 'channel' : 'pattern'));
 }
 
 module.exports = { CHANNEL, PATH, PATTERN, canonical };

@@ -2,13 +2,13 @@
 // What the core answered when asked who receives a channel, remembered so that a publish to this
 // thread's own listeners need not leave JavaScript.
 //
-// Invariant: a cache exists only while every change of the broker's routes is made through this
-// thread's clients, which report each one here. The exception, a mailbox that overflows or is
-// collected, leaves a route that is remembered as the core's to deliver, which is never wrong.
+// Invariant: this thread's clients report each change of theirs here, so what a route says of them
+// holds. It has subscriptions to follow only while nobody else can change the broker. A client that
+// overflows or is collected leaves a route that asks more of the core than needed, which is never wrong.
 
 const { CHANNEL, PATH, PATTERN } = require('./names');
 
-/** @import { Listener } from './internal' */
+/** @import { Decode, Listener } from './internal' */
 
 /** Roughly in bytes. A cache that reaches this starts afresh. */
 const MOST_WEIGHT = 8 << 20;
@@ -33,14 +33,32 @@ class Subscription {
 class Route {
   /**
    * @param {string} channel
-   * @param {Subscription[] | null} subscriptions null if the core must deliver
+   * @param {Subscription[] | null} known those of this thread's listeners, if the core has said
+   * @param {boolean} mayFollow whether JavaScript may deliver to them by itself
    */
-  constructor(channel, subscriptions) {
-    this.subscriptions = subscriptions;
-    this.wantsText = subscriptions?.some((subscription) => !subscription.buffer) ?? false;
-    this.wantsBytes = subscriptions?.some((subscription) => subscription.buffer) ?? false;
+  constructor(channel, known, mayFollow) {
+    const own = known ?? [];
+    const decode = own[0]?.listener.decode ?? null;
+    const areAlike = own.every(({ listener }) => listener.decode === decode);
+    this.isEmpty = known?.length === 0;
+    /** The `decode` of the topic that all the listeners are of, if there is one. */
+    this.decode = areAlike ? decode : null;
+    /** For a payload. Null if the core must deliver it. */
+    this.subscriptions = mayFollow && areAlike && decode === null ? own : null;
+    /** For a value of that topic, likewise. */
+    this.topicSubscriptions = mayFollow && areAlike && (decode !== null || this.isEmpty) ? own : null;
+    this.wantsText = own.some(({ buffer }) => !buffer);
+    this.wantsBytes = own.some(({ buffer }) => buffer);
     this.weight = ROUTE_WEIGHT + 2 * channel.length;
-    for (const { pattern } of subscriptions ?? []) this.weight += SUBSCRIPTION_WEIGHT + 2 * (pattern?.length ?? 0);
+    for (const { pattern } of own) this.weight += SUBSCRIPTION_WEIGHT + 2 * (pattern?.length ?? 0);
+  }
+
+  /**
+   * Whether none of this thread's listeners needs the bytes of a topic's value.
+   * @param {Decode} decode
+   */
+  takesValues(decode) {
+    return this.decode === decode || this.isEmpty;
   }
 }
 
@@ -65,20 +83,21 @@ class RouteCache {
 
   /**
    * @param {string} channel
-   * @param {(number | string | undefined)[] | undefined} answer indexes and patterns in turn
+   * @param {any[] | undefined} answer whether there are only listeners of this thread, then their indexes and patterns in turn
    * @param {(Listener | undefined)[]} listeners by index
+   * @param {boolean} isPrivate
    */
-  learn(channel, answer, listeners) {
-    /** @type {Subscription[] | null} */
-    let subscriptions = answer ? [] : null;
-    for (let at = 0; answer && subscriptions && at < answer.length; at += 2) {
-      const listener = /** @type {Listener} */ (listeners[/** @type {number} */ (answer[at])]);
-      const pattern = /** @type {string | undefined} */ (answer[at + 1]);
+  learn(channel, answer, listeners, isPrivate) {
+    let mayFollow = isPrivate && answer?.[0];
+    const own = [];
+    for (let at = 1; answer && at < answer.length; at += 2) {
+      const [listener, pattern] = [/** @type {Listener} */ (listeners[answer[at]]), answer[at + 1]];
       // The answer does not say which kind of pattern matched, and unsubscribing needs to know.
-      if (pattern !== undefined && listener.hasUsed(PATTERN) && listener.hasUsed(PATH)) subscriptions = null;
-      else subscriptions.push(new Subscription(listener, pattern));
+      if (pattern !== undefined && listener.hasUsed(PATTERN) && listener.hasUsed(PATH)) mayFollow = false;
+      own.push(new Subscription(listener, pattern));
     }
-    const route = new Route(channel, subscriptions);
+    const route = new Route(channel, answer ? own : null, mayFollow);
+    if (!answer && !isPrivate) return route;
     if (this.#weight + route.weight > MOST_WEIGHT) this.forgetAll();
     this.#weight += route.weight;
     this.routes[channel] = route;
@@ -97,4 +116,37 @@ class RouteCache {
   }
 }
 
-module.exports = { Route, RouteCache, Subscription };
+/** The subscriptions that have ended during one fan-out along a route. */
+class Ended {
+  #keys = new Set();
+
+  /**
+   * @param {Listener} listener
+   * @param {number} kind
+   * @param {string} [name] every one of the kind, if there is none
+   */
+  add(listener, kind, name) {
+    this.#keys.add(key(listener, kind, name));
+  }
+
+  /**
+   * @param {Subscription} subscription
+   * @param {string} channel
+   */
+  has({ listener, kind, pattern }, channel) {
+    if (listener.closed) return true;
+    if (this.#keys.size === 0) return false;
+    return this.#keys.has(key(listener, kind)) || this.#keys.has(key(listener, kind, pattern ?? channel));
+  }
+}
+
+/**
+ * @param {Listener} listener
+ * @param {number} kind
+ * @param {string} [name]
+ */
+function key(listener, kind, name) {
+  return name === undefined ? `${listener.index} ${kind}` : `${listener.index} ${kind} ${name}`;
+}
+
+module.exports = { Ended, Route, RouteCache, Subscription };

@@ -8,7 +8,6 @@ const { defineQueries } = require('./queries');
 
 /** @import * as api from './index' */
 /** @import { Handle } from './handle' */
-/** @import { Child } from './internal' */
 
 /**
  * An open server is not collected, and so neither is its broker.
@@ -20,8 +19,7 @@ class Server {
   #handle;
   #native;
   #hasRef = true;
-  /** @type {Child} */
-  #entry = { deref: () => this };
+  #leaveHandle;
 
   static {
     defineQueries(this.prototype, addon.serverQueries, (server, query) => query(server.#native));
@@ -35,7 +33,7 @@ class Server {
   constructor(handle, address, options) {
     this.#native = own(this, addon.listen(handle.native, address, options));
     this.#handle = handle;
-    handle.children.add(this.#entry);
+    this.#leaveHandle = handle.add({ close: () => this.close(), closeAsync: () => this.#closeAsync() });
     handle.dispatcher.addSource();
     open.add(this);
     this.ref();
@@ -61,8 +59,13 @@ class Server {
     if (!open.delete(this)) return;
     addon.closeServer(this.#native);
     loop.hold(this, false);
-    this.#handle.children.delete(this.#entry);
+    this.#leaveHandle();
     this.#handle.dispatcher.removeSource();
+  }
+
+  async #closeAsync() {
+    await loop.request((id) => addon.closeServerThen(this.#native, loop.native, id));
+    this.close();
   }
 
   [Symbol.dispose]() {

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use super::broker::Handle;
-use super::event_loop::Callback;
+use super::event_loop::{Callback, Waker};
 use super::js::{Function, Js, Result, Value, functions};
 use super::options;
 use super::text::BUFFER;
 use crate::Error;
-use crate::ffi::bridge::{Client, Kind};
+use crate::ffi::bridge::{Broker, Client, Kind};
 
 pub const FUNCTIONS: &[Function] = functions! {
     c"newMailbox" => new_mailbox,
     c"receive" => receive,
+    c"moveUnread" => move_unread,
     c"closeClient" => |js, [client]| {
         js.unwrap::<Client>(client)?.close();
         js.undefined()
@@ -42,9 +42,16 @@ fn to_kind(js: Js, kind: Value) -> Result<Kind> {
         .ok_or(Error::Invalid)?)
 }
 
-fn new_mailbox<'a>(js: Js<'a>, [handle, bounds, event_loop, id]: [Value<'a>; 4]) -> Result<Value<'a>> {
-    let mailbox = js.unwrap::<Handle>(handle)?.broker.mailbox(options::read(js, bounds, options::BOUNDS)?)?;
-    mailbox.set_waker(Callback::new(js, event_loop, id)?.into_waker())?;
+fn new_mailbox<'a>(js: Js<'a>, [handle, bounds, event_loop, id, cut_off_id]: [Value<'a>; 5]) -> Result<Value<'a>> {
+    let mailbox = js.unwrap::<Broker>(handle)?.mailbox(options::read(js, bounds, options::BOUNDS)?)?;
+    let waker = Waker::new(Callback::new(js, event_loop, id)?);
+    mailbox.set_waker(move || waker.wake())?;
+    let cut_off = Callback::new(js, event_loop, cut_off_id)?;
+    // It fails only in an older copy of the library, which tells nobody but the reader.
+    let _ = mailbox.on_cut_off(move |failure| {
+        let failure = failure.clone();
+        cut_off.send(|_| Err(failure));
+    });
     // This marks the thread as the reader, which must never wait for room in its own mailbox.
     let _ = mailbox.receive(Some(Duration::ZERO));
     js.wrap(mailbox)
@@ -58,4 +65,32 @@ fn receive<'a>(js: Js<'a>, [client, as_bytes, make]: [Value<'a>; 3]) -> Result<V
     };
     let data = js.payload(message.data(), js.to_bool(as_bytes)?)?;
     js.call(make, &[js.name(message.channel())?, data, js.pattern(message.pattern())?])
+}
+
+/// Moves a closed mailbox's messages into a `Buffer`, laid out for `unread.js`. Returns how many there
+/// were, how many bytes they took, and the error that follows them.
+fn move_unread<'a>(js: Js<'a>, [client, buffer]: [Value<'a>; 2]) -> Result<Value<'a>> {
+    const HEADER: usize = 64;
+    let (client, mut count, mut used) = (js.unwrap::<Client>(client)?, 0, 0);
+    let end = js.fill(buffer, |buffer| {
+        loop {
+            let message = match client.receive(Some(Duration::ZERO)) {
+                Ok(message) => message,
+                Err(end) => return end,
+            };
+            let parts = [message.channel(), message.pattern().unwrap_or_default(), message.data()];
+            let size = HEADER + parts.iter().map(|part| part.len()).sum::<usize>();
+            // It can only be of a publish that was under way as the mailbox closed.
+            let Some(place) = buffer.get_mut(used..used + size) else { return Error::Closed };
+            let mut at = HEADER;
+            for (field, part) in parts.into_iter().enumerate() {
+                place[4 * field..][..4].copy_from_slice(&(part.len() as u32).to_le_bytes());
+                place[at..][..part.len()].copy_from_slice(part);
+                at += part.len();
+            }
+            place[12] = message.pattern().is_some().into();
+            (count, used) = (count + 1, used + size);
+        }
+    })?;
+    js.array([js.number(count), js.number(used), js.error(&end.into())])
 }

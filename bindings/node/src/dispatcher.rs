@@ -6,18 +6,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
-use super::broker::Handle;
-use super::event_loop::Callback;
+use super::event_loop::{Callback, Waker};
 use super::js::{Function, Js, Result, Value, functions};
 use super::options;
 use super::text::BUFFER;
-use crate::ffi::bridge::{Backlog, Client, ClientId, Host, limits};
+use crate::ffi::bridge::{Backlog, Broker, Client, ClientId, Host, PublishOptions, Published, STOP_DRAIN, limits};
 use crate::{Failure, Message};
 
 pub const FUNCTIONS: &[Function] = functions! {
@@ -27,6 +27,10 @@ pub const FUNCTIONS: &[Function] = functions! {
     c"publish" => publish,
     c"runNested" => run_nested,
     c"drain" => drain,
+    c"wake" => |js, [dispatcher]| {
+        js.unwrap::<Dispatcher>(dispatcher)?.waker.post(false);
+        js.undefined()
+    },
     c"resolve" => resolve,
     c"count" => count,
 };
@@ -35,12 +39,13 @@ pub const FUNCTIONS: &[Function] = functions! {
 const HAS_CHANNEL: usize = 1;
 const HAS_TEXT: usize = 2;
 const HAS_BYTES: usize = 4;
-/// Beside those in the flags of `publish`.
+/// Beside those in the flags of `publish`. Above them, there and in a note, is the number of a nested publish.
 const NESTED: usize = 8;
+const OWN_ONLY: usize = 16;
+const FLAG_BITS: u32 = 5;
 
-/// A turn of the event loop runs batches of this many listeners, until it has taken this long.
+/// How many listeners' messages leave the backlog at a time.
 const BATCH: usize = 256;
-const TURN: Duration = Duration::from_millis(1);
 /// A loop that has caught up with a stream of this many lets the next batch gather. Taking messages
 /// one at a time, it would contend with their publisher for each, and slow it severalfold.
 const STREAM: usize = 64;
@@ -48,6 +53,7 @@ const PAUSE: Duration = Duration::from_micros(20);
 
 struct Dispatcher {
     backlog: Backlog,
+    waker: Arc<Waker>,
     /// Where JavaScript keeps each listener.
     indexes: RefCell<HashMap<ClientId, usize>>,
 }
@@ -55,10 +61,12 @@ struct Dispatcher {
 /// A call from JavaScript during which the broker may call back.
 struct Call<'a> {
     js: Js<'a>,
-    /// `deliver(index, channel, data, pattern)`. An `undefined` channel or payload is the last one.
+    /// `Deliver` in `internal.d.ts`.
     deliver: Value<'a>,
     /// `report(error, again)`
     report: Option<Value<'a>>,
+    /// When a drain's turn is over.
+    deadline: Option<Instant>,
     last_channel: RefCell<Option<Vec<u8>>>,
     deliveries: Cell<usize>,
 }
@@ -70,7 +78,7 @@ thread_local! {
 impl<'a> Call<'a> {
     #[inline]
     fn new(js: Js<'a>, deliver: Value<'a>) -> Self {
-        Self { js, deliver, report: None, last_channel: RefCell::default(), deliveries: Cell::new(0) }
+        Self { js, deliver, report: None, deadline: None, last_channel: RefCell::default(), deliveries: Cell::new(0) }
     }
 
     /// `work` does not unwind: the function table stops panics.
@@ -107,17 +115,25 @@ impl<'a> Call<'a> {
     fn deliver(&self, js: Js, index: usize, as_bytes: bool, message: &Message) -> Result<()> {
         let (note, form) = (message.note.load(Relaxed), if as_bytes { HAS_BYTES } else { HAS_TEXT });
         let same = js.undefined()?;
-        let is_new = note & HAS_CHANNEL == 0 && self.change_channel(message.channel());
-        let channel = if is_new { js.name(message.channel())? } else { same };
+        let is_first = note & HAS_CHANNEL == 0;
+        let number = if is_first { js.number(note >> FLAG_BITS)? } else { same };
+        let channel =
+            if is_first && self.change_channel(message.channel()) { js.name(message.channel())? } else { same };
         let data = if note & form == 0 { js.payload(message.data(), as_bytes)? } else { same };
         let pattern = message.pattern().map_or(Ok(same), |pattern| js.name(pattern))?;
-        message.note.store(note | HAS_CHANNEL | form, Relaxed);
         self.deliveries.update(|count| count + 1);
-        js.call(self.deliver, &[js.number(index)?, channel, data, pattern]).map(drop)
+        let called = js.call(self.deliver, &[js.number(index)?, channel, data, pattern, number]);
+        message.note.store(note | HAS_CHANNEL | form | if self.is_late() { STOP_DRAIN } else { 0 }, Relaxed);
+        called.map(drop)
+    }
+
+    #[inline]
+    fn is_late(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 }
 
-struct LoopHost(Callback);
+struct LoopHost(Arc<Waker>);
 
 impl Host for LoopHost {
     fn wake(&self) {
@@ -139,10 +155,11 @@ impl Host for LoopHost {
 }
 
 fn new<'a>(js: Js<'a>, [handle, event_loop, id]: [Value<'a>; 3]) -> Result<Value<'a>> {
-    let backlog = Backlog::new(&js.unwrap::<Handle>(handle)?.broker, LoopHost(Callback::new(js, event_loop, id)?))?;
+    let waker = Arc::new(Waker::new(Callback::new(js, event_loop, id)?));
+    let backlog = Backlog::new(&*js.unwrap::<Broker>(handle)?, LoopHost(waker.clone()))?;
     // This marks the thread as the one that drains, which must never wait for room in its own backlog.
     backlog.drain(1);
-    js.wrap(Dispatcher { backlog, indexes: RefCell::default() })
+    js.wrap(Dispatcher { backlog, waker, indexes: RefCell::default() })
 }
 
 fn new_listener<'a>(js: Js<'a>, [dispatcher, index, as_bytes, bounds]: [Value<'a>; 4]) -> Result<Value<'a>> {
@@ -163,13 +180,32 @@ fn forget_listener<'a>(js: Js<'a>, [dispatcher, client]: [Value<'a>; 2]) -> Resu
 }
 
 #[inline]
-fn publish<'a>(js: Js<'a>, [dispatcher, deliver, channel, data, flags]: [Value<'a>; 5]) -> Result<Value<'a>> {
+fn publish<'a>(
+    js: Js<'a>,
+    [dispatcher, deliver, channel, data, flags, trying_for]: [Value<'a>; 6],
+) -> Result<Value<'a>> {
     let (dispatcher, flags) = (js.unwrap::<Dispatcher>(dispatcher)?, js.to_usize(flags)?);
     let (mut channel_buffer, mut data_buffer) = (BUFFER, BUFFER);
     let channel = js.to_name(channel, &mut channel_buffer)?;
     let data = js.to_bytes(data, &mut data_buffer, limits::PAYLOAD)?;
-    let publish = || dispatcher.backlog.publish(&channel, &data, flags & !NESTED, flags & NESTED != 0);
-    js.number(Call::new(js, deliver).during(publish)?)
+    let options = PublishOptions {
+        note: flags & (HAS_CHANNEL | HAS_TEXT),
+        queued_note: flags >> FLAG_BITS << FLAG_BITS,
+        nested: flags & NESTED != 0,
+        own_only: flags & OWN_ONLY != 0,
+        trying_for: js.optional(trying_for)?.map(|time| js.to_duration(time)).transpose()?,
+    };
+    let is_plain = flags < NESTED && options.trying_for.is_none();
+    let backlog = &dispatcher.backlog;
+    let published = Call::new(js, deliver).during(|| match is_plain {
+        true => backlog.publish(&channel, &data, flags, false).map(|count| Published::Sent { count, queued: false }),
+        false => backlog.publish_with(&channel, &data, &options),
+    });
+    js.number(match published? {
+        Published::Sent { count, queued } => 2 * count as i64 + i64::from(queued),
+        Published::NoRoom => -1,
+        Published::NotOwn => -2,
+    })
 }
 
 fn run_nested<'a>(js: Js<'a>, [dispatcher, deliver]: [Value<'a>; 2]) -> Result<Value<'a>> {
@@ -178,14 +214,13 @@ fn run_nested<'a>(js: Js<'a>, [dispatcher, deliver]: [Value<'a>; 2]) -> Result<V
     js.undefined()
 }
 
-/// Returns whether more is waiting.
-fn drain<'a>(js: Js<'a>, [dispatcher, deliver, report]: [Value<'a>; 3]) -> Result<Value<'a>> {
-    let (dispatcher, start) = (js.unwrap::<Dispatcher>(dispatcher)?, Instant::now());
-    let call = Call { report: Some(report), ..Call::new(js, deliver) };
+fn drain<'a>(js: Js<'a>, [dispatcher, deliver, report, time]: [Value<'a>; 4]) -> Result<Value<'a>> {
+    let (dispatcher, time) = (js.unwrap::<Dispatcher>(dispatcher)?, js.to_duration(time)?);
+    let call = Call { report: Some(report), deadline: Instant::now().checked_add(time), ..Call::new(js, deliver) };
     js.boolean(call.during(|| {
         let mut before = 0;
         while dispatcher.backlog.drain(BATCH) {
-            if start.elapsed() >= TURN {
+            if call.is_late() {
                 return true;
             }
             let so_far = call.deliveries.get();
@@ -198,14 +233,16 @@ fn drain<'a>(js: Js<'a>, [dispatcher, deliver, report]: [Value<'a>; 3]) -> Resul
     }))
 }
 
-/// The index and the pattern of each delivery in turn, or `undefined` if one is not to a listener here.
+/// Whether only this thread's listeners receive the channel, and then the index and the pattern of each of those.
 fn resolve<'a>(js: Js<'a>, [dispatcher, channel]: [Value<'a>; 2]) -> Result<Value<'a>> {
     let dispatcher = js.unwrap::<Dispatcher>(dispatcher)?;
     let Some(route) = dispatcher.backlog.resolve(&js.to_name(channel, &mut { BUFFER })?)? else {
         return js.undefined();
     };
+    let all_own = true;
     let index = |id| dispatcher.indexes.borrow()[id];
-    js.array(route.iter().flat_map(|(id, pattern)| [js.number(index(id)), js.pattern(pattern.as_deref())]))
+    let own = route.iter().flat_map(|(id, pattern)| [js.number(index(id)), js.pattern(pattern.as_deref())]);
+    js.array([js.boolean(all_own)].into_iter().chain(own))
 }
 
 fn count<'a>(js: Js<'a>, [dispatcher, published, matched]: [Value<'a>; 3]) -> Result<Value<'a>> {

@@ -161,6 +161,16 @@ impl<'a> Js<'a> {
         unsafe { self.make(|env, out| sys::napi_call_function(env, function.0, function.0, count, arguments, out)) }
     }
 
+    /// Like [`call`](Self::call), but outside every `AsyncLocalStorage` store: a callback that names no
+    /// async context runs in an empty one, whose resource is its receiver.
+    pub fn call_without_context(self, function: Value, arguments: &[Value]) -> Result<Value<'a>> {
+        let (receiver, count, arguments) = (self.object([])?.0, arguments.len(), arguments.as_ptr().cast());
+        // SAFETY: the pointer is a slice of values, and the context may be null.
+        unsafe {
+            self.make(|env, out| sys::napi_make_callback(env, null_mut(), receiver, function.0, count, arguments, out))
+        }
+    }
+
     /// False once the thread has been told to stop, when it refuses whatever could run a getter.
     pub fn can_run(self) -> bool {
         self.object([]).and_then(|object| self.get(object, c"constructor")).is_ok()

@@ -8,6 +8,7 @@ mod broker;
 mod client;
 mod dispatcher;
 mod event_loop;
+mod hooks;
 mod js;
 mod link;
 mod objects;

@@ -10,6 +10,7 @@ use Setter::*;
 
 /// An option's type, which has the name of its check in `check.js`, and what to do with a value.
 pub enum Setter<T: 'static> {
+    Boolean(fn(T, bool) -> T),
     Limit(fn(T, usize) -> T),
     Milliseconds(fn(T, Duration) -> T),
     Period(fn(T, Duration) -> T),
@@ -25,11 +26,15 @@ pub const BOUNDS: Table<MailboxOptions> = &[
     (c"maxBytes", Limit(MailboxOptions::max_bytes)),
     (c"overflow", Policy(MailboxOptions::overflow)),
     (c"blockTimeout", Milliseconds(MailboxOptions::block_timeout)),
+    (c"latest", Boolean(MailboxOptions::latest)),
 ];
 
 pub const CONNECT: Table<ConnectOptions> = &[
     (c"timeout", Period(ConnectOptions::timeout)),
     (c"caFile", Text(ConnectOptions::ca_file)),
+    (c"certFile", Text(ConnectOptions::cert_file)),
+    (c"keyFile", Text(ConnectOptions::key_file)),
+    (c"wait", Boolean(ConnectOptions::wait)),
     (c"heartbeat", Period(ConnectOptions::heartbeat)),
     (c"maxBufferedBytes", Limit(ConnectOptions::max_buffered_bytes)),
     (c"closeTimeout", Milliseconds(ConnectOptions::close_timeout)),
@@ -39,6 +44,7 @@ pub const LISTEN: Table<ListenOptions> = &[
     (c"password", Secret(ListenOptions::password)),
     (c"maxConnections", Limit(ListenOptions::max_connections)),
     (c"maxBytes", Limit(ListenOptions::max_bytes)),
+    (c"maxTotalBytes", Limit(ListenOptions::max_total_bytes)),
     (c"maxFrameBytes", Limit(ListenOptions::max_frame_bytes)),
     (c"maxSubscriptions", Limit(ListenOptions::max_subscriptions)),
     (c"authTimeout", Period(ListenOptions::auth_timeout)),
@@ -56,6 +62,7 @@ pub fn read<'a, T: Default>(js: Js<'a>, given: Value<'a>, table: Table<T>) -> Re
     table.iter().try_fold(T::default(), |all, (name, setter)| {
         let Some(value) = js.optional(js.get(given, name)?)? else { return Ok(all) };
         Ok(match setter {
+            Boolean(set) => set(all, js.to_bool(value)?),
             Limit(set) => set(all, js.to_usize(value)?),
             Milliseconds(set) | Period(set) => set(all, js.to_duration(value)?),
             Text(set) => set(all, js.to_string(value)?),
@@ -72,6 +79,7 @@ pub fn read<'a, T: Default>(js: Js<'a>, given: Value<'a>, table: Table<T>) -> Re
 fn describe<'a, T>(js: Js<'a>, table: Table<T>) -> Result<Value<'a>> {
     js.object(table.iter().map(|(name, setter)| {
         let check = match setter {
+            Boolean(_) => js.string("boolean"),
             Limit(_) => js.string("limit"),
             Milliseconds(_) => js.string("milliseconds"),
             Period(_) => js.string("period"),
@@ -84,6 +92,7 @@ fn describe<'a, T>(js: Js<'a>, table: Table<T>) -> Result<Value<'a>> {
 }
 
 pub fn export<'a>(js: Js<'a>, exports: Value<'a>) -> Result<()> {
+    js.set(exports, c"defaultCloseTimeout", js.number(ConnectOptions::new().close_timeout.as_millis())?)?;
     js.set(exports, c"bounds", describe(js, BOUNDS)?)?;
     js.set(exports, c"connectOptions", describe(js, CONNECT)?)?;
     js.set(exports, c"listenOptions", describe(js, LISTEN)?)

@@ -3,21 +3,22 @@
 //!
 //! An entry's name is the signature: `numsub(channel)`, `channels(pattern?)`, or with no brackets a getter.
 
-use super::broker::Handle;
+use std::sync::Arc;
+
 use super::js::{Function, Js, Result, Value, functions};
-use crate::ffi::bridge::{Client, Server};
+use crate::ffi::bridge::{Broker, Client, LinkState, Server};
 
 const BROKER: &[Function] = functions! {
     c"channels(pattern?)" => |js, [handle, pattern]| {
         let pattern = js.optional(pattern)?.map(|pattern| js.to_name_vec(pattern)).transpose()?;
-        js.names(&js.unwrap::<Handle>(handle)?.broker.channels(pattern.as_deref())?)
+        js.names(&js.unwrap::<Broker>(handle)?.channels(pattern.as_deref())?)
     },
     c"numsub(channel)" => |js, [handle, channel]| {
-        js.number(js.unwrap::<Handle>(handle)?.broker.numsub(&js.to_name_vec(channel)?)?)
+        js.number(js.unwrap::<Broker>(handle)?.numsub(&js.to_name_vec(channel)?)?)
     },
-    c"numpat()" => |js, [handle]| js.number(js.unwrap::<Handle>(handle)?.broker.numpat()?),
+    c"numpat()" => |js, [handle]| js.number(js.unwrap::<Broker>(handle)?.numpat()?),
     c"totals()" => |js, [handle]| {
-        let totals = js.unwrap::<Handle>(handle)?.broker.totals()?;
+        let totals = js.unwrap::<Broker>(handle)?.totals()?;
         js.counts([
             (c"clients", totals.clients),
             (c"channels", totals.channels),
@@ -27,11 +28,31 @@ const BROKER: &[Function] = functions! {
             (c"dropped", totals.dropped),
         ])
     },
+    c"linkTotals()" => |js, [handle]| {
+        let totals = js.unwrap::<Broker>(handle)?.link_totals()?;
+        js.counts([
+            (c"reconnects", totals.reconnects),
+            (c"bufferedBytes", totals.buffered_bytes),
+            (c"possiblyLost", totals.possibly_lost),
+        ])
+    },
+    c"members" => |js, [handle]| {
+        js.unwrap::<Broker>(handle)?.members()?.map_or_else(|| js.undefined(), |members| js.number(members))
+    },
+    c"status" => |js, [handle]| {
+        js.string(match js.unwrap::<Broker>(handle)?.link_state() {
+            LinkState::Embedded => "embedded",
+            LinkState::Connected => "connected",
+            LinkState::Disconnected => "disconnected",
+        })
+    },
 };
 
 /// These are all getters. A client that has been released keeps its last answers.
 const CLIENT: &[Function] = functions! {
     c"dropped" => |js, [client]| js.number(js.unwrap::<Client>(client)?.dropped()?),
+    c"gaps" => |js, [client]| js.number(js.unwrap::<Client>(client)?.gaps()?),
+    c"overflowed" => |js, [client]| js.boolean(js.unwrap::<Client>(client)?.overflowed()?),
     c"queued" => |js, [client]| {
         let queued = js.unwrap::<Client>(client)?.queued()?;
         js.counts([(c"messages", queued.messages), (c"bytes", queued.bytes)])
@@ -39,9 +60,11 @@ const CLIENT: &[Function] = functions! {
 };
 
 const SERVER: &[Function] = functions! {
-    c"port" => |js, [server]| js.unwrap::<Server>(server)?.port().map_or_else(|| js.undefined(), |port| js.number(port)),
+    c"port" => |js, [server]| {
+        js.unwrap::<Arc<Server>>(server)?.port().map_or_else(|| js.undefined(), |port| js.number(port))
+    },
     c"totals()" => |js, [server]| {
-        let totals = js.unwrap::<Server>(server)?.totals()?;
+        let totals = js.unwrap::<Arc<Server>>(server)?.totals()?;
         js.counts([
             (c"connections", totals.connections),
             (c"accepted", totals.accepted),

@@ -18,6 +18,8 @@ use crate::ffi::bridge::{Limit, limits};
 const POOLED: usize = 4 << 10;
 /// Past this a string may be too long for the engine, and JavaScript has the better error.
 const SURELY_A_STRING: usize = 128 << 20;
+/// From this size a `Buffer` comes from JavaScript, which throws when there is no memory. Node-API aborts.
+const LARGE: usize = 1 << 20;
 const ESCAPE: u16 = 0xDC00;
 
 /// Room on the stack for a usual name or payload.
@@ -60,10 +62,35 @@ impl<'a> Js<'a> {
         match (as_bytes, data.len()) {
             (true, ..POOLED) => self.decode(data, true),
             (false, ..SURELY_A_STRING) => self.string(data),
+            (_, LARGE..) => self.large_buffer(data),
             // SAFETY: the pointer and the length are a slice's.
             (_, len) => unsafe {
                 self.make(|env, out| sys::napi_create_buffer_copy(env, len, data.as_ptr().cast(), null_mut(), out))
             },
+        }
+    }
+
+    /// A copy of `data`, or `null` if there is no memory for one.
+    #[cold]
+    fn large_buffer(self, data: &[u8]) -> Result<Value<'a>> {
+        // SAFETY: these calls take only the engine.
+        let [global, null] =
+            [sys::napi_get_global, sys::napi_get_null].map(|get| unsafe { self.make(|env, out| get(env, out)) });
+        let allocate = self.get(self.get(global?, c"Buffer")?, c"alloc")?;
+        let Ok(buffer) = self.call(allocate, &[self.number(data.len())?]) else {
+            // SAFETY: it takes only the engine.
+            return unsafe { self.make(|env, out| sys::napi_get_and_clear_last_exception(env, out)) }.and(null);
+        };
+        self.fill(buffer, |bytes| bytes.copy_from_slice(data)).map(|()| buffer)
+    }
+
+    /// Lends `write` the memory of a `Buffer` that nobody else has. It must run no JavaScript.
+    pub fn fill<T>(self, buffer: Value, write: impl FnOnce(&mut [u8]) -> T) -> Result<T> {
+        let mut len = 0;
+        // SAFETY: the call gives the buffer's memory and its length, which stay as they are while no JavaScript runs.
+        unsafe {
+            let start = output(|out| sys::napi_get_buffer_info(self.raw(), buffer.raw(), out, &mut len))?;
+            Ok(write(if len == 0 { &mut [] } else { slice::from_raw_parts_mut(start.cast(), len) }))
         }
     }
 

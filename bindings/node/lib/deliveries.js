@@ -1,0 +1,167 @@
+'use strict';
+// The listeners of one dispatcher, and how the core's calls reach them: each in the async context of
+// its message, with the payload or the value that it takes.
+
+const { AsyncResource } = require('node:async_hooks');
+const { asBytes, asText } = require('./payload');
+
+/** @import { Decode, Deliver, Listener, Payload, Raw } from './internal' */
+
+/** A publish from inside a listener, which waits for its turn. It keeps the caller's async context. */
+class NestedPublish extends AsyncResource {
+  /**
+   * @param {Decode | null} decode
+   * @param {unknown} value
+   */
+  constructor(decode, value) {
+    super('libpubsub');
+    this.decode = decode;
+    this.value = value;
+  }
+}
+
+class Deliveries {
+  /** @type {(Listener | undefined)[]} */
+  listeners = [];
+  /** @type {number[]} */
+  #freeIndexes = [];
+  /**
+   * The core names each by its place here, from 1.
+   * @type {(NestedPublish | undefined)[]}
+   */
+  #nested = [];
+  isFromBacklog = false;
+
+  // The message that the core is delivering.
+  #channel = '';
+  /** @type {Raw} */
+  #text = '';
+  /** @type {Raw} */
+  #bytes = '';
+  /** @type {AsyncResource | null} */
+  #context = null;
+  /**
+   * The topics with this `decode` take `#value`, the publisher's own.
+   * @type {Decode | null}
+   */
+  #decode = null;
+  /** @type {unknown} */
+  #value;
+  /**
+   * What was last decoded from the payload.
+   * @type {{ decode: Decode, value: unknown } | null}
+   */
+  #decoded = null;
+
+  /** The index that `add` will fill. */
+  get nextIndex() {
+    return this.#freeIndexes.at(-1) ?? this.listeners.length;
+  }
+
+  /** @param {Listener} listener */
+  add(listener) {
+    this.#freeIndexes.pop();
+    this.listeners[listener.index] = listener;
+  }
+
+  /** @param {Listener} listener */
+  remove(listener) {
+    this.listeners[listener.index] = undefined;
+    if (this.#freeIndexes.push(listener.index) < this.listeners.length) return;
+    this.listeners = [];
+    this.#freeIndexes = [];
+  }
+
+  /**
+   * Keeps the parts of an outermost publish, which the core then need not pass back.
+   * @param {string} channel
+   * @param {string} text
+   * @param {Decode | null} decode
+   * @param {unknown} value
+   */
+  begin(channel, text, decode, value) {
+    this.#channel = channel;
+    this.#text = text;
+    this.#decode = decode;
+    this.#value = value;
+  }
+
+  /** The number of the next nested publish. */
+  get nextNested() {
+    return this.#nested.length + 1;
+  }
+
+  /**
+   * @param {Decode | null} decode
+   * @param {unknown} value
+   */
+  addNested(decode, value) {
+    this.#nested.push(new NestedPublish(decode, value));
+  }
+
+  /** Lets go of everything, once the core has no more to deliver. */
+  end() {
+    this.#text = this.#bytes = '';
+    this.#context = this.#decode = this.#decoded = this.#value = null;
+    if (this.#nested.length > 0) this.#nested = [];
+  }
+
+  /** @param {number} number of a nested publish, or 0 */
+  #nextMessage(number) {
+    const nested = number > 0 ? this.#nested[number - 1] : undefined;
+    if (nested) this.#nested[number - 1] = undefined;
+    // A scope of its own keeps a listener's `enterWith` from the messages that follow.
+    this.#context = nested ?? (this.isFromBacklog ? new AsyncResource('libpubsub') : null);
+    this.#decode = nested ? nested.decode : null;
+    this.#value = nested?.value;
+    this.#decoded = null;
+  }
+
+  /** @type {Deliver} */
+  deliver = (index, channel, raw, pattern, number) => {
+    if (number !== undefined) this.#nextMessage(number);
+    if (channel !== undefined) this.#channel = channel;
+    const listener = /** @type {Listener} */ (this.listeners[index]);
+    if (raw !== undefined) {
+      if (listener.buffer) this.#bytes = raw;
+      else this.#text = raw;
+    }
+    if (this.#context === null) this.#run(listener, pattern);
+    else this.#context.runInAsyncScope(this.#run, this, listener, pattern);
+  };
+
+  /**
+   * @param {Listener} listener
+   * @param {string | undefined} pattern
+   */
+  #run(listener, pattern) {
+    const { call, decode } = listener;
+    const channel = this.#channel;
+    /** @type {any} */
+    let data = '';
+    try {
+      if (decode !== null && decode === this.#decode) data = this.#value;
+      else data = listener.buffer ? (this.#bytes = asBytes(this.#bytes)) : (this.#text = asText(this.#text));
+      if (decode !== null && decode !== this.#decode) data = this.#decodeOnce(decode, data);
+    } catch (error) {
+      return listener.refuse(error, { channel, data, pattern });
+    }
+    try {
+      const result = call(data, channel, pattern);
+      if (result !== undefined) listener.watch(result, data, channel, pattern);
+    } catch (error) {
+      listener.fail(error, data, channel, pattern);
+    }
+  }
+
+  /**
+   * @param {Decode} decode
+   * @param {Payload} payload
+   */
+  #decodeOnce(decode, payload) {
+    if (this.#decoded?.decode !== decode) this.#decoded = { decode, value: decode(payload) };
+    return this.#decoded.value;
+  }
+}
+
+module.exports = { Deliveries };

@@ -1,0 +1,110 @@
+'use strict';
+// When a topic passes the publisher's own value, and when it encodes.
+
+const assert = require('node:assert/strict');
+const { randomUUID } = require('node:crypto');
+const { once } = require('node:events');
+const { describe, it } = require('node:test');
+const { Broker } = require('libpubsub');
+const { code, inProcess, inWorker, prints } = require('./support');
+
+const BROKERS = {
+  'a private broker': () => new Broker(),
+  'a shared broker': () => Broker.shared(randomUUID()),
+};
+
+for (const [name, open] of Object.entries(BROKERS)) {
+  describe(name, () => {
+    const test = (title, body) =>
+      it(title, async (t) => {
+        const [broker, log, encoded] = [await open(), [], []];
+        t.after(() => broker.close());
+        const encode = (value) => (encoded.push(value), JSON.stringify(value));
+        const topic = broker.topic('c', { encode });
+        topic.subscribe((value) => void log.push(value));
+        await body({ broker, topic, log, encoded, value: { id: 1 } });
+      });
+
+    test("a topic's listeners get the publisher's own value, and nothing is encoded", async (given) => {
+      const { broker, topic, log, encoded, value } = given;
+      broker.topic('c').subscribe((same) => void log.push(same));
+      assert.deepEqual([topic.publish(value), topic.publish(value), await topic.publishAsync(value)], [2, 2, 2]);
+      assert.equal(broker.topic('nobody', { encode: assert.fail }).publish(value), 0);
+      assert.deepEqual([log.map((got) => got === value), encoded], [Array(6).fill(true), []]);
+      assert.deepEqual([broker.totals().published, broker.totals().delivered], [4, 6]);
+    });
+
+    test('nested publishes each keep their value', ({ broker, topic, log, encoded }) => {
+      const values = [{}, {}, undefined];
+      broker.subscribe('outer', () => values.forEach((value) => topic.publish(value)));
+      broker.publish('outer', '');
+      assert.deepEqual([values.map((value, at) => log[at] === value), log.length, encoded], [[true, true, true], 3, []]);
+    });
+
+    const OTHERS = {
+      'a plain listener': (broker, heard) => broker.subscribe('c', (data) => void heard.push(data)),
+      "a pattern's listener": (broker, heard) => broker.psubscribe('c*', (data) => void heard.push(data)),
+      'another decode': (broker, heard) => broker.topic('c', { decode: String }).subscribe((data) => heard.push(data)),
+      'a mailbox': (broker, heard) => {
+        const box = broker.mailbox();
+        box.subscribe('c');
+        return { close: () => (heard.push(box.tryGet().data), box.close()) };
+      },
+    };
+    for (const [other, subscribe] of Object.entries(OTHERS)) {
+      for (const isNested of [false, true]) {
+        test(`${other} has it encoded once, only while it is there${isNested ? ', also nested' : ''}`, (given) => {
+          const { broker, topic, log, encoded, value } = given;
+          broker.subscribe('outer', () => void topic.publish(value));
+          const publish = () => (isNested ? broker.publish('outer', '') : topic.publish(value));
+          const heard = [];
+          publish();
+          const clients = [subscribe(broker, heard), subscribe(broker, heard)];
+          const last = topic.subscribe((same) => void log.push(same));
+          publish();
+          for (const client of [...clients, last]) client.close();
+          heard.splice(2);
+          publish();
+          assert.deepEqual([heard, encoded], [['{"id":1}', '{"id":1}'], [value]]);
+          assert.deepEqual(log.map((got) => got === value), Array(4).fill(true));
+        });
+      }
+    }
+
+    test('a closed broker refuses its topics', ({ broker, topic }) => {
+      broker.close();
+      for (const call of [() => topic.publish(1), () => topic.subscribe(() => {}), () => topic.mailbox()]) {
+        assert.throws(call, code('CLOSED'));
+      }
+    });
+  });
+}
+
+it('another thread that subscribes at any moment gets whole payloads', async (t) => {
+  const name = randomUUID();
+  const broker = Broker.shared(name);
+  t.after(() => broker.close());
+  const topic = broker.topic('c');
+  topic.subscribe(() => {});
+  const read = async ({ Broker, name }) => {
+    const broker = Broker.shared(name);
+    for (let round = 0; round < 100; round++) require('node:assert').equal((await broker.next('c')).data, '[1]');
+  };
+  let isDone = false;
+  const ended = once(inWorker(read, { name }), 'exit').finally(() => (isDone = true));
+  while (!isDone) {
+    for (let at = 0; at < 100; at++) topic.publish([1]);
+    await new Promise(setImmediate);
+  }
+  assert.deepEqual(await ended, [0]);
+});
+
+it('without onError a payload that cannot be decoded is a warning, not a crash', () => {
+  const script = ({ Broker }) => {
+    process.removeAllListeners('warning').on('warning', ({ message }) => console.log(message.split(':')[0]));
+    const broker = new Broker();
+    broker.topic('c').subscribe(() => {});
+    broker.publish('c', '{');
+  };
+  return prints(inProcess(script), 'a message on "c" was skipped\n');
+});
