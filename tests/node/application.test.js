@@ -166,6 +166,35 @@ it("publishAsync waits for this thread's own reader, in order, and copies what w
   assert.deepEqual([await counts, box.dropped], [Array(6).fill(1), 0]);
 });
 
+it('a stage of a pipeline can publish onward while its own mailbox is full', async () => {
+  const broker = new Broker();
+  const [first, second] = ['first', 'second'].map((name) => broker.topic(name));
+  const [inner, outer] = [first, second].map((topic) =>
+    topic.mailbox({ maxMessages: 1, overflow: 'block', blockTimeout: Infinity }),
+  );
+  const values = [1, 2, 3, 4, 5];
+  const sent = Promise.all(values.map((value) => first.publishAsync(value)));
+  const stage = async () => {
+    for await (const value of inner) await second.publishAsync(value * 2);
+  };
+  const staged = stage();
+  for (const value of values) assert.equal(await outer.get(), value * 2);
+  await sent;
+  broker.close();
+  await staged;
+});
+
+it('drain and Symbol.asyncDispose wait for a slow listener that is behind', async (t) => {
+  const [{ broker, burst }, heard] = [shared(t), []];
+  broker.subscribe('c', (data) => void (block(3), heard.push(data)));
+  burst(['c', 20]);
+  await broker.drain();
+  assert.equal(heard.length, 20);
+  burst(['c', 5]);
+  await broker[Symbol.asyncDispose]();
+  assert.equal(heard.length, 25);
+});
+
 it('publishAsync drops after blockTimeout, and rejects if the broker closes', async () => {
   const broker = new Broker();
   const [brief, patient] = [20, Infinity].map((blockTimeout) => {

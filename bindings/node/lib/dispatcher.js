@@ -52,6 +52,8 @@ class Dispatcher {
    */
   handles = new Set();
   roomQueue = new RoomQueue();
+  /** Whether the last turn left messages. Some may have left their listeners' shares, and count as queued no more. */
+  isBehind = false;
 
   /** False once other threads, native code or the network can reach the broker. */
   #isPrivate = true;
@@ -109,8 +111,8 @@ class Dispatcher {
   /** A server has stopped. Nobody can tell when the other sources have. */
   removeSource() {
     // What it accepted is still owed to the listeners, and can take many turns of the loop.
-    const isOwed = this.#sources === 1 && this.deliveries.listeners.some((listener) => listener?.isOwed);
-    if (isOwed) setImmediate(() => this.removeSource());
+    const isOwed = () => this.isBehind || this.deliveries.listeners.some((listener) => listener?.isOwed);
+    if (this.#sources === 1 && isOwed()) setImmediate(() => this.removeSource());
     else if (--this.#sources === 0) this.#updateHolds();
   }
 
@@ -143,7 +145,10 @@ class Dispatcher {
   /** @param {Listener} listener */
   removeListener(listener) {
     this.deliveries.remove(listener);
-    if (this.deliveries.listeners.length === 0) loop.callbacks.delete(this.#id);
+    if (this.deliveries.listeners.length === 0) {
+      loop.callbacks.delete(this.#id);
+      this.isBehind = false;
+    }
     if (this.#onCachedRoute) this.#ended ??= new Ended();
   }
 
@@ -324,6 +329,7 @@ class Dispatcher {
       more = addon.drain(this.native, deliveries.deliver, this.#reportLoss, Math.max(turns.timeLeft(), 0));
     } finally {
       this.#busy = deliveries.isFromBacklog = false;
+      this.isBehind = more && deliveries.listeners.length > 0;
       // Unlike an immediate, this does not keep the process alive for listeners that are `unref`ed.
       if (more) addon.wake(this.native);
     }

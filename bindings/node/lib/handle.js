@@ -138,16 +138,16 @@ class Handle {
     const { pendingPublishes, roomQueue } = this.dispatcher;
     for (let isQuiet = false; !isQuiet && !this.closed && !signal.aborted; ) {
       const published = pendingPublishes?.count;
-      await roomQueue.passed;
+      await roomQueue.passed();
       await pendingPublishes?.cameBack(timeout);
-      while (this.#isOwed() && !signal.aborted) await nextTurn();
+      while (!this.closed && this.#isOwed() && !signal.aborted) await nextTurn();
       if (this.#tasks > 0 && !signal.aborted) await this.#tasksEnded(signal);
-      isQuiet = this.#tasks + roomQueue.length === 0 && published === pendingPublishes?.count && !this.#isOwed();
+      isQuiet = this.#tasks === 0 && roomQueue.isEmpty && published === pendingPublishes?.count && !this.#isOwed();
     }
   }
 
   #isOwed() {
-    return living(this.children).some((child) => child.isOwed);
+    return this.dispatcher.isBehind || living(this.children).some((child) => child.isOwed);
   }
 
   /**
