@@ -10,7 +10,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 project(pubsub VERSION ${version} LANGUAGES NONE)
 
 set(PUBSUB_SHARED "" CACHE STRING "Whether pubsub::pubsub is the shared library; empty follows BUILD_SHARED_LIBS")
-set(PUBSUB_FEATURES "redis,server" CACHE STRING "Cargo's features; with none, brokers are only embedded")
+set(PUBSUB_FEATURES "ipc,redis,server" CACHE STRING "Cargo's features; with none, brokers are only embedded")
 set(PUBSUB_PROFILE release CACHE STRING "Cargo's profile: release or dev")
 
 find_program(PUBSUB_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")

@@ -10,7 +10,7 @@
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
-FEATURES ?= redis server
+FEATURES ?= ipc redis server
 CFLAGS ?= -O2 -g
 CXXFLAGS ?= -O2 -g
 

@@ -13,6 +13,6 @@ freeze: lib-debug
 	@$(CHECK_FROZEN) --freeze
 
 lint-features:
-	for features in "" redis server pyo3 napi redis,server,pyo3,napi; do \
+	for features in "" ipc redis server pyo3 napi ipc,redis,server,pyo3,napi; do \
 		cargo clippy --locked --features "$$features" -- -D warnings || exit 1; \
 	done

@@ -3,4 +3,4 @@
 .PHONY: soak
 
 soak:
-	SOAK_SECONDS=$(or $(SOAK_SECONDS),60) cargo test --locked --release --features redis,server --test soak -- --nocapture
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),60) cargo test --locked --release --features ipc,redis,server --test soak -- --nocapture

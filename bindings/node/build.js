@@ -6,7 +6,7 @@ const { spawnSync } = require('node:child_process');
 const { copyFileSync, renameSync } = require('node:fs');
 const path = require('node:path');
 
-const FEATURES = 'napi,redis,server';
+const FEATURES = 'napi,ipc,redis,server';
 
 const root = path.join(__dirname, '..', '..');
 const profile = process.env.LIBPUBSUB_PROFILE || 'release';

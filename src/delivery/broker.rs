@@ -113,7 +113,7 @@ impl BrokerState {
     }
 
     /// Call it once, before the broker has a client.
-    #[cfg(feature = "redis")]
+    #[cfg(any(feature = "ipc", feature = "redis"))]
     pub fn set_transport(&self, transport: Box<dyn Transport>) {
         self.transports.push(transport);
     }

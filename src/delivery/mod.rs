@@ -12,6 +12,8 @@ mod client;
 mod cut_off;
 #[cfg(feature = "server")]
 mod direct;
+#[cfg(feature = "ipc")]
+pub(crate) mod holding;
 pub(crate) mod hook;
 mod lane;
 mod latest;
@@ -30,7 +32,7 @@ mod queue;
 mod select;
 mod share;
 mod spool;
-#[cfg(any(feature = "redis", feature = "server"))]
+#[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 mod thread;
 pub(crate) mod transport;
 
@@ -43,7 +45,12 @@ pub(crate) use origin::{Origin, PublishOptions};
 pub(crate) use publish::publish;
 pub(crate) use publish_with::{Published, publish_with};
 pub(crate) use queue::Queue;
-#[cfg(any(feature = "redis", feature = "server"))]
+#[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 pub(crate) use thread::start_delivery_thread;
 #[cfg(feature = "server")]
 pub(crate) use {direct::post, direct::publish_through, memory::Memory, spool::Front};
+#[cfg(feature = "ipc")]
+pub(crate) use {
+    queue::Source,
+    select::{Receivers, Scratch, select},
+};

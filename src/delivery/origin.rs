@@ -50,6 +50,12 @@ impl Origin<'_> {
         self.options?.trying_for
     }
 
+    /// Whether this publisher may wait for room.
+    #[cfg(feature = "ipc")]
+    pub fn may_wait(&self) -> bool {
+        !self.network && self.trying_for().is_none()
+    }
+
     /// A number that tells hosts apart, and is 0 for none.
     #[inline(always)]
     pub(super) fn host(&self) -> usize {

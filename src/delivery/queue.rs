@@ -27,6 +27,9 @@ use crate::{Error, MailboxOptions, Overflow, OwnedMessage, Queued, Result};
 
 /// A reader looks for this long before it sleeps, which is about what sleeping and waking cost.
 const SPIN: Duration = Duration::from_micros(20);
+/// A reply from another process that was asleep takes several wake-ups. A reader that did not wait them out would
+/// be asleep for the reply in turn, and so would the two be for every message after it.
+const SPIN_FOR_REPLY: Duration = Duration::from_micros(150);
 /// It looks only this often, so that a steady publisher is met in batches.
 const LOOK_EVERY: Duration = Duration::from_micros(1);
 /// Each swap costs the publisher several cache misses. So a reader that may wait, and is being sent a
@@ -37,6 +40,9 @@ const GATHER: Duration = Duration::from_micros(10);
 pub(crate) trait Source {
     /// Delivers what has arrived, to whichever clients it is for. It does not wait.
     fn fetch(&self);
+
+    /// Whether a message has gone out since a reader last slept.
+    fn expects_reply(&self) -> bool;
 
     /// The reader is going to sleep, so the transport's own thread must do the fetching.
     fn hand_back(&self);
@@ -272,7 +278,10 @@ impl Queue {
         take: &mut dyn FnMut(&Front<'_, ()>),
     ) -> Result<usize> {
         let deadline = Deadline::after(timeout);
-        self.spin(source);
+        match source {
+            Some(source) => self.fetch_from(source),
+            None => self.spin(),
+        }
         let mut result = self.try_receive(self.outlet.lock(), most, take, None);
         if result == Err(Error::Timeout) {
             source.inspect(|source| source.hand_back());
@@ -290,17 +299,26 @@ impl Queue {
         result
     }
 
-    fn spin(&self, source: Option<&dyn Source>) {
+    fn fetch_from(&self, source: &dyn Source) {
+        let start = Instant::now();
+        loop {
+            source.fetch();
+            if self.stirred.load(Relaxed) {
+                return;
+            }
+            match start.elapsed() {
+                waited if waited < SPIN => std::hint::spin_loop(),
+                waited if waited < SPIN_FOR_REPLY && source.expects_reply() => std::thread::yield_now(),
+                _ => return,
+            }
+        }
+    }
+
+    fn spin(&self) {
         let start = Instant::now();
         let mut next_look = LOOK_EVERY;
         while next_look <= SPIN {
             std::hint::spin_loop();
-            if let Some(source) = source {
-                source.fetch();
-                if self.stirred.load(Relaxed) {
-                    return;
-                }
-            }
             if start.elapsed() >= next_look {
                 if self.stirred.load(Relaxed) {
                     return;

@@ -58,6 +58,20 @@ impl<'a> Outgoing<'a> {
     }
 }
 
+#[cfg(feature = "ipc")]
+impl<'a> Outgoing<'a> {
+    /// The channel and the payload of a message that is [stored](Self::store), to keep.
+    pub fn into_shared(self) -> SharedBytes {
+        self.shared.into_inner().unwrap_or_else(|| Arc::new([self.channel, self.data].concat().into()))
+    }
+
+    pub fn from_shared(body: &'a SharedBytes, channel_len: usize) -> Self {
+        let (channel, data) = body.split_at(channel_len);
+        let shared = if body.len() > MAX_COPIED { body.clone().into() } else { OnceCell::new() };
+        Self { channel, data, shared }
+    }
+}
+
 struct Record<T> {
     tag: T,
     channel_len: u32,

@@ -15,7 +15,10 @@ impl Broker {
     /// `unix:///path[?user=...&pass=...]`. These need the `redis` feature. The first connection is
     /// made before this returns; after an outage the broker connects again by itself.
     ///
-    /// On such a broker `publish` only queues, and callbacks run later, on one delivery thread.
+    /// `ipc://NAME` and `ipc:///some/directory` need the `ipc` feature. They join the bus of all the processes
+    /// on this machine that connect to the same one, with no server.
+    ///
+    /// On a server `publish` only queues, and callbacks run later, on one delivery thread.
     ///
     /// ```
     /// use std::time::Duration;
@@ -40,6 +43,12 @@ impl Broker {
         match (&*scheme.to_ascii_lowercase(), rest.trim_end_matches('/')) {
             ("memory", "") => Ok(Self::new()),
             ("memory", name) => Ok(Self::shared(name)),
+            #[cfg(feature = "ipc")]
+            ("ipc", place) => crate::net::bus::connect(place, &options),
+            #[cfg(not(feature = "ipc"))]
+            ("ipc", _) => {
+                Err(Failure::new(crate::Error::Unsupported, "ipc:// needs the ipc feature, which this build lacks"))
+            }
             #[cfg(feature = "redis")]
             _ => crate::net::link::connect(url, options),
             #[cfg(not(feature = "redis"))]

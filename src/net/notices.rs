@@ -67,7 +67,7 @@ impl Notices {
         }
     }
 
-    #[cfg(feature = "redis")]
+    #[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "a bus has no outages"))]
     pub fn status(&self, status: Status, cause: String) {
         self.give(Notice::Status(status, cause));
     }

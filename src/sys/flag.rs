@@ -63,6 +63,12 @@ impl PollFlag {
     }
 }
 
+impl AsRawFd for PollFlag {
+    fn as_raw_fd(&self) -> RawFd {
+        self.fd()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

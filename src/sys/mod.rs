@@ -7,7 +7,11 @@ mod fence;
 mod file_lock;
 mod flag;
 mod fork;
+#[cfg(feature = "ipc")]
+pub(crate) mod local;
 pub(crate) mod sanitizer;
+#[cfg(feature = "ipc")]
+pub(crate) mod shared;
 #[cfg(feature = "server")]
 mod socket;
 mod stderr;

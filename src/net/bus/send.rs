@@ -1,0 +1,112 @@
+//! Publishing to the other members.
+//!
+//! A message is written only once every member that wants it has room or is stalled. So a publish that fails, or
+//! that may not wait, has reached nobody.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::outbound::Room;
+use super::protocol::Tag;
+use super::ring::Record;
+use super::state::{MAX_INDEXES, Member, State};
+use crate::delivery::{Origin, Receivers, select};
+use crate::ground::fork::ForkGeneration;
+use crate::ground::{Deadline, Parker, Thread};
+use crate::{Error, Result};
+
+/// How long to sleep before looking again at another member, which wakes nobody when it takes a message.
+pub(super) fn pause_after(waited: Duration) -> Duration {
+    (waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(2))
+}
+
+/// Shows `visit` each member once, however many of its subscriptions matched.
+#[inline(always)]
+fn for_each_member(receivers: &Receivers<'_, Member>, mut visit: impl FnMut(&Member)) {
+    if let Some(lone) = receivers.channel.lone().filter(|_| receivers.patterns().is_empty()) {
+        return visit(&lone.client);
+    }
+    let mut seen = [0u64; MAX_INDEXES / 64];
+    receivers.iter().for_each(|receiver| {
+        let (word, bit) = (&mut seen[receiver.client.index / 64], 1 << (receiver.client.index % 64));
+        if std::mem::replace(word, *word | bit) & bit == 0 {
+            visit(&receiver.client);
+        }
+    });
+}
+
+impl State {
+    /// Shows `look` the subscriptions of other members that `channel` matches.
+    #[inline(always)]
+    pub fn resolve<R>(&self, thread: &Thread, channel: &[u8], look: impl FnOnce(&Receivers<'_, Member>) -> R) -> R {
+        let lane = self.lanes.own(thread);
+        let pin = lane.pin();
+        look(&select::<_, true>(&self.routes, channel, &pin, lane.own()))
+    }
+
+    #[inline(always)]
+    pub fn publish(&self, thread: &Thread, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
+        match self.try_publish(thread, channel, data) {
+            Err(Error::BufferFull) if origin.may_wait() => self.wait_and_publish(thread, origin, channel, data),
+            result => result,
+        }
+    }
+
+    #[inline(always)]
+    fn try_publish(&self, thread: &Thread, channel: &[u8], data: &[u8]) -> Result<()> {
+        if !self.has_joined() {
+            return Err(if self.is_closed.load(Relaxed) { Error::Closed } else { Error::BufferFull });
+        }
+        self.resolve(
+            thread,
+            channel,
+            #[inline(always)]
+            |receivers| if receivers.count() == 0 { Ok(()) } else { self.send(receivers, channel, data) },
+        )
+    }
+
+    #[cold]
+    fn wait_and_publish(&self, thread: &Thread, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
+        let (parker, start, generation) = (Parker::default(), Instant::now(), ForkGeneration::current());
+        loop {
+            let goes_on = origin.sleep(&parker, Deadline::after(Some(pause_after(start.elapsed()))));
+            // A host runs its signal handlers while it sleeps, and one of them may have forked.
+            if !generation.is_current() {
+                return Err(Error::Forked);
+            }
+            match self.try_publish(thread, channel, data) {
+                Err(Error::BufferFull) if goes_on => {}
+                result => return result,
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn send(&self, receivers: &Receivers<'_, Member>, channel: &[u8], data: &[u8]) -> Result<()> {
+        let mut record = Record::new(Tag::Message, channel, data);
+        let (is_large, mut memory, mut must_wait) = (record.needs_storing(), None, false);
+        // Each is looked at, even after one that must be waited for, so that several that stall cost one second in all.
+        for_each_member(receivers, |member| {
+            if is_large || member.sure_room.load(Relaxed) < record.header.charge() {
+                self.with_outbound(member, |outbound| match outbound.room_for(&record) {
+                    Room::Write => memory = Some(outbound.ring.memory().clone()),
+                    Room::Wait => must_wait = true,
+                    Room::Drop => {}
+                });
+            }
+        });
+        if must_wait {
+            return Err(Error::BufferFull);
+        }
+        if let Some(memory) = memory.filter(|_| is_large) {
+            record.store(&memory).map_err(|_| Error::OutOfMemory)?;
+        }
+        for_each_member(receivers, |member| {
+            self.with_outbound(member, |outbound| outbound.send(&mut record));
+        });
+        if !self.has_sent.load(Relaxed) {
+            self.has_sent.store(true, Relaxed);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,200 @@
+//! A member of a bus, as its broker sees it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::directory::{Directory, failure};
+use super::flush::Flush;
+use super::inbound::{Readers, Reading};
+use super::memory::Memory;
+use super::mesh::Mesh;
+use super::state::State;
+use super::thread::{BusThread, Flushes};
+use crate::delivery::broker::BrokerState;
+use crate::delivery::transport::{Answer, Completion, Request, Transport};
+use crate::delivery::{self, Origin, PublishCall, Source, Subscription, start_delivery_thread};
+use crate::ground::inherited::{CloseOnFork, ThisProcess};
+use crate::ground::{Lock, Thread};
+use crate::net::notices::Notices;
+use crate::{Broker, ConnectOptions, Error, Failure, LinkTotals, Result, Status, sys};
+
+struct Bus {
+    running: ThisProcess<Running>,
+    broker: Weak<BrokerState>,
+    directory: Directory,
+    max_buffered_bytes: usize,
+}
+
+struct Running {
+    state: Arc<State>,
+    readers: Arc<Readers>,
+    flushes: Arc<Flushes>,
+    thread: Lock<Option<JoinHandle<()>>>,
+}
+
+/// `place` is what follows `ipc://`.
+pub(crate) fn connect(place: &str, options: &ConnectOptions) -> Result<Broker, Failure> {
+    let (directory, broker) = (Directory::parse(place)?, Broker::new());
+    let (sender, outcome) = mpsc::channel();
+    let joined = options.wait.then(|| -> Completion { Box::new(move |answer| drop(sender.send(answer))) });
+    broker.state.set_transport(Box::new(Bus::start(&broker.state, directory, options.max_buffered_bytes, joined)?));
+    if options.wait {
+        let slow = |_| Failure::new(Error::Timeout, format!("cannot join ipc://{place} within {:?}", options.timeout));
+        outcome.recv_timeout(options.timeout).map_err(slow)??;
+    }
+    Ok(broker)
+}
+
+impl Bus {
+    fn start(
+        broker: &Arc<BrokerState>,
+        directory: Directory,
+        max_buffered_bytes: usize,
+        joined: Option<Completion>,
+    ) -> Result<Self, Failure> {
+        let lacks = |what, cause| failure(format_args!("cannot join {}: cannot {what}", directory.url), &cause);
+        let memory = Memory::new().map_err(|cause| lacks("make shared memory", cause))?;
+        let alarm = CloseOnFork::new(sys::PollFlag::new).map_err(|cause| lacks("open a descriptor", cause))?;
+        let state = Arc::new(State::new(directory.url.clone(), alarm));
+        let notices = Notices::start(broker)?;
+        start_delivery_thread(broker)?;
+        let reading = Reading { broker: broker.clone(), notices, sleeps: memory.sleeps(), inbounds: Vec::new() };
+        let readers = Arc::new(Readers::new(state.clone(), reading));
+        let mesh = Mesh::join(directory.clone(), max_buffered_bytes, state.clone(), readers.clone(), memory)?;
+
+        let flushes = Arc::new(Lock::new(Some(Vec::new())));
+        let work = BusThread::new(mesh, flushes.clone(), joined);
+        let thread = sys::spawn("pubsub-bus", move || work.run()).map_err(|cause| lacks("start a thread", cause))?;
+        let running = ThisProcess::new(Running { state, readers, flushes, thread: Lock::new(Some(thread)) });
+        Ok(Self { running, broker: Arc::downgrade(broker), directory, max_buffered_bytes })
+    }
+
+    /// Does what a request asks, and returns the wait that is to follow.
+    fn begin(&self, request: Request<'_>, timeout: Duration, origin: &Origin<'_>) -> Result<Flush> {
+        let (state, broker) = (&self.running.get()?.state, self.broker.upgrade().ok_or(Error::Closed)?);
+        let Request::Publish { channel, data } = request else {
+            return Ok(Flush::new(!matches!(request, Request::Subscriptions(_)), 0, timeout));
+        };
+        // As on a server, this member too counts once for each of its channels or patterns.
+        let thread = Thread::current();
+        let own = PublishCall::new(&broker, &thread, origin)
+            .resolve(channel, |own| usize::from(own.channel.count > 0) + own.patterns().len());
+        delivery::publish(&broker, origin, channel, data)?;
+        // A callback may have forked.
+        self.check()?;
+        Ok(Flush::new(true, own + state.resolve(&thread, channel, |others| others.count()), timeout))
+    }
+}
+
+impl Transport for Bus {
+    fn check(&self) -> Result<()> {
+        self.running.get().map(drop)
+    }
+
+    fn echoes(&self) -> bool {
+        false
+    }
+
+    fn wants(&self, thread: &Thread, channel: &[u8]) -> bool {
+        let Ok(Running { state, .. }) = self.running.get() else { return true };
+        !state.has_joined() || state.resolve(thread, channel, |others| others.count() > 0)
+    }
+
+    fn publish(&self, thread: &Thread, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
+        self.running.get()?.state.publish(thread, origin, channel, data)
+    }
+
+    fn subscribed(&self, subscription: &Arc<Subscription>) {
+        if let Ok(running) = self.running.get() {
+            running.state.change(&subscription.topic, true);
+        }
+    }
+
+    fn unsubscribed(&self, subscription: &Arc<Subscription>) {
+        if let Ok(running) = self.running.get() {
+            running.state.change(&subscription.topic, false);
+        }
+    }
+
+    fn source(&self) -> Option<&dyn Source> {
+        Some(&*self.running.get().ok()?.readers)
+    }
+
+    fn ask(&self, request: Request<'_>, timeout: Duration) -> Answer {
+        self.begin(request, timeout, &Origin::PLAIN)?.wait(&self.running.get()?.state)
+    }
+
+    fn ask_then(&self, request: Request<'_>, timeout: Duration, done: Completion) {
+        let begun = self.begin(request, timeout, &Origin::PLAIN).and_then(|flush| Ok((flush, self.running.get()?)));
+        let (mut flush, running) = match begun {
+            Ok(begun) => begun,
+            Err(error) => return done(Err(error.into())),
+        };
+        // This fixes what is waited for, so that it does not include what is published later.
+        if let Ok(answer) = flush.poll(&running.state) {
+            return done(answer);
+        }
+        let mut flushes = running.flushes.lock();
+        match &mut *flushes {
+            Some(waiting) => {
+                waiting.push((flush, done));
+                running.state.wake_thread();
+            }
+            None => {
+                drop(flushes);
+                done(Err(Error::Closed.into()));
+            }
+        }
+    }
+
+    fn status(&self) -> Status {
+        let is_on_bus = self.running.get().is_ok_and(|running| !running.state.is_closed.load(Relaxed));
+        if is_on_bus { Status::Connected } else { Status::Disconnected }
+    }
+
+    /// What has been published is in shared memory, which outlives this member.
+    fn pending(&self) -> usize {
+        0
+    }
+
+    fn totals(&self) -> LinkTotals {
+        let Ok(Running { state, .. }) = self.running.get() else { return LinkTotals::default() };
+        let (reconnects, possibly_lost) = (state.past_recoveries.load(Relaxed), state.past_drops.load(Relaxed));
+        let mut totals = LinkTotals { reconnects, buffered_bytes: 0, possibly_lost };
+        for member in state.members() {
+            state.with_outbound(&member, |outbound| {
+                outbound.look();
+                totals.reconnects += outbound.recoveries;
+                totals.buffered_bytes += outbound.buffered();
+                totals.possibly_lost += outbound.dropped;
+            });
+        }
+        totals
+    }
+
+    fn members(&self) -> Option<usize> {
+        Some(self.running.get().map_or(0, |running| running.state.member_count() + 1))
+    }
+
+    fn rejoin(&self) -> Result<Box<dyn Transport>, Failure> {
+        let broker = self.broker.upgrade().ok_or(Error::Closed)?;
+        Ok(Box::new(Self::start(&broker, self.directory.clone(), self.max_buffered_bytes, None)?))
+    }
+
+    fn close(&self) -> Result<(), Failure> {
+        let Ok(Running { state, thread, .. }) = self.running.get() else { return Ok(()) };
+        // The hooks go with the broker, so drops that they have not heard of are told here.
+        let untold = |member| state.with_outbound(member, |outbound| std::mem::take(&mut outbound.news.dropped));
+        let dropped: u64 = state.members().iter().filter_map(|member| untold(member)).sum();
+        state.is_closed.store(true, Relaxed);
+        state.wake_thread();
+        let thread = thread.lock().take();
+        // A waker, which runs on that thread, may have dropped the last handle.
+        if let Some(thread) = thread.filter(|thread| thread.thread().id() != std::thread::current().id()) {
+            let _ = thread.join();
+        }
+        if dropped == 0 { Ok(()) } else { Err(state.drops("a member", dropped)) }
+    }
+}

@@ -1,0 +1,202 @@
+//! What members see of each other. Two in one process are two members, as two in different processes are.
+
+use std::sync::Arc;
+
+use super::stream::{CHANNEL, Checker, Flood, numbered};
+use super::*;
+
+#[test]
+fn a_members_own_callbacks_run_before_its_publish_returns_and_others_get_it_later() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    let (sender, calls) = mpsc::channel();
+    let _clients = [&a, &b].map(|member| {
+        let sender = sender.clone();
+        let client = member.client(move |_| sender.send(std::thread::current().id()).unwrap());
+        client.subscribe("news").unwrap();
+        client.flush(PATIENCE).unwrap();
+        client
+    });
+    assert_eq!(a.publish("news", "hello"), Ok(1));
+    let here = std::thread::current().id();
+    let mut threads: Vec<_> = calls.try_iter().collect();
+    assert!(threads.contains(&here));
+    threads.extend((threads.len() < 2).then(|| calls.recv_timeout(PATIENCE).unwrap()));
+    assert_ne!(threads[0], threads[1]);
+}
+
+#[test]
+fn a_message_reaches_each_subscription_once_and_the_counts_are_those_of_redis() {
+    let bus = Bus::new();
+    let (a, b, c) = (bus.join(), bus.join(), bus.join());
+    let (own, first, second) = [&a, &b, &b].map(|member| member.subscribed("logs/db/error", BLOCKING)).into();
+    let (own, first, second): (Mailbox, Mailbox, Mailbox) = (own, first, second);
+    let _twin = a.subscribed("logs/db/error", BLOCKING);
+    first.psubscribe("logs/*").unwrap();
+    second.path_subscribe("logs/**/error").unwrap();
+    b.flush(PATIENCE).unwrap();
+
+    // Each member counts once for each of its channels or patterns.
+    assert_eq!(a.publish_confirmed("logs/db/error", "1", PATIENCE), Ok(4));
+    // The path pattern is held as one, and not as its prefix.
+    assert_eq!(c.publish_confirmed("logs/db/info", "2", PATIENCE), Ok(1));
+    assert_eq!((a.publish("logs/x", "3"), a.flush(PATIENCE)), (Ok(0), Ok(())));
+    assert_eq!(waiting(&own), ["logs/db/error=1"]);
+    assert_eq!(
+        waiting(&first),
+        ["logs/db/error=1", "logs/*>logs/db/error=1", "logs/*>logs/db/info=2", "logs/*>logs/x=3"]
+    );
+    assert_eq!(waiting(&second), ["logs/db/error=1", "logs/**/error>logs/db/error=1"]);
+    assert_eq!((c.numsub("logs/db/error"), c.numpat(), c.channels().len()), (Ok(0), 0, 0));
+    assert_eq!([&a, &b, &c].map(|member| member.members()), [Some(3); 3]);
+    assert_eq!((b.totals().published, b.totals().delivered), (0, 6));
+}
+
+#[test]
+fn a_name_is_held_until_its_last_client_lets_go() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    let mut mailboxes = vec![b.subscribed("x", BLOCKING), b.subscribed("x", BLOCKING)];
+    for expected in [1, 0] {
+        mailboxes.pop();
+        b.flush(PATIENCE).unwrap();
+        assert_eq!(a.publish_confirmed("x", "", PATIENCE), Ok(expected));
+    }
+}
+
+#[test]
+fn a_newcomer_holds_everybodys_subscriptions_when_connect_returns() {
+    let bus = Bus::new();
+    let old = bus.join();
+    let mailbox = old.mailbox(BLOCKING);
+    (0..20_000).for_each(|n| _ = mailbox.subscribe(format!("channel {n}")).unwrap());
+    let new = bus.join();
+    (0..20_000).for_each(|n| _ = new.publish(format!("channel {n}"), "").unwrap());
+    // What it has put in shared memory outlives it.
+    drop(new);
+    (0..20_000).for_each(|_| drop(mailbox.receive_timeout(PATIENCE).unwrap()));
+}
+
+#[test]
+fn without_waiting_to_connect_a_publish_still_reaches_those_who_were_there() {
+    let bus = Bus::new();
+    let old = bus.join();
+    let mailbox = old.subscribed("x", BLOCKING);
+    for _ in 0..20 {
+        bus.join_with(ConnectOptions::new().wait(false)).publish("x", "").unwrap();
+        mailbox.receive_timeout(PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn a_reply_finds_a_subscription_that_was_made_before_the_request_with_no_flush() {
+    let bus = Bus::new();
+    let (asker, helper) = (bus.join(), bus.join());
+    let handle = helper.clone();
+    let echo = helper.client(move |request| _ = handle.publish(request.data(), "").unwrap());
+    echo.subscribe("request").unwrap();
+    echo.flush(PATIENCE).unwrap();
+    let replies = asker.mailbox(BLOCKING);
+    for channel in (0..200).map(|n| format!("reply {n}")) {
+        replies.subscribe(&channel).unwrap();
+        asker.publish("request", &channel).unwrap();
+        assert_eq!(replies.receive_timeout(PATIENCE).unwrap().channel(), channel.as_bytes());
+    }
+}
+
+#[test]
+fn names_and_payloads_of_every_size_arrive_whole() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    let mailbox = b.mailbox(BLOCKING);
+    let (longest, large) =
+        (vec![b'c'; pubsub::MAX_CHANNEL_LEN], (0..9 << 20).map(|at: u32| (at % 251) as u8).collect::<Vec<_>>());
+    for channel in [&b""[..], b"\0\xff\r\n", &longest] {
+        mailbox.subscribe(channel).unwrap();
+        mailbox.flush(PATIENCE).unwrap();
+        for len in (0..20).chain(4080..4100).chain([32 << 10, large.len()]) {
+            a.publish(channel, &large[..len]).unwrap();
+            let message = mailbox.receive_timeout(PATIENCE).unwrap();
+            assert!(message.channel() == channel && message.data() == &large[..len], "{len}");
+        }
+    }
+}
+
+#[test]
+fn each_thread_keeps_its_order() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join_with(ConnectOptions::new().max_buffered_bytes(50_000)), bus.join());
+    let checker = Checker::start(&b, BLOCKING);
+    let floods = [0, 1, 2].map(|sender| Flood::start(&a, sender, 6000));
+    eventually(|| (0..3).all(|sender| checker.run(sender).count > 1000));
+    floods.map(Flood::stop).into_iter().zip(0..).for_each(|(count, sender)| checker.expect_all(sender, count));
+}
+
+#[test]
+fn block_holds_end_to_end_for_longer_than_it_takes_to_stall() {
+    let bus = Bus::new();
+    let (a, b, c) = (bus.join_with(ConnectOptions::new().max_buffered_bytes(10_000)), bus.join(), bus.join());
+    let (mailbox, other) = (b.subscribed(CHANNEL, BLOCKING.max_messages(2)), b.subscribed("other", BLOCKING));
+    std::thread::scope(|scope| {
+        let publisher = scope.spawn(|| (0..500).for_each(|n| _ = a.publish(CHANNEL, numbered(0, n, 100)).unwrap()));
+        std::thread::sleep(Duration::from_millis(1500));
+        assert!(!publisher.is_finished() && a.link_totals().buffered_bytes <= 10_000);
+        assert_eq!(a.flush(Duration::from_millis(10)).unwrap_err().error(), Error::Timeout);
+        // Only that publisher is held up.
+        assert_eq!(c.publish_confirmed("other", "", PATIENCE), Ok(1));
+        assert_eq!(waiting(&other), ["other="]);
+        (0..500).for_each(|n| assert_eq!(mailbox.receive_timeout(PATIENCE).unwrap().data(), numbered(0, n, 100)));
+    });
+    assert_eq!((mailbox.dropped(), mailbox.gaps(), a.link_totals().possibly_lost), (0, 0, 0));
+}
+
+#[test]
+fn a_callbacks_backlog_blocks_the_publisher_too() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join_with(ConnectOptions::new().max_buffered_bytes(1000)), bus.join());
+    let (sender, seen) = mpsc::sync_channel(0);
+    let client =
+        b.client_with_options(BLOCKING.max_messages(1), move |message| drop(sender.send(message.data().to_vec())));
+    client.subscribe("x").unwrap();
+    client.flush(PATIENCE).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..200).for_each(|n| _ = a.publish("x", numbered(0, n, 0)).unwrap()));
+        (0..200).for_each(|n| assert_eq!(seen.recv_timeout(PATIENCE).unwrap(), numbered(0, n, 0)));
+    });
+    assert_eq!(client.dropped(), 0);
+}
+
+#[test]
+fn a_block_mailbox_that_nobody_reads_loses_each_message_after_its_timeout_and_others_lose_none() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    let stuck = b.subscribed("x", BLOCKING.max_messages(1).block_timeout(Duration::from_millis(20)));
+    let (healthy, start) = (b.subscribed("x", BLOCKING), Instant::now());
+    (0..4).for_each(|n| _ = a.publish("x", n.to_string()).unwrap());
+    a.flush(PATIENCE).unwrap();
+    assert!(start.elapsed() >= Duration::from_millis(60));
+    assert_eq!((waiting(&stuck), stuck.dropped(), waiting(&healthy).len()), (vec!["x=0".into()], 3, 4));
+}
+
+#[test]
+fn two_members_that_flood_each_other_under_block_lose_nothing() {
+    let bus = Bus::new();
+    let members = [(); 2].map(|()| Arc::new(bus.join_with(ConnectOptions::new().max_buffered_bytes(4000))));
+    let checkers = members.each_ref().map(|member| Checker::start(member, BLOCKING.max_messages(4)));
+    let floods = [0, 1].map(|sender| Flood::start(&members[sender], sender as u64, 500));
+    eventually(|| checkers[0].run(1).count > 2000 && checkers[1].run(0).count > 2000);
+    for (count, sender) in floods.map(Flood::stop).into_iter().zip(0..) {
+        checkers.iter().for_each(|checker| checker.expect_all(sender, count));
+    }
+}
+
+#[test]
+fn a_publish_that_is_refused_as_a_feedback_loop_reaches_no_other_member() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    let (mailbox, handle, (sender, outcome)) = (b.subscribed("large", BLOCKING), a.clone(), mpsc::channel());
+    let client = a.client(move |_| sender.send(handle.publish("large", vec![0; 257 << 20])).unwrap());
+    client.subscribe("start").and(client.subscribe("large")).unwrap();
+    a.publish_confirmed("start", "", PATIENCE).unwrap();
+    assert_eq!((outcome.try_recv(), mailbox.queued().messages), (Ok(Err(Error::FeedbackLoop)), 0));
+}

@@ -1,0 +1,193 @@
+//! A member in another process: this same program, which obeys one line at a time and answers each with one.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{ChildStdout, Command, Stdio};
+
+use super::stream::{CHANNEL, Checker, Flood, numbered};
+use super::*;
+
+const SWITCH: &str = "PUBSUB_TEST_CHILD";
+
+pub struct Child {
+    process: std::process::Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Child {
+    pub fn start() -> Self {
+        Self::start_under(&["env"])
+    }
+
+    /// `wrapper` is a command that runs its last argument.
+    pub fn start_under(wrapper: &[&str]) -> Self {
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(std::env::current_exe().unwrap()).env(SWITCH, "1");
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { answers: BufReader::new(process.stdout.take().unwrap()), process }
+    }
+
+    pub fn joined(bus: &Bus) -> Self {
+        let mut child = Self::start();
+        child.obey(&format!("join {}", bus.url()));
+        child
+    }
+
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.process.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    pub fn answer(&mut self) -> String {
+        let mut line = String::new();
+        assert!(self.answers.read_line(&mut line).unwrap() > 0, "the child has died");
+        line.trim_end().into()
+    }
+
+    pub fn ask(&mut self, line: &str) -> String {
+        self.tell(line);
+        self.answer()
+    }
+
+    #[track_caller]
+    pub fn obey(&mut self, line: &str) {
+        assert_eq!(self.ask(line), "ok", "{line}");
+    }
+
+    pub fn number(&mut self, line: &str) -> u64 {
+        self.ask(line).parse().unwrap()
+    }
+
+    /// Returns once every thread has stopped.
+    pub fn freeze(&self) {
+        let pid = self.process.id() as i32;
+        // SAFETY: the process is this test's own child, and the status is not wanted.
+        assert!(unsafe { libc::kill(pid, libc::SIGSTOP) == 0 && libc::waitpid(pid, &mut 0, libc::WUNTRACED) == pid });
+    }
+
+    pub fn thaw(&self) {
+        // SAFETY: the process is this test's own child.
+        assert_eq!(unsafe { libc::kill(self.process.id() as i32, libc::SIGCONT) }, 0);
+    }
+
+    /// A line of its `/proc` status, as a number.
+    pub fn status(&self, field: &str) -> u64 {
+        status_field(&format!("/proc/{}/status", self.process.id()), field)
+    }
+
+    /// How often its threads have been woken.
+    pub fn wake_ups(&self) -> u64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
+        threads
+            .map(|it| status_field(&format!("{}/status", it.unwrap().path().display()), "voluntary_ctxt_switches"))
+            .sum()
+    }
+}
+
+impl Drop for Child {
+    /// SIGKILL.
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+fn status_field(path: &str, field: &str) -> u64 {
+    let text = std::fs::read_to_string(path).unwrap();
+    let line = text.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+/// This process's descriptors, mappings of the bus's memory, and threads.
+fn holdings() -> String {
+    let count = |directory| std::fs::read_dir(directory).unwrap().count();
+    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:libpubsub").count();
+    format!("{} {mappings} {}", count("/proc/self/fd"), count("/proc/self/task"))
+}
+
+fn set_limit(resource: rustix::process::Resource, limit: u64) {
+    let maximum = rustix::process::getrlimit(resource).maximum;
+    rustix::process::setrlimit(resource, rustix::process::Rlimit { current: Some(limit), maximum }).unwrap();
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_THE_TESTS: extern "C" fn() = serve_if_asked;
+
+extern "C" fn serve_if_asked() {
+    if std::env::var_os(SWITCH).is_some() {
+        let mut script = Script::default();
+        std::io::stdin().lines().for_each(|line| println!("{}", script.obey(&line.unwrap())));
+        std::process::exit(0);
+    }
+}
+
+#[derive(Default)]
+struct Script {
+    member: Option<Member>,
+    checker: Option<Checker>,
+    mailbox: Option<Mailbox>,
+    flood: Option<Flood>,
+    reported: u64,
+}
+
+impl Script {
+    fn obey(&mut self, line: &str) -> String {
+        let words: Vec<_> = line.split(' ').collect();
+        let number = |place: usize| words[place].parse::<u64>().unwrap();
+        let member = || self.member.as_ref().unwrap();
+        match words[0] {
+            "join" => match Broker::connect_with(words[1], ConnectOptions::new().max_buffered_bytes(8 << 20)) {
+                Ok(broker) => self.member = Some(Member::new(broker)),
+                Err(failure) => return format!("{:?}: {failure}", failure.error()),
+            },
+            "leave" => *self = Self::default(),
+            "members" => return member().members().unwrap().to_string(),
+            "holdings" => return holdings(),
+            "check" => self.checker = Some(Checker::start(member(), BLOCKING.max_bytes(1 << 20))),
+            "received" => return self.checker.as_ref().unwrap().run(number(1)).count.to_string(),
+            "faults" => {
+                return (self.checker.as_ref().unwrap().faults() + member().failures().len() as u64).to_string();
+            }
+            "subscribe" => self.mailbox = Some(member().subscribed(words[1], MailboxOptions::new())),
+            "queued" => return self.mailbox.as_ref().unwrap().queued().messages.to_string(),
+            "gaps" => return self.mailbox.as_ref().unwrap().gaps().to_string(),
+            "reported" => {
+                self.reported += member().failures().iter().map(|failure| count_in(failure.text())).sum::<u64>();
+                return self.reported.to_string();
+            }
+            "failure" => return member().next_failure().to_string(),
+            "send" => (0..number(2))
+                .for_each(|n| _ = member().publish(CHANNEL, numbered(number(1), n, number(3) as usize)).unwrap()),
+            "confirm" => return member().publish_confirmed(words[1], "", PATIENCE).unwrap().to_string(),
+            "flood" => self.flood = Some(Flood::start(member(), number(1), number(2) as usize)),
+            "stop" => return self.flood.take().unwrap().stop().to_string(),
+            "limit-descriptors" => set_limit(rustix::process::Resource::Nofile, number(1)),
+            "limit-files" => set_limit(rustix::process::Resource::Fsize, number(1)),
+            "limit-memory" => set_limit(
+                rustix::process::Resource::As,
+                (status_field("/proc/self/status", "VmSize") << 10) + number(1),
+            ),
+            // SAFETY: it takes no pointer.
+            "become" => assert_eq!(unsafe { libc::setuid(number(1) as u32) }, 0),
+            "rejoin" => member().rejoin().unwrap(),
+            "try" => return format!("{:?}", member().publish(CHANNEL, "")),
+            // The forked child answers from now on, until its input ends.
+            // SAFETY: the library lets a child go on, and the parent only sleeps.
+            "fork" if unsafe { libc::fork() } != 0 => loop {
+                std::thread::park();
+            },
+            "fork" => {}
+            other => panic!("no such command: {other}"),
+        }
+        "ok".into()
+    }
+}
+
+impl Child {
+    /// Kills the process, and leaves the child that it has forked to answer.
+    pub fn kill_parent(&mut self) {
+        let input = self.process.stdin.take();
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+        self.process.stdin = input;
+    }
+}
