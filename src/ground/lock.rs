@@ -1,12 +1,16 @@
 //! The one kind of lock in the core.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
 
 use super::fork::ForkGuard;
 use super::primitives::{Mutex, MutexGuard};
 
 /// A mutex that is never held across a `fork`. Its holder must not wait for anything but
 /// another `Lock`, nor run or drop user code.
+///
+/// It is the standard library's, which keeps nothing for each thread. Making such state can need the loader's lock,
+/// whose holder may be a plugin's destructor that waits for this thread's callback.
 #[derive(Default)]
 pub(crate) struct Lock<T>(Mutex<T>);
 
@@ -24,7 +28,7 @@ impl<T> Lock<T> {
     #[inline]
     pub fn lock(&self) -> Locked<'_, T> {
         let _guard = ForkGuard::enter();
-        Locked { guard: self.0.lock(), _guard }
+        Locked { guard: self.0.lock().unwrap_or_else(PoisonError::into_inner), _guard }
     }
 }
 

@@ -28,8 +28,6 @@ impl Deadline {
 }
 
 /// One thread's wake-up call. A wake that comes before the sleep is kept.
-///
-/// It does not use `parking_lot`, whose table of sleepers a forked child would inherit.
 #[derive(Clone, Default)]
 pub(crate) struct Parker(Arc<(CondvarMutex<bool>, Condvar)>, ForkGeneration);
 

@@ -8,8 +8,7 @@ pub(crate) use crate::model::stand_ins::*;
 pub(crate) use {
     crate::sys::{at_thread_end, can_fence_all_threads, fence_all_threads},
     foldhash::fast::RandomState,
-    parking_lot::{Mutex, MutexGuard},
-    std::sync::{Condvar, Mutex as CondvarMutex, atomic},
+    std::sync::{Condvar, Mutex, Mutex as CondvarMutex, MutexGuard, atomic},
     std::thread_local,
 };
 

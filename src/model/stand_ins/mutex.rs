@@ -1,4 +1,4 @@
-//! Stands in for parking_lot's mutex. Unlike loom's, it can be a `static` that outlives a run.
+//! Stands in for the standard mutex. Unlike loom's, it can be a `static` that outlives a run.
 
 use std::cell::{RefCell, UnsafeCell};
 use std::ops::{Deref, DerefMut};
@@ -33,7 +33,7 @@ impl<T> Mutex<T> {
     }
 
     #[track_caller]
-    pub fn lock(&self) -> MutexGuard<'_, T> {
+    pub fn lock(&self) -> std::sync::LockResult<MutexGuard<'_, T>> {
         if self.gate.borrow().strong_count() == 0 {
             let gate = Rc::default();
             self.gate.replace(Rc::downgrade(&gate));
@@ -43,7 +43,7 @@ impl<T> Mutex<T> {
         let gate = unsafe { &*self.gate.borrow().as_ptr() };
         let _held = gate.lock().unwrap();
         // SAFETY: the gate is held.
-        MutexGuard { value: unsafe { &mut *self.value.get() }, _held }
+        Ok(MutexGuard { value: unsafe { &mut *self.value.get() }, _held })
     }
 }
 

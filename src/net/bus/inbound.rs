@@ -89,7 +89,7 @@ impl Readers {
 impl Source for Readers {
     fn fetch(&self) {
         self.has_fetched.store(true, Relaxed);
-        self.if_free(|reading| drop(reading.read(&self.state)));
+        self.if_free(|reading| _ = reading.read(&self.state));
     }
 
     fn expects_reply(&self) -> bool {
