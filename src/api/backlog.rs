@@ -60,16 +60,22 @@ impl Backlog {
         self.with_call(|call| call.drain(most))
     }
 
-    /// Shows `visit` the callback's data and the pattern of each receiver of the channel, for as long
-    /// as they are this backlog's. Returns whether nobody else would get a publish, and it would overtake nothing.
+    /// Shows `visit` the callback's data and the pattern of each receiver of the channel that is this backlog's.
+    /// Returns whether nobody else would get a publish, and it would overtake nothing.
     pub fn resolve(&self, channel: &[u8], mut visit: impl FnMut(*mut c_void, Option<&[u8]>)) -> bool {
-        let own = Destination::of(&*self.backlog);
-        let mut show = |receiver: delivery::SubscriptionRef<'_>| {
-            let is_own = receiver.client.destination() == own;
-            is_own.then(|| visit(receiver.client.data(), receiver.topic.as_pattern())).is_some()
+        let (own, mut are_own) = (Destination::of(&*self.backlog), self.broker.transport().is_none());
+        let show = |receiver: delivery::SubscriptionRef<'_>| {
+            if receiver.client.destination() == own {
+                visit(receiver.client.data(), receiver.topic.as_pattern());
+            } else {
+                are_own = false;
+            }
         };
-        self.broker.transport().is_none()
-            && self.with_call(|call| call.may_call(own) && call.resolve(channel, |all| all.iter().all(&mut show)))
+        let may_call = self.with_call(|call| {
+            call.resolve(channel, |receivers| receivers.iter().for_each(show));
+            call.may_call(own)
+        });
+        may_call && are_own
     }
 
     /// Adds publishes that the host delivered by itself to the totals.

@@ -11,7 +11,7 @@ use crate::delivery::{self, Origin, PublishOptions, Published};
 use crate::ground::limits;
 use crate::pattern::glob;
 use crate::routes::Kind;
-use crate::{Client, Failure, Mailbox, MailboxOptions, Message, Result, Totals};
+use crate::{Client, Error, Failure, Mailbox, MailboxOptions, Message, Result, Totals};
 
 /// A handle to a bus of channels and patterns.
 ///
@@ -47,11 +47,15 @@ impl Broker {
 
     /// Like [`client`](Self::client), with bounds on the messages from the network that may wait for
     /// the callback.
+    ///
+    /// # Panics
+    /// If the options are [`realtime`](MailboxOptions::realtime).
     pub fn client_with_options(
         &self,
         options: MailboxOptions,
         callback: impl Fn(&Message) + Send + Sync + 'static,
     ) -> Client {
+        let options = options.for_callback().expect("only a mailbox can be realtime");
         self.client_with_callback(options, Callback::from_closure(callback))
     }
 
@@ -60,7 +64,19 @@ impl Broker {
     }
 
     /// Makes a client whose messages wait until it receives them.
+    ///
+    /// # Panics
+    /// Where [`try_mailbox`](Self::try_mailbox) fails, which it does only for a realtime mailbox.
     pub fn mailbox(&self, options: MailboxOptions) -> Mailbox {
+        self.try_mailbox(options).unwrap_or_else(|error| match error {
+            Error::Invalid => panic!("realtime needs DropOldest or DropNewest, 64 bytes to 1 GiB, and no `latest`"),
+            _ => panic!("cannot make a mailbox of {} bytes: {error}", options.max_bytes),
+        })
+    }
+
+    /// Like [`mailbox`](Self::mailbox). It gives [`Error::Invalid`] for options that do not go with
+    /// [`realtime`](MailboxOptions::realtime), and [`Error::OutOfMemory`] if such a mailbox's memory is not there.
+    pub fn try_mailbox(&self, options: MailboxOptions) -> Result<Mailbox> {
         Mailbox::new(&self.state, options)
     }
 

@@ -157,8 +157,12 @@ impl Client {
         Self { data: Lock::new(Some(callback.data)), state, broker: broker.clone() }
     }
 
-    pub(super) fn with_mailbox(broker: &Arc<BrokerState>, options: MailboxOptions) -> Self {
-        Self { data: Lock::default(), state: broker.admit(ClientState::with_mailbox(options)), broker: broker.clone() }
+    pub(super) fn with_mailbox(broker: &Arc<BrokerState>, options: MailboxOptions) -> Result<Self> {
+        Ok(Self {
+            data: Lock::default(),
+            state: broker.admit(ClientState::with_mailbox(options)?),
+            broker: broker.clone(),
+        })
     }
 
     #[cfg(feature = "server")]
@@ -248,6 +252,9 @@ impl Drop for Client {
         if let Ok(queue) = self.queue() {
             self.close();
             queue.clear();
+            if self.state.options.realtime {
+                self.broker.release_ring(&self.state);
+            }
         } else if self.data.lock().is_some() {
             self.retire(true);
         }

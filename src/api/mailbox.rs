@@ -28,8 +28,8 @@ use crate::{Client, MailboxOptions, OwnedMessage, Result};
 pub struct Mailbox(Client);
 
 impl Mailbox {
-    pub(crate) fn new(broker: &Arc<BrokerState>, options: MailboxOptions) -> Self {
-        Self(Client::with_mailbox(broker, options))
+    pub(crate) fn new(broker: &Arc<BrokerState>, options: MailboxOptions) -> Result<Self> {
+        Client::with_mailbox(broker, options).map(Self)
     }
 
     /// For C, which has one type of handle for both kinds of client.

@@ -20,6 +20,8 @@ pub(crate) struct BrokerState {
     pub(super) routes: Routes<ClientState>,
     pub(super) lanes: Lanes<LaneState>,
     transports: Transports,
+    /// Whether it has ever had a realtime mailbox.
+    pub(super) has_realtime: std::sync::atomic::AtomicBool,
     pub on_error: ErrorHook,
     pub on_status: Hook<StatusFn>,
     pub(super) reporter: Reporter,
@@ -60,6 +62,7 @@ impl BrokerState {
             routes: Routes::new(),
             lanes: Lanes::new(),
             transports: Transports::default(),
+            has_realtime: false.into(),
             on_error: Hook::new(),
             on_status: Hook::new(),
             reporter: Reporter::default(),
@@ -155,6 +158,9 @@ impl BrokerState {
     /// Takes in a new client. One that joins a closed broker is closed from the start.
     pub fn admit(&self, client: ClientState) -> Arc<ClientState> {
         let client = Arc::new(client);
+        if client.options.realtime {
+            self.has_realtime.store(true, Relaxed);
+        }
         let is_open = self.clients.lock().as_mut().is_some_and(|clients| {
             client.position.store(clients.len(), Relaxed);
             clients.push(client.clone());
@@ -206,6 +212,11 @@ impl BrokerState {
         } else if let Some(backlog) = self.backlog_of(client).filter(|_| reason == Error::Closed) {
             backlog.remove(client);
         }
+    }
+
+    /// A closed realtime mailbox goes with its old subscriptions, so those are worth freeing soon.
+    pub fn release_ring(&self, client: &Arc<ClientState>) {
+        self.write_routes().retire(client.clone(), client.options.max_bytes);
     }
 
     /// Drops `remains` once the callback of `client`, which is closed, is over on every thread.
@@ -289,6 +300,15 @@ fn repair_after_fork() {
         let broker = unsafe { &*std::ptr::with_exposed_provenance::<BrokerState>(address) };
         broker.lanes.all.forget_other_threads(&thread);
         broker.lanes.existing(&thread).inspect(|lane| drop(lane.goals.take()));
+        if broker.has_realtime.load(Relaxed) {
+            for client in broker.clients() {
+                let Inbox::Mailbox(queue) = &client.inbox else { continue };
+                // SAFETY: `fork` has yet to return here, and a child of a signal handler can only exec.
+                let lost = unsafe { queue.forget_other_threads() } as u64;
+                client.dropped.fetch_add(lost, Relaxed);
+                broker.dropped.fetch_add(lost, Relaxed);
+            }
+        }
         if broker.has_transport() {
             broker.clients().iter().for_each(|client| broker.end_if_orphaned(client));
         }

@@ -94,15 +94,10 @@ impl<B> ClientOf<B> {
         )
     }
 
-    pub fn with_mailbox(options: MailboxOptions) -> Self {
+    pub fn with_mailbox(options: MailboxOptions) -> Result<Self> {
         extern "C-unwind" fn never_called(_: *const View, _: *mut c_void) {}
-        Self::new(
-            never_called,
-            std::ptr::null_mut(),
-            Destination::MAILBOX,
-            Inbox::Mailbox(Box::new(Queue::new(&options))),
-            options,
-        )
+        let inbox = Inbox::Mailbox(Box::new(Queue::new(&options)?));
+        Ok(Self::new(never_called, std::ptr::null_mut(), Destination::MAILBOX, inbox, options))
     }
 
     fn new(

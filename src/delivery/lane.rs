@@ -55,6 +55,8 @@ pub(super) type Nested = Pending<Subscription, Turn>;
 pub(crate) struct LaneState {
     pub(super) busy: Busy,
     pub(super) has_cut_offs: Cell<bool>,
+    /// Whether `scratch` has been made as large as a realtime publisher needs.
+    pub(super) has_reserved: Cell<bool>,
     pub(super) goals: RefCell<DrainGoals>,
     pub(super) scratch: Scratch<ClientState>,
     pub(super) nested: RefCell<Nested>,

@@ -18,6 +18,7 @@ pub(crate) mod hook;
 mod lane;
 mod latest;
 mod lent;
+mod mailbox;
 #[cfg(feature = "server")]
 mod memory;
 pub(crate) mod message;
@@ -29,28 +30,31 @@ mod pending;
 mod publish;
 mod publish_with;
 mod queue;
+mod realtime;
+pub(crate) mod ring;
 mod select;
 mod share;
 mod spool;
 #[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 mod thread;
 pub(crate) mod transport;
+mod waiting;
 
 pub(crate) use backlog::{Backlog, ClientState, Host, Subscription, SubscriptionRef};
 pub(crate) use call::PublishCall;
 #[allow(unused_imports, reason = "only the bindings stop a drain")]
 pub(crate) use callbacks::STOP_DRAIN;
 pub(crate) use client::Inbox;
+pub(crate) use mailbox::Queue;
 pub(crate) use origin::{Origin, PublishOptions};
 pub(crate) use publish::publish;
 pub(crate) use publish_with::{Published, publish_with};
-pub(crate) use queue::Queue;
 #[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 pub(crate) use thread::start_delivery_thread;
 #[cfg(feature = "server")]
 pub(crate) use {direct::post, direct::publish_through, memory::Memory, spool::Front};
 #[cfg(feature = "ipc")]
 pub(crate) use {
-    queue::Source,
     select::{Receivers, Scratch, select},
+    waiting::Source,
 };

@@ -109,11 +109,16 @@ impl PublishCall<'_> {
     }
 
     /// Leaves the message in a client's mailbox or backlog. Returns false, having done nothing, if
-    /// that must be waited for or there is no memory.
+    /// that must be waited for, there is no memory, or this thread is new to realtime mailboxes.
     #[inline(never)]
     pub(super) fn fill_one(self, channel: &[u8], data: &[u8], to: SubscriptionRef<'_>) -> bool {
         let outgoing = Outgoing::new(channel, data);
-        if outgoing.store().is_err() {
+        let is_ready = if to.client.options.realtime {
+            self.lane.has_reserved.get() || self.origin.network
+        } else {
+            outgoing.store().is_ok()
+        };
+        if !is_ready {
             false
         } else if to.client.destination() == Destination::MAILBOX {
             self.offer_to_mailbox(&outgoing, &to, self.patience())
@@ -129,8 +134,9 @@ impl PublishCall<'_> {
         outgoing: &Outgoing<'_>,
         mailboxes: &[SubscriptionRef<'_>],
     ) -> Vec<Arc<Subscription>> {
-        // The mailboxes' locks then share one guard, which halves their cost.
-        let _guard = (mailboxes.len() > 1).then(ForkGuard::enter);
+        // The mailboxes' locks then share one guard, which halves their cost. Entering it can wait for a fork.
+        let _guard =
+            (mailboxes.len() > 1 && mailboxes.iter().any(|to| !to.client.options.realtime)).then(ForkGuard::enter);
         let mut full = Vec::new();
         // A client's later deliveries stay behind the one that waits.
         let mut waiting: Option<HashSet<*const ClientState>> = None;

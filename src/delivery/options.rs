@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::{Error, Result};
+
 /// What a full mailbox does with one more message. Every lost message is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -32,6 +34,7 @@ pub struct MailboxOptions {
     pub(crate) overflow: Option<Overflow>,
     pub(crate) block_timeout: Duration,
     pub(crate) latest: bool,
+    pub(crate) realtime: bool,
     /// Whether a cut-off goes to the error hook. The listener deals with its connections' own.
     pub(crate) is_reported: bool,
 }
@@ -45,6 +48,7 @@ impl MailboxOptions {
             overflow: None,
             block_timeout: Duration::from_secs(1),
             latest: false,
+            realtime: false,
             is_reported: true,
         }
     }
@@ -74,6 +78,39 @@ impl MailboxOptions {
     /// replaces. Each replaced message counts as dropped. The bounds apply to what is left.
     pub const fn latest(self, latest: bool) -> Self {
         Self { latest, ..self }
+    }
+
+    /// Makes a mailbox that takes all of `max_bytes` at once. After a thread's first publish, publishing to it never
+    /// allocates, frees or waits for another thread, and makes no system call except to wake its reader. Other
+    /// receivers of the same publish keep their usual costs.
+    ///
+    /// It needs [`Overflow::DropOldest`] or [`Overflow::DropNewest`], and a `max_bytes` from 64 to 1 GiB. It does
+    /// not go with [`latest`](Self::latest), or with a callback. A message that could never fit is dropped.
+    ///
+    /// ```
+    /// use pubsub::{Broker, MailboxOptions, Overflow};
+    ///
+    /// let broker = Broker::new();
+    /// let log = broker.try_mailbox(MailboxOptions::new().realtime(true).max_bytes(1 << 20).overflow(Overflow::DropOldest))?;
+    /// log.psubscribe("joint.*")?;
+    /// broker.publish("joint.1", 0.25f32.to_le_bytes())?;
+    /// assert_eq!(log.receive()?.channel(), b"joint.1");
+    /// # Ok::<(), pubsub::Error>(())
+    /// ```
+    pub const fn realtime(self, realtime: bool) -> Self {
+        Self { realtime, ..self }
+    }
+
+    /// Refuses a mailbox's options that do not go together.
+    pub(crate) fn check(&self) -> Result<()> {
+        let drops = matches!(self.overflow, Some(Overflow::DropOldest | Overflow::DropNewest));
+        let suits_realtime = drops && !self.latest && (64..=1 << 30).contains(&self.max_bytes);
+        if self.realtime && !suits_realtime { Err(Error::Invalid) } else { Ok(()) }
+    }
+
+    /// Refuses what only a mailbox can do.
+    pub(crate) fn for_callback(self) -> Result<Self> {
+        if self.realtime { Err(Error::Invalid) } else { Ok(self) }
     }
 
     /// Whether a publisher that has been trying for this long has yet to give up on a full queue.

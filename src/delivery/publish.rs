@@ -2,8 +2,11 @@
 //!
 //! Invariant: the receivers are fixed before any user code runs, and no lock is held while it does.
 //! The lane is busy from the first callback until every nested publish has had its turn.
+//!
+//! A publish that reaches only realtime mailboxes, or nobody, takes no lock, and neither allocates nor frees.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::broker::BrokerState;
 use super::lane::KeepAlive;
@@ -36,6 +39,7 @@ pub(crate) fn publish(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &
 fn publish_in_general(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<usize> {
     let (thread, mut keep_alive) = (Thread::current(), None);
     let call = PublishCall::new(broker, &thread, origin);
+    call.reserve_once(|| call.lane.scratch.reserve());
     if let Some(transport) = broker.transport() {
         let echoes = transport.echoes();
         if !echoes && call.is_nested() {
@@ -107,6 +111,17 @@ impl PublishCall<'_> {
         Ok(count)
     }
 
+    /// Where there are realtime mailboxes, a thread makes all the room that it will need on its first publish.
+    #[inline]
+    fn reserve_once(&self, reserve: impl FnOnce()) {
+        // A busy lane's buffers may be lent to the outermost publish.
+        if self.broker.has_realtime.load(Relaxed) && !self.lane.has_reserved.get() && !self.lane.busy.get() {
+            rare();
+            reserve();
+            self.lane.has_reserved.set(true);
+        }
+    }
+
     /// Does all that needs no waiting, for receivers of every sort.
     #[inline(never)]
     fn fill_and_call(
@@ -114,11 +129,12 @@ impl PublishCall<'_> {
         outgoing: &Outgoing<'_>,
         mut receivers: Receivers<'_, ClientState>,
     ) -> Result<(usize, Rest)> {
+        self.reserve_once(|| receivers.reserve());
         let (mailboxes, callbacks) = receivers.split();
         let count = mailboxes.len() + callbacks.len();
         self.check_nested_limits(outgoing, callbacks.len())?;
         let is_queued = |to: &SubscriptionRef<'_>| self.is_nested() || !self.may_call(to.client.destination());
-        if !mailboxes.is_empty() || callbacks.iter().any(is_queued) {
+        if mailboxes.iter().any(|to| !to.client.options.realtime) || callbacks.iter().any(is_queued) {
             outgoing.store()?;
         }
         self.lane.count(1, count as u64);

@@ -1,4 +1,4 @@
-//! A mailbox's bounded queue.
+//! An ordinary mailbox's bounded queue.
 //!
 //! Publishers append to the intake and readers take from the outlet, each under its own lock, so
 //! the two sides meet only when an empty outlet swaps spools with the intake.
@@ -11,7 +11,6 @@
 //! replaced, and are taken with both locks held.
 
 use std::os::fd::RawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
@@ -20,36 +19,14 @@ use std::time::{Duration, Instant};
 use super::latest::{Label, Latest};
 use super::offer::{Offer, Patience};
 use super::spool::{Front, Outgoing, Spool};
-use crate::ground::fork::{ForkGeneration, ForkGuard};
+use super::waiting::{Source, call_waker, gather, spin};
+use crate::ground::fork::ForkGeneration;
 use crate::ground::{CachePadded, Deadline, Lock, Locked, Parker, Sleepers, ThreadId};
 use crate::sys::PollFlag;
-use crate::{Error, MailboxOptions, Overflow, OwnedMessage, Queued, Result};
-
-/// A reader looks for this long before it sleeps, which is about what sleeping and waking cost.
-const SPIN: Duration = Duration::from_micros(20);
-/// A reply from another process that was asleep takes several wake-ups. A reader that did not wait them out would
-/// be asleep for the reply in turn, and so would the two be for every message after it.
-const SPIN_FOR_REPLY: Duration = Duration::from_micros(150);
-/// It looks only this often, so that a steady publisher is met in batches.
-const LOOK_EVERY: Duration = Duration::from_micros(1);
-/// Each swap costs the publisher several cache misses. So a reader that may wait, and is being sent a
-/// stream, leaves this long between swaps.
-const GATHER: Duration = Duration::from_micros(10);
-
-/// A transport from which a reader that waits can fetch messages itself, without waiting for another thread to.
-pub(crate) trait Source {
-    /// Delivers what has arrived, to whichever clients it is for. It does not wait.
-    fn fetch(&self);
-
-    /// Whether a message has gone out since a reader last slept.
-    fn expects_reply(&self) -> bool;
-
-    /// The reader is going to sleep, so the transport's own thread must do the fetching.
-    fn hand_back(&self);
-}
+use crate::{Error, MailboxOptions, Overflow, Queued, Result};
 
 #[derive(Default)]
-pub(crate) struct Queue {
+pub(crate) struct LockedQueue {
     intake: CachePadded<Lock<Intake>>,
     outlet: CachePadded<Lock<Outlet>>,
     /// A hint, for readers that spin, that the intake has something for them.
@@ -110,8 +87,8 @@ impl Intake {
     }
 }
 
-impl Queue {
-    pub fn new(options: &MailboxOptions) -> Self {
+impl LockedQueue {
+    pub(super) fn new(options: &MailboxOptions) -> Self {
         let intake = Intake { latest: options.latest.then(Box::default), ..Intake::default() };
         Self { intake: CachePadded(Lock::new(intake)), ..Self::default() }
     }
@@ -133,8 +110,7 @@ impl Queue {
         drop(intake);
         readers.wake();
         if let Some(waker) = waker {
-            // Its panic has been printed, and must not stop another client's delivery.
-            ForkGuard::step_out(|| drop(catch_unwind(AssertUnwindSafe(move || waker.wake_by_ref()))));
+            call_waker(waker);
         }
     }
 
@@ -211,44 +187,17 @@ impl Queue {
         Offer::Settled { dropped }
     }
 
-    /// Whether a publisher that can come back later should, before it offers this message.
     pub(super) fn lacks_room(&self, options: &MailboxOptions, outgoing: &Outgoing<'_>, label: Label<'_>) -> bool {
         let (outlet, intake) = (self.outlet.lock(), self.intake.lock());
         intake.ended.is_none() && outlet.read_in.is_current() && !intake.admits(&outlet, options, outgoing, label)
     }
 
-    /// A publisher has stopped waiting for room.
     pub(super) fn forget_publisher(&self, parker: &Parker) {
         self.outlet.lock().publishers.remove(parker);
     }
 
-    /// Hands `take` between one and `most` messages, waiting up to `timeout` for the first.
-    /// `take` runs under a lock, and only stores them.
     #[inline]
-    pub fn receive(
-        &self,
-        source: Option<&dyn Source>,
-        timeout: Option<Duration>,
-        most: usize,
-        mut take: impl FnMut(OwnedMessage),
-    ) -> Result<usize> {
-        self.receive_from(source, timeout, most, |front| take(front.to_owned()))
-    }
-
-    /// Like [`receive`](Self::receive), for a reader that copies the bytes elsewhere anyway.
-    #[cfg(feature = "server")]
-    #[inline]
-    pub fn receive_in_place(
-        &self,
-        timeout: Option<Duration>,
-        most: usize,
-        take: impl FnMut(&Front<'_, ()>),
-    ) -> Result<usize> {
-        self.receive_from(None, timeout, most, take)
-    }
-
-    #[inline]
-    fn receive_from(
+    pub(super) fn receive(
         &self,
         source: Option<&dyn Source>,
         timeout: Option<Duration>,
@@ -259,9 +208,7 @@ impl Queue {
         let mut outlet = self.outlet.lock();
         if let (true, Some(swapped)) = (may_wait && outlet.spool.is_empty(), outlet.streamed_at) {
             drop(outlet);
-            while swapped.elapsed() < GATHER {
-                std::hint::spin_loop();
-            }
+            gather(swapped);
             outlet = self.outlet.lock();
         }
         match self.try_receive(outlet, most, &mut take, None) {
@@ -278,10 +225,7 @@ impl Queue {
         take: &mut dyn FnMut(&Front<'_, ()>),
     ) -> Result<usize> {
         let deadline = Deadline::after(timeout);
-        match source {
-            Some(source) => self.fetch_from(source),
-            None => self.spin(),
-        }
+        spin(source, || self.stirred.load(Relaxed));
         let mut result = self.try_receive(self.outlet.lock(), most, take, None);
         if result == Err(Error::Timeout) {
             source.inspect(|source| source.hand_back());
@@ -297,35 +241,6 @@ impl Queue {
             self.intake.lock().readers.remove(&parker);
         }
         result
-    }
-
-    fn fetch_from(&self, source: &dyn Source) {
-        let start = Instant::now();
-        loop {
-            source.fetch();
-            if self.stirred.load(Relaxed) {
-                return;
-            }
-            match start.elapsed() {
-                waited if waited < SPIN => std::hint::spin_loop(),
-                waited if waited < SPIN_FOR_REPLY && source.expects_reply() => std::thread::yield_now(),
-                _ => return,
-            }
-        }
-    }
-
-    fn spin(&self) {
-        let start = Instant::now();
-        let mut next_look = LOOK_EVERY;
-        while next_look <= SPIN {
-            std::hint::spin_loop();
-            if start.elapsed() >= next_look {
-                if self.stirred.load(Relaxed) {
-                    return;
-                }
-                next_look += LOOK_EVERY;
-            }
-        }
     }
 
     #[inline]
@@ -406,8 +321,7 @@ impl Queue {
         Err(Error::Timeout)
     }
 
-    /// Accepts nothing more, and wakes every reader and publisher. The first reason stands.
-    pub fn end(&self, reason: Error) {
+    pub(super) fn end(&self, reason: Error) {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         intake.ended.get_or_insert(reason);
         let publishers = outlet.publishers.take();
@@ -416,8 +330,7 @@ impl Queue {
         publishers.wake();
     }
 
-    /// Lets go of the messages, the waker and the descriptor of an ended mailbox.
-    pub fn clear(&self) {
+    pub(super) fn clear(&self) {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         let spools = (std::mem::take(&mut outlet.spool), intake.take_messages());
         let (waker, flag) = (intake.waker.take(), intake.flag.take());
@@ -431,8 +344,7 @@ impl Queue {
         drop((spools, waker));
     }
 
-    /// In a forked child that rejoins, empties the mailbox and undoes the end that the fork gave it.
-    pub fn reopen(&self) {
+    pub(super) fn reopen(&self) {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         if intake.ended.take_if(|reason| *reason == Error::Forked).is_some() {
             (outlet.spool, intake.in_outlet) = Default::default();
@@ -444,28 +356,24 @@ impl Queue {
         }
     }
 
-    pub fn queued(&self) -> Queued {
+    pub(super) fn queued(&self) -> Queued {
         let (outlet, intake) = (self.outlet.lock(), self.intake.lock());
         outlet.spool.queued().plus(intake.queued())
     }
 
-    /// Whether it has ended, or anything has come since the last swap.
     #[cfg(feature = "server")]
     #[inline]
-    pub fn is_stirred(&self) -> bool {
+    pub(super) fn is_stirred(&self) -> bool {
         self.stirred.load(Relaxed)
     }
 
-    /// It looks at every message.
     #[cfg(feature = "server")]
-    pub fn memory(&self) -> super::memory::Memory {
+    pub(super) fn memory(&self) -> super::memory::Memory {
         let (outlet, intake) = (self.outlet.lock(), self.intake.lock());
         outlet.spool.memory().plus(intake.spool.memory())
     }
 
-    /// Calls `waker` if the mailbox is readable now, and then each time that it becomes readable
-    /// after a receive has found it empty.
-    pub fn set_waker(&self, waker: Option<Waker>) {
+    pub(super) fn set_waker(&self, waker: Option<Waker>) {
         let (outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         intake.armed = waker.is_some();
         let old = std::mem::replace(&mut intake.waker, waker.map(|waker| (waker.into(), ForkGeneration::current())));
@@ -473,7 +381,7 @@ impl Queue {
         drop(old);
     }
 
-    pub fn fd(&self) -> Result<RawFd> {
+    pub(super) fn fd(&self) -> Result<RawFd> {
         let (mut outlet, mut intake) = (self.outlet.lock(), self.intake.lock());
         if intake.flag.is_none() {
             intake.flag = Some((PollFlag::new().map_err(|_| Error::System)?, ForkGeneration::current()));

@@ -10,6 +10,9 @@ use crate::routes::{Destination, Routes, Snapshot, Subscriber, Subscription};
 /// The subscribers of one topic that matched, with its text if it is a pattern.
 pub(crate) type Match<'p, C> = (Option<&'p [u8]>, Snapshot<'p, Subscription<C>>);
 
+/// How many receivers a realtime publisher has room for from the start.
+const RESERVED: usize = 1024;
+
 type List<'p, C> = Vec<ArcRef<'p, Subscription<C>>>;
 
 struct Buffers<'p, C: Subscriber> {
@@ -17,6 +20,15 @@ struct Buffers<'p, C: Subscriber> {
     patterns: Vec<Match<'p, C>>,
     mailboxes: List<'p, C>,
     callbacks: List<'p, C>,
+}
+
+impl<C: Subscriber> Buffers<'_, C> {
+    fn reserve(&mut self) {
+        self.index.reserve(RESERVED);
+        self.patterns.reserve(RESERVED);
+        self.mailboxes.reserve(RESERVED);
+        self.callbacks.reserve(RESERVED);
+    }
 }
 
 /// Buffers that a lane lends to each publish, so that it allocates nothing.
@@ -37,6 +49,13 @@ impl<C: Subscriber> Scratch<C> {
         self.0.take().unwrap_or_else(|| {
             Box::new(Buffers { index: Default::default(), patterns: vec![], mailboxes: vec![], callbacks: vec![] })
         })
+    }
+
+    /// Makes the buffers, which are not lent, large enough that they need not grow.
+    pub fn reserve(&self) {
+        let mut buffers = self.take();
+        buffers.reserve();
+        self.give_back(buffers);
     }
 
     #[inline]
@@ -97,6 +116,11 @@ impl<'p, C: Subscriber> Receivers<'p, C> {
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = ArcRef<'p, Subscription<C>>> {
         self.channel.iter().chain(self.patterns().iter().flat_map(|(_, subscribers)| subscribers.iter()))
+    }
+
+    /// As [`Scratch::reserve`], while this may have the buffers.
+    pub fn reserve(&mut self) {
+        self.buffers.get_or_insert_with(|| self.scratch.take()).reserve();
     }
 
     /// Lists those with a mailbox, and those with a callback, each in the order of [`iter`](Self::iter).

@@ -5,7 +5,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::queue::Source;
+use super::waiting::Source;
 use super::{ClientState, Origin, Subscription};
 use crate::ground::Thread;
 use crate::{Failure, Result};

@@ -64,7 +64,7 @@ pub(super) fn backlog_client_new(
     callback: Result<Callback>,
     out: Out<*mut pubsub_client>,
 ) -> Result<usize> {
-    out.fill(|| Ok(backlog.create(backlog.client(options.read()?, callback?))))
+    out.fill(|| Ok(backlog.create(backlog.client(options.read()?.for_callback()?, callback?))))
 }
 
 #[inline(always)]
@@ -191,8 +191,15 @@ impl Backlog {
     /// the broker's generation is what it was before. There is no answer while something that this thread
     /// published waits in this backlog.
     pub fn resolve(&self, channel: &[u8]) -> Result<Option<Route>> {
+        self.own_receivers(channel).map(|(route, is_whole)| is_whole.then_some(route))
+    }
+
+    /// This backlog's receivers of `channel`, and whether [`resolve`](Self::resolve) would give them. If not, a copy
+    /// that is too old for [`PublishOptions::own_only`] may leave some out.
+    pub fn own_receivers(&self, channel: &[u8]) -> Result<(Route, bool)> {
         let mut route = Route::new();
-        Ok((check(self.0.backlog_resolve(channel, &mut route))? > 0).then_some(route))
+        let is_whole = check(self.0.backlog_resolve(channel, &mut route))? > 0;
+        Ok((route, is_whole))
     }
 
     /// Adds publishes that the host delivered by itself, along a resolved route, to the totals.

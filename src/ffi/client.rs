@@ -250,7 +250,7 @@ pub(super) fn client_new(
     callback: Result<Callback>,
     out: Out<*mut pubsub_client>,
 ) -> Result<usize> {
-    let (callback, options) = (callback?, options.read()?);
+    let (callback, options) = (callback?, options.read()?.for_callback()?);
     out.fill(|| Ok(broker.create(broker.client_with_callback(options, callback))))
 }
 

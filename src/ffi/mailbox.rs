@@ -87,7 +87,7 @@ pub(super) fn mailbox_new(
     options: Stated<pubsub_mailbox_options>,
     out: Out<*mut pubsub_client>,
 ) -> Result<usize> {
-    out.fill(|| Ok(broker.create(broker.mailbox(options.read()?).into_client())))
+    out.fill(|| Ok(broker.create(broker.try_mailbox(options.read()?)?.into_client())))
 }
 
 pub(super) fn receive(client: OwnClient, timeout_ns: i64, Batch(mut out, capacity, _): Batch) -> Result<usize> {

@@ -53,9 +53,6 @@ impl Stated<'_, pubsub_mailbox_options> {
             PUBSUB_OVERFLOW_BLOCK => Overflow::Block,
             _ => return Err(Error::Invalid),
         };
-        if c.realtime != 0 {
-            return Err(Error::Unsupported);
-        }
         if c.max_bytes == 0 {
             return Err(Error::Invalid);
         }
@@ -64,6 +61,7 @@ impl Stated<'_, pubsub_mailbox_options> {
             .max_bytes(c.max_bytes)
             .overflow(overflow)
             .latest(c.latest != 0)
+            .realtime(c.realtime != 0)
             .block_timeout(duration(c.block_timeout_ms)?))
     }
 }
@@ -83,7 +81,7 @@ impl pubsub_mailbox_options {
             },
             block_timeout_ms: milliseconds(options.block_timeout).try_into().unwrap_or(-1),
             latest: options.latest.into(),
-            realtime: 0,
+            realtime: options.realtime.into(),
         }
     }
 }

@@ -172,7 +172,7 @@ table! {
     fn backlog_run_nested(backlog: *mut pubsub_backlog);
     /// Runs about `most` callbacks. Returns 1 if more are waiting.
     fn backlog_drain(backlog: *mut pubsub_backlog; most: usize);
-    /// Visits the channel's receivers while they are this backlog's. Returns 1 if all of them are.
+    /// Visits the channel's receivers that are this backlog's. Returns 1 if all of them are.
     fn backlog_resolve(
         backlog: *mut pubsub_backlog;
         channel: *const u8, len: usize;

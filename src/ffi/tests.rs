@@ -210,6 +210,7 @@ fn a_host_that_delivers_by_itself_shares_the_routes_the_queue_and_the_totals() {
         let mailbox = f.broker.mailbox(ANY).unwrap();
         mailbox.subscribe(Kind::Channel, b"c").unwrap();
         assert_eq!(f.backlog.resolve(b"c"), Ok(None));
+        assert_eq!(f.backlog.own_receivers(b"c"), Ok((vec![(id, None), (id, Some(b"*".to_vec()))], false)));
         assert_eq!(f.backlog.publish(b"c", b"1", 0, true), Ok(3));
         assert_eq!((f.log.take().len(), mailbox.queued().unwrap().messages), (0, 1));
         f.backlog.run_nested();

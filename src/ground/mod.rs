@@ -2,6 +2,7 @@
 //! without a lock.
 
 mod arc_ref;
+pub(crate) mod arena;
 pub(crate) mod error;
 pub(crate) mod fork;
 mod hints;
@@ -13,6 +14,7 @@ mod lock;
 mod parker;
 pub(crate) mod primitives;
 pub(crate) mod reclaim;
+mod replaceable;
 pub(crate) mod table;
 pub(crate) mod teardown;
 mod thread;
@@ -21,4 +23,5 @@ pub(crate) use arc_ref::ArcRef;
 pub(crate) use hints::{CachePadded, rare};
 pub(crate) use lock::{Lock, Locked};
 pub(crate) use parker::{Deadline, Parker, Sleepers};
+pub(crate) use replaceable::Replaceable;
 pub(crate) use thread::{Thread, ThreadId};

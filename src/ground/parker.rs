@@ -22,6 +22,11 @@ impl Deadline {
         self.0.is_some_and(|at| at <= Instant::now())
     }
 
+    /// The time until then, or `None` for never.
+    pub fn left(self) -> Option<Duration> {
+        self.0.map(|at| at.saturating_duration_since(Instant::now()))
+    }
+
     pub fn earlier(self, other: Self) -> Self {
         Self(self.0.into_iter().chain(other.0).min())
     }

@@ -6,7 +6,8 @@ pub(crate) use crate::model::stand_ins::*;
 
 #[cfg(not(pubsub_model))]
 pub(crate) use {
-    crate::sys::{at_thread_end, can_fence_all_threads, fence_all_threads},
+    super::arena::Arena,
+    crate::sys::{Futex, at_thread_end, can_fence_all_threads, fence_all_threads},
     foldhash::fast::RandomState,
     std::sync::{Condvar, Mutex, Mutex as CondvarMutex, MutexGuard, atomic},
     std::thread_local,
@@ -16,4 +17,10 @@ pub(crate) use {
 #[cfg(not(pubsub_model))]
 pub(crate) fn garbage_batch_bytes() -> usize {
     128 << 10
+}
+
+/// Lets a thread that cannot wake this one get on.
+#[cfg(not(pubsub_model))]
+pub(crate) fn pause() {
+    std::thread::sleep(std::time::Duration::from_micros(20));
 }

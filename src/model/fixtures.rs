@@ -1,6 +1,7 @@
 //! What several models start from.
 
 use std::sync::Arc;
+use std::task::Wake;
 use std::time::Duration;
 
 use crate::ground::{Deadline, Parker};
@@ -42,5 +43,26 @@ pub struct Alarm(pub Parker);
 impl Alarm {
     pub fn wait(&self) {
         self.0.sleep(Deadline::NEVER);
+    }
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.wake();
+    }
+}
+
+/// Receives as an event loop does: only after the waker was called, and until the mailbox is empty.
+pub fn read_with_waker(mailbox: &Mailbox, most: usize) -> (String, Error) {
+    let alarm = Arc::<Alarm>::default();
+    mailbox.set_waker(Some(alarm.clone().into()));
+    let mut all = String::new();
+    loop {
+        alarm.wait();
+        let (text, end) = read_to_end(|| mailbox.try_receive());
+        all += &text;
+        if end != Error::Timeout || all.len() == most {
+            return (all, end);
+        }
     }
 }

@@ -9,6 +9,7 @@ mod block;
 mod check;
 mod fixtures;
 mod probe;
+mod realtime;
 mod routes;
 pub(crate) mod stand_ins;
 mod teardown;

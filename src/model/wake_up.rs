@@ -1,11 +1,9 @@
 //! Waking a mailbox's reader, against publishing and closing. A lost wake-up is a deadlock to loom.
 
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
-use std::task::Wake;
 
 use super::check::{check, spawn};
-use super::fixtures::{Alarm, mailbox, read_to_end, warm_broker};
+use super::fixtures::{mailbox, read_to_end, read_with_waker, warm_broker};
 use crate::{Broker, Error, Mailbox, MailboxOptions};
 
 #[test]
@@ -51,27 +49,6 @@ fn a_sleeping_reader_sees_the_message_or_not_and_then_the_close() {
     });
 }
 
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        self.0.wake();
-    }
-}
-
-/// Receives as an event loop does: only after the waker was called, and until the mailbox is empty.
-fn read_with_waker(mailbox: &Mailbox, most: usize) -> (String, Error) {
-    let alarm = Arc::<Alarm>::default();
-    mailbox.set_waker(Some(alarm.clone().into()));
-    let mut all = String::new();
-    loop {
-        alarm.wait();
-        let (text, end) = read_to_end(|| mailbox.try_receive());
-        all += &text;
-        if end != Error::Timeout || all.len() == most {
-            return (all, end);
-        }
-    }
-}
-
 #[test]
 fn a_waker_hears_of_each_message() {
     check(3, &[("12".into(), Error::Timeout)], || {
@@ -96,6 +73,7 @@ fn a_reader_that_falls_behind_gets_what_was_queued_and_then_the_overflow() {
     let outcomes = [("1", Error::Overflow), ("12", Error::Closed)].map(|(text, end)| (text.into(), end));
     check(3, &outcomes, || {
         let broker = warm_broker();
+        broker.on_error(|failure, _| assert_eq!(failure.error(), Error::Overflow));
         let mailbox = mailbox(&broker, MailboxOptions::new().max_messages(1));
         let to_read = mailbox.clone();
         let reader = spawn(move || read_to_end(|| to_read.receive()));

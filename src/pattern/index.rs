@@ -34,6 +34,14 @@ pub(crate) struct Scratch {
     enclosed: Vec<u8>,
 }
 
+impl Scratch {
+    /// Makes room for any channel, and for finding `items` of them several times over.
+    pub(crate) fn reserve(&mut self, items: usize) {
+        self.trail.reserve(4 * items);
+        self.enclosed.reserve(crate::ground::limits::MAX_CHANNEL_LEN + 2);
+    }
+}
+
 // SAFETY: its pointers are followed only during the `find` that stored them.
 unsafe impl Send for Scratch {}
 

@@ -34,6 +34,11 @@ impl Trail {
         self.candidates.clear();
     }
 
+    pub(super) fn reserve(&mut self, len: usize) {
+        self.visits.reserve(len);
+        self.candidates.reserve(len);
+    }
+
     /// The items that the walks since `clear` have reached, once each.
     #[inline]
     pub(super) fn candidates(&mut self) -> &[NonNull<()>] {

@@ -140,6 +140,11 @@ impl<C: Subscriber> Writer<'_, C> {
         self.changed();
     }
 
+    /// Keeps a client for as long as those who are reading the routes now. It holds `bytes` of memory.
+    pub fn retire(&mut self, client: Arc<C>, bytes: usize) {
+        self.garbage.retire_arc(client, bytes);
+    }
+
     pub fn numsub(&self, channel: &[u8]) -> usize {
         // SAFETY: this is the writer, and it is borrowed meanwhile.
         self.find(Kind::Channel, channel).map_or(0, |topic| unsafe { topic.subscribers.snapshot_as_writer() }.count)

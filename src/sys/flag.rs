@@ -48,18 +48,25 @@ impl PollFlag {
     }
 
     pub fn raise(&mut self) {
-        if !self.raised {
-            let mut writer = self.writer.as_ref().unwrap_or(&self.reader);
-            self.raised = writer.write(&1u64.to_ne_bytes()).is_ok();
-        }
+        self.raised = self.raised || self.raise_shared();
     }
 
     pub fn lower(&mut self) {
-        if self.raised {
-            // The read fails only if the user has read the descriptor, which lowers it too.
-            let _ = self.reader.read(&mut [0; 8]);
-            self.raised = false;
+        if std::mem::take(&mut self.raised) {
+            self.lower_shared();
         }
+    }
+
+    /// Like [`raise`](Self::raise), for threads that share no lock. It always makes a system call, and returns
+    /// whether that worked.
+    pub fn raise_shared(&self) -> bool {
+        self.writer.as_ref().unwrap_or(&self.reader).write(&1u64.to_ne_bytes()).is_ok()
+    }
+
+    /// Undoes any number of raises.
+    pub fn lower_shared(&self) {
+        let mut buffer = [0; 64];
+        while (&self.reader).read(&mut buffer).is_ok_and(|len| len == buffer.len()) {}
     }
 }
 

@@ -7,6 +7,8 @@ mod fence;
 mod file_lock;
 mod flag;
 mod fork;
+#[cfg(not(pubsub_model))]
+mod futex;
 #[cfg(feature = "ipc")]
 pub(crate) mod local;
 pub(crate) mod sanitizer;
@@ -24,6 +26,8 @@ pub(crate) use fence::{can_fence_all_threads, fence_all_threads};
 pub(crate) use file_lock::open_locked;
 pub(crate) use flag::PollFlag;
 pub(crate) use fork::at_fork;
+#[cfg(not(pubsub_model))]
+pub(crate) use futex::Futex;
 #[cfg(feature = "server")]
 pub(crate) use socket::has_unsent_bytes;
 pub(crate) use stderr::warn;

@@ -140,10 +140,12 @@ impl Round<'_> {
         // The bound is on its share of the backlog, where only messages from the network wait.
         let most = if rng.bool() { 0 } else { rng.usize(1..50) };
         let policy = rng.choice([Overflow::DropOldest, Overflow::DropNewest, Overflow::Block]).unwrap();
-        let client = broker.client_with_options(MailboxOptions::new().max_messages(most).overflow(policy), {
-            let tally = tally.clone();
-            move |message| tally.lock().unwrap().add(message.data())
-        });
+        let is_latest = most > 0 && rng.u8(..3) == 0;
+        let client =
+            broker.client_with_options(MailboxOptions::new().max_messages(most).overflow(policy).latest(is_latest), {
+                let tally = tally.clone();
+                move |message| tally.lock().unwrap().add(message.data())
+            });
         subscribe(&client, &self.place, rng);
         broker.flush(PATIENCE).unwrap();
         Box::new(move || {
@@ -168,19 +170,33 @@ impl Round<'_> {
             1 => (MailboxOptions::new().max_bytes(rng.usize(1..20_000)), true),
             _ => (MailboxOptions::new().max_messages(rng.usize(1..100)), true),
         };
+        let (is_latest, is_realtime) = match (rng.u8(..4), policy) {
+            (0, _) => (true, false),
+            (1 | 2, Overflow::DropOldest | Overflow::DropNewest) => (false, true),
+            _ => (false, false),
+        };
+        let options = options.latest(is_latest).realtime(is_realtime);
+        let options = if is_realtime { options.max_bytes(rng.usize(64..40_000)) } else { options };
         let timeout = if is_prompt { Duration::MAX } else { Duration::from_micros(10) };
         let mailbox = Arc::new(broker.mailbox(options.overflow(policy).block_timeout(timeout)));
         subscribe(&mailbox, &self.place, rng);
         broker.flush(PATIENCE).unwrap();
-        let thread = is_prompt.then(|| mailbox.clone()).map(|mailbox| thread::spawn(move || read(&mailbox, style)));
+        let thread =
+            is_prompt.then(|| mailbox.clone()).map(|mailbox| thread::spawn(move || read(&mailbox, style, is_realtime)));
 
         Box::new(move || {
             // The server's answer comes behind the messages that it owes.
             broker.flush(PATIENCE).unwrap();
             mailbox.close();
-            let (tally, end) = thread.map_or_else(|| read(&mailbox, style), |thread| thread.join().unwrap());
+            let (tally, end) =
+                thread.map_or_else(|| read(&mailbox, style, is_realtime), |thread| thread.join().unwrap());
             let dropped = mailbox.dropped();
             let case = format!("{options:?}, {policy:?}, {end:?}, {dropped} dropped of {}: {tally:?}", self.sent());
+            if is_latest || is_realtime {
+                assert!(end == Error::Closed && tally.received + dropped == self.sent(), "{case}");
+                // With one channel `latest` is never full, and somebody's last message is the last of all.
+                return assert!(is_realtime || tally.spans.values().any(|span| span.end == self.each), "{case}");
+            }
             if policy == Overflow::Disconnect && dropped > 0 {
                 // It has the start of each publisher's messages, and nothing after the cut.
                 assert!(end == Error::Overflow && tally.received + dropped <= self.sent(), "{case}");
@@ -200,7 +216,7 @@ pub fn any_policy(rng: &mut Rng) -> Overflow {
 }
 
 /// Reads to the end, and says which end: one at a time, in batches, or as an event loop does.
-fn read(mailbox: &Mailbox, style: u8) -> (Tally, Error) {
+fn read(mailbox: &Mailbox, style: u8, is_realtime: bool) -> (Tally, Error) {
     let (mut tally, mut batch) = (Tally::default(), Vec::new());
     loop {
         let outcome = match style {
@@ -215,8 +231,11 @@ fn read(mailbox: &Mailbox, style: u8) -> (Tally, Error) {
             }
         };
         batch.drain(..).for_each(|message| tally.add(message.data()));
-        if let Err(end) = outcome {
-            return (tally, end);
+        match outcome {
+            // Its descriptor can be raised for a message that has already been taken.
+            Err(Error::Timeout) if is_realtime => {}
+            Err(end) => return (tally, end),
+            Ok(()) => {}
         }
     }
 }

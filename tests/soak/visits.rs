@@ -90,7 +90,8 @@ fn with_a_mailbox(broker: &Broker, feeds: &Feeds, rng: &mut Rng) {
     let policy = any_policy(rng);
     // Under `Block`, leaving is what lets the publishers go on.
     let options = MailboxOptions::new().max_messages(rng.usize(1..200)).overflow(policy).block_timeout(Duration::MAX);
-    let mailbox = broker.mailbox(options);
+    let is_realtime = matches!(policy, Overflow::DropOldest | Overflow::DropNewest) && rng.bool();
+    let mailbox = broker.mailbox(if is_realtime { options.realtime(true).max_bytes(30_000) } else { options });
     let joined = feeds.during(|| subscribe(&mailbox, PLACE, rng));
     let mut tally = Tally::default();
     let messages = std::iter::from_fn(|| mailbox.receive().ok());

@@ -83,7 +83,8 @@ impl Subscriptions {
     pub fn add(&mut self, space: Space, name: &[u8]) -> Result<()> {
         let mailbox = self.mailbox.get_or_insert_with(|| {
             let options = MailboxOptions::new().max_bytes(self.server.options.max_bytes);
-            let mailbox = Mailbox::new(&self.server.broker, MailboxOptions { is_reported: false, ..options });
+            let mailbox = Mailbox::new(&self.server.broker, MailboxOptions { is_reported: false, ..options })
+                .expect("only a realtime mailbox can fail");
             mailbox.set_waker(Some(self.waker.clone()));
             self.server.relay.lock().add(mailbox.state(), self.waker.clone());
             Arc::new(mailbox)
