@@ -7,7 +7,7 @@ SERVER := $(BUILD)/bin/pubsub-server
 BENCHES += bench-server
 
 server:
-	cargo build --locked --release --bin pubsub-server --features server --target-dir target/server
+	cargo build --locked --release --bin pubsub-server --features ipc,server --target-dir target/server
 	@install -C -D target/server/release/pubsub-server $(SERVER)
 
 # Under sudo there is often no cargo; what `make server` built is installed then.

@@ -1,4 +1,4 @@
-//! Serves an empty broker over Redis's protocol, until SIGTERM or SIGINT.
+//! Serves an empty broker, or a machine bus, over Redis's protocol, until SIGTERM or SIGINT.
 
 use std::env;
 use std::error::Error;
@@ -20,6 +20,7 @@ ADDRESS is a port on loopback (6379 by default; 0 picks a free one), HOST:PORT,
 [IPV6]:PORT or unix:PATH. An interface other than loopback needs a password.
 
 Options:
+      --bus URL               join the bus at ipc://NAME or ipc:///DIRECTORY
       --max-connections N     connections at one time [10000]
       --max-bytes N           bytes that may wait for one subscriber [33554432]
       --max-total-bytes N     bytes that may wait for all connections together
@@ -36,13 +37,13 @@ Environment:
 
 enum Request {
     Print(&'static str),
-    Serve(String, ListenOptions),
+    Serve { address: String, bus: Option<String>, options: ListenOptions },
 }
 
 fn main() -> ExitCode {
     let outcome = match parse_arguments() {
         Ok(Request::Print(text)) => io::stdout().write_all(text.as_bytes()).map_err(Into::into),
-        Ok(Request::Serve(address, options)) => serve(&address, options),
+        Ok(Request::Serve { address, bus, options }) => serve(&address, bus.as_deref(), options),
         Err(mistake) => {
             eprintln!("pubsub-server: {mistake}\nTry 'pubsub-server --help'.");
             return ExitCode::from(2);
@@ -54,12 +55,17 @@ fn main() -> ExitCode {
 }
 
 fn parse_arguments() -> Result<Request, lexopt::Error> {
-    let (mut address, mut options) = (None, ListenOptions::new());
+    let (mut address, mut bus, mut options) = (None, None, ListenOptions::new());
     let seconds =
         |text: &str| -> Result<_, Box<dyn Error + Send + Sync>> { Ok(Duration::try_from_secs_f64(text.parse()?)?) };
+    let bus_url = |text: &str| match text.trim().to_ascii_lowercase().starts_with("ipc://") {
+        true => Ok(text.to_owned()),
+        false => Err("a bus is ipc://NAME or ipc:///DIRECTORY"),
+    };
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
         match argument {
+            Long("bus") => bus = Some(parser.value()?.parse_with(bus_url)?),
             Long("max-connections") => options = options.max_connections(parser.value()?.parse()?),
             Long("max-bytes") => options = options.max_bytes(parser.value()?.parse()?),
             Long("max-total-bytes") => options = options.max_total_bytes(parser.value()?.parse()?),
@@ -78,13 +84,13 @@ fn parse_arguments() -> Result<Request, lexopt::Error> {
     if let Some(password) = env::var_os("PUBSUB_PASSWORD") {
         options = options.password(password.as_bytes());
     }
-    Ok(Request::Serve(address.unwrap_or_else(|| "6379".into()), options))
+    Ok(Request::Serve { address: address.unwrap_or_else(|| "6379".into()), bus, options })
 }
 
-fn serve(address: &str, options: ListenOptions) -> Result<(), Box<dyn Error>> {
+fn serve(address: &str, bus: Option<&str>, options: ListenOptions) -> Result<(), Box<dyn Error>> {
     raise_descriptor_limit();
     let signals = block_stop_signals();
-    let broker = Broker::new();
+    let broker = bus.map_or_else(|| Ok(Broker::new()), Broker::connect)?;
     let server = broker.listen_with(address, options)?;
     let place = match (server.port(), address.rsplit_once(':')) {
         (Some(port), Some((host, _))) => format!("{host}:{port}"),

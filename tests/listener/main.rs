@@ -1,6 +1,8 @@
 //! `Broker::listen` and `pubsub-server`, as their clients see them.
 #![cfg(feature = "server")]
 
+#[cfg(feature = "ipc")]
+mod bus;
 mod clients;
 mod delivery;
 mod differential;

@@ -36,9 +36,13 @@ impl Running {
         status.split_whitespace().skip_while(|word| *word != field).nth(1).unwrap().parse::<u64>().unwrap() >> 10
     }
 
-    fn stop_with(&mut self, signal: i32) {
+    pub fn signal(&self, signal: i32) {
         // SAFETY: kill takes no pointer, and the child has not been waited for.
         unsafe { libc::kill(self.0.id() as libc::pid_t, signal) };
+    }
+
+    pub fn stop_with(&mut self, signal: i32) {
+        self.signal(signal);
         assert_eq!(self.0.wait().unwrap().code(), Some(0));
     }
 }
@@ -72,13 +76,14 @@ fn it_removes_its_unix_socket_on_sigint() {
 
 #[test]
 fn it_explains_itself_and_its_failures() {
-    let cases: [(&[&str], i32, &str); 7] = [
+    let cases: [(&[&str], i32, &str); 8] = [
         (&["--help"], 0, "Usage: pubsub-server"),
         (&["-V"], 0, env!("CARGO_PKG_VERSION")),
         (&["0", "--port"], 2, "invalid option '--port'"),
         (&["0", "0"], 2, "unexpected argument"),
         (&["0", "--auth-timeout", "-1"], 2, "negative"),
         (&["0", "--max-bytes", "0"], 1, "max_bytes must be more than zero"),
+        (&["0", "--bus", "chat"], 2, "a bus is ipc://NAME"),
         (&["65536"], 1, "has a port above 65535"),
     ];
     for (arguments, code, text) in cases {

@@ -17,6 +17,7 @@ use tokio::io::{Interest, Ready};
 use tokio::task::yield_now;
 use tokio::time::{Sleep, sleep, timeout};
 
+use super::confirmation::Confirmation;
 use super::output::Output;
 use super::pace::{Pace, Pause};
 use super::peer::{Ending, Transaction};
@@ -43,6 +44,8 @@ pub(super) struct Connection {
     waker: Waker,
     /// Runs while the peer has yet to give the password.
     auth_timer: Option<Pin<Box<Sleep>>>,
+    /// Until it comes, nothing is read or sent.
+    confirmation: Option<Confirmation>,
     is_server_closing: bool,
     /// Whether a write has failed. The commands that were read still run, so no transaction is cut short.
     is_broken: bool,
@@ -61,21 +64,27 @@ impl Connection {
             let _ = stream.0.get_ref().send(b"-ERR max number of clients reached\r\n");
             return None;
         };
-        let (auth_timer, is_server_closing, is_broken) = Default::default();
-        Some(Self { session, stream, waker: waker(Cause::Event), auth_timer, is_server_closing, is_broken })
+        let (auth_timer, confirmation, is_server_closing, is_broken) = Default::default();
+        Some(Self { session, stream, waker: waker(Cause::Event), auth_timer, confirmation, is_server_closing, is_broken })
     }
 
     /// Makes it end as soon as it has what it is owed.
     pub fn close(&mut self) {
-        self.is_server_closing = true;
+        (self.is_server_closing, self.confirmation) = (true, None);
     }
 
     /// Does what it was woken for. `None` if the connection is over.
     pub fn turn(&mut self, cause: Cause, pace: &mut Pace) -> Option<Left> {
-        let may_have_input = match cause {
-            Cause::Event => self.run_commands(pace).ok()?,
-            Cause::Message => false,
+        let may_have_input = match (cause, self.confirmation.is_some()) {
+            (Cause::Event, false) => self.run_commands(pace).ok()?,
+            (Cause::Message, false) => false,
+            // It has read nothing while it waited, and runs no command before the acknowledgements have gone.
+            (Cause::Event | Cause::Message, true) => true,
         };
+        if self.awaits_confirmation() {
+            self.session.shrink();
+            return Some(Left { commands: None, messages: false });
+        }
         let messages = self.send(pace.delivered().saturating_mul(2).saturating_add(WRITE_BYTES));
         let session = &mut self.session;
         if session.is_over() || (self.is_broken && session.pause.is_none()) {
@@ -115,6 +124,16 @@ impl Connection {
             None => self.auth_timer = None,
         }
         Ok(session.wants_input() && self.stream.0.poll_read_ready(context).is_ready())
+    }
+
+    fn awaits_confirmation(&mut self) -> bool {
+        let peer = &mut self.session.peer;
+        // Other connections wait for an `EXEC`, whose reply is of no use until it is whole.
+        if self.confirmation.is_none() && peer.transaction != Transaction::Running {
+            self.confirmation = peer.subscriptions.confirm();
+        }
+        self.confirmation.take_if(|confirmation| !confirmation.is_awaited(&mut Context::from_waker(&self.waker)));
+        self.confirmation.is_some()
     }
 
     /// Sends replies and messages, up to about `quota` bytes. Returns whether that alone stopped it.

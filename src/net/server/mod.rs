@@ -9,6 +9,7 @@ mod address;
 mod budget;
 mod buffer;
 mod commands;
+mod confirmation;
 mod connection;
 #[cfg(fuzzing)]
 #[path = "../../../fuzz/door.rs"]

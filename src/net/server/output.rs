@@ -166,7 +166,7 @@ impl Output {
         self.append(part.len(), |bytes| bytes.extend_from_slice(part));
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&mut self, kind: u8, number: usize) {
         self.append(HEADER_BYTES, |bytes| put_header(bytes, kind, number));
     }

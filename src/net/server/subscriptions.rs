@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
+use super::confirmation::Confirmation;
 use super::output::Output;
 use super::shards::SHARD_MARK;
 use super::state::ServerState;
@@ -51,14 +52,16 @@ pub(super) struct Subscriptions {
     may_have_strays: bool,
     /// Whether messages stay in the mailbox, because the reply to an `EXEC` is being written.
     is_held: bool,
+    /// Whether it has subscribed to something that the other members of a bus may not hold yet.
+    is_unconfirmed: bool,
     /// What waited in the mailbox at the last [`measure`](Self::measure).
     pub queued_bytes: usize,
 }
 
 impl Subscriptions {
     pub fn new(server: Arc<ServerState>, waker: Waker) -> Self {
-        let (mailbox, names, may_have_strays, is_held, queued_bytes) = Default::default();
-        Self { server, mailbox, waker, names, may_have_strays, is_held, queued_bytes }
+        let (mailbox, names, may_have_strays, is_held, is_unconfirmed, queued_bytes) = Default::default();
+        Self { server, mailbox, waker, names, may_have_strays, is_held, is_unconfirmed, queued_bytes }
     }
 
     #[inline]
@@ -92,11 +95,20 @@ impl Subscriptions {
         let names = &mut self.names[space as usize];
         names.try_reserve(1).map_err(|_| Error::Overflow)?;
         match space.kind() {
-            Some(kind) => drop(mailbox.subscribe_to(kind, name)?),
+            Some(kind) => {
+                mailbox.subscribe_to(kind, name)?;
+                self.is_unconfirmed = self.server.broker.transport().is_some();
+            }
             None => self.server.shards.subscribe(mailbox, name),
         }
         names.insert(name.into());
         Ok(())
+    }
+
+    /// What the acknowledgements since the last call must wait for, if anything.
+    pub fn confirm(&mut self) -> Option<Confirmation> {
+        let mailbox = self.mailbox.as_ref().filter(|_| std::mem::take(&mut self.is_unconfirmed))?;
+        Some(Confirmation::ask(mailbox))
     }
 
     /// Ends the subscription to `name`, or all in that space, and writes the last of their messages.

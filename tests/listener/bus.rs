@@ -1,0 +1,129 @@
+//! A server on a member of the machine bus.
+
+use std::process::Command;
+use std::thread;
+
+use pubsub::{ConnectOptions, MailboxOptions, Overflow};
+
+use super::program::{Running, program};
+use super::*;
+
+/// A bus of this test's own.
+struct Directory(PathBuf);
+
+impl Directory {
+    fn new(name: &str) -> Self {
+        Self(std::env::temp_dir().join(format!("pubsub-{}-{name}.bus", std::process::id())))
+    }
+
+    fn url(&self) -> String {
+        format!("ipc://{}", self.0.display())
+    }
+
+    fn join(&self) -> Broker {
+        Broker::connect(self.url()).unwrap()
+    }
+
+    fn listen(&self, options: ConnectOptions) -> Bus {
+        let broker = Broker::connect_with(self.url(), options).unwrap();
+        Bus { server: broker.listen("0").unwrap(), broker }
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+#[test]
+fn a_subscription_holds_on_every_member_once_it_is_acknowledged() {
+    let directory = Directory::new("acknowledged");
+    let (bus, other) = (directory.listen(ConnectOptions::new()), directory.join());
+    let mut subscriber = bus.connect();
+    for held in 1..200 {
+        let channel = held.to_string();
+        assert_eq!(subscriber.call(&["SUBSCRIBE", &channel]), acknowledgement("subscribe", &channel, held));
+        other.publish(&channel, "hi").unwrap();
+        assert_eq!(subscriber.read(), message(&channel, "hi"));
+    }
+}
+
+#[test]
+fn connections_of_two_members_hear_each_other_once() {
+    let directory = Directory::new("two");
+    let [here, there] = [(); 2].map(|()| directory.listen(ConnectOptions::new()));
+    let mut subscribers = [here.subscriber("a"), there.subscriber("a")];
+    let mut publisher = here.connect();
+    // As in a Redis Cluster, the count is that of the server which was asked.
+    assert_eq!(publisher.call(&["PUBLISH", "a", "first"]), Reply::Integer(1));
+    assert_eq!(publisher.call(&["PUBLISH", "a", "last"]), Reply::Integer(1));
+    for subscriber in &mut subscribers {
+        assert_eq!([(); 2].map(|()| subscriber.read()), [message("a", "first"), message("a", "last")]);
+    }
+}
+
+#[test]
+fn a_slow_member_makes_a_publishing_connection_wait_and_nothing_is_lost_or_repeated() {
+    const COUNT: usize = 3000;
+    let directory = Directory::new("slow");
+    let (bus, slow) = (directory.listen(ConnectOptions::new().max_buffered_bytes(64 << 10)), directory.join());
+    let options = MailboxOptions::new().max_messages(10).overflow(Overflow::Block).block_timeout(Duration::MAX);
+    let mailbox = slow.mailbox(options);
+    mailbox.subscribe("a").unwrap();
+    mailbox.flush(PATIENCE).unwrap();
+    let (mut local, mut publisher) = (bus.subscriber("a"), bus.connect());
+    let data = |number: usize| format!("{number:4000}");
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..COUNT).for_each(|number| publisher.send(&["PUBLISH", "a", &data(number)]));
+            assert_eq!(publisher.drain(), vec![Reply::Integer(1); COUNT]);
+        });
+        eventually(|| mailbox.queued().messages == 10);
+        thread::sleep(Duration::from_millis(200));
+        assert_eq!(bus.connect().call(&["PING"]), status("PONG"));
+        assert!(bus.broker.totals().published < COUNT as u64, "the publisher never had to wait");
+        assert!((0..COUNT).all(|number| mailbox.receive_timeout(PATIENCE).unwrap().data() == data(number).as_bytes()));
+    });
+    assert!(local.drain().into_iter().eq((0..COUNT).map(|number| message("a", data(number)))));
+}
+
+#[test]
+fn redis_cli_watches_an_application_through_the_program() {
+    let directory = Directory::new("watch");
+    let application = directory.join();
+    let mailbox = application.mailbox(MailboxOptions::new());
+    mailbox.subscribe("orders").unwrap();
+    let mut server = Running::start(&mut program(&["--bus", &directory.url(), "0"]));
+    let port = server.port();
+    let mut cli = Command::new("redis-cli");
+    cli.args(["-h", "127.0.0.1", "-p", &port.to_string(), "psubscribe", "news.*"]).env_remove("REDISCLI_AUTH");
+    let mut watcher = Running::start(&mut cli);
+    assert_eq!([(); 3].map(|()| watcher.line()), ["psubscribe", "news.*", "1"]);
+
+    application.publish("news.1", "hello").unwrap();
+    assert_eq!([(); 4].map(|()| watcher.line()), ["pmessage", "news.*", "news.1", "hello"]);
+    Connection::open(port).call(&["PUBLISH", "orders", "last"]);
+    server.stop_with(libc::SIGTERM);
+    assert_eq!(mailbox.receive_timeout(PATIENCE).unwrap().data(), b"last");
+    eventually(|| application.members() == Some(1));
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_frozen_member_holds_a_connection_up_only_until_it_counts_as_stalled() {
+    let directory = Directory::new("frozen");
+    let bus = directory.listen(ConnectOptions::new().max_buffered_bytes(64 << 10));
+    bus.broker.on_error(|_, _| {});
+    let mut frozen = Running::start(&mut program(&["--bus", &directory.url(), "0"]));
+    let mut behind_it = Connection::open(frozen.port());
+    behind_it.call(&["SUBSCRIBE", "a"]);
+    frozen.signal(libc::SIGSTOP);
+
+    let (mut subscriber, mut publisher, data) = (bus.subscriber("a"), bus.connect(), "x".repeat(100_000));
+    for _ in 0..200 {
+        assert_eq!(publisher.call(&["PUBLISH", "a", &data]), Reply::Integer(1));
+        assert!(subscriber.read() == message("a", &data));
+    }
+    assert!(bus.broker.link_totals().possibly_lost > 0);
+}
