@@ -65,7 +65,15 @@ impl Connection {
             return None;
         };
         let (auth_timer, confirmation, is_server_closing, is_broken) = Default::default();
-        Some(Self { session, stream, waker: waker(Cause::Event), auth_timer, confirmation, is_server_closing, is_broken })
+        Some(Self {
+            session,
+            stream,
+            waker: waker(Cause::Event),
+            auth_timer,
+            confirmation,
+            is_server_closing,
+            is_broken,
+        })
     }
 
     /// Makes it end as soon as it has what it is owed.

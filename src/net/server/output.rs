@@ -39,17 +39,28 @@ struct Large {
     sent: usize,
 }
 
+/// Appends to a vector that has the room. Unlike the vector's own methods it is always inlined, so a part of
+/// a known size needs no call.
+#[inline(always)]
+fn put(bytes: &mut Vec<u8>, part: &[u8]) {
+    let room = &mut bytes.spare_capacity_mut()[..part.len()];
+    // SAFETY: `room` is as long as `part` and apart from it, and it is what the new length adds.
+    unsafe {
+        std::ptr::copy_nonoverlapping(part.as_ptr(), room.as_mut_ptr().cast(), part.len());
+        bytes.set_len(bytes.len() + part.len());
+    }
+}
+
 #[inline(always)]
 fn put_header(bytes: &mut Vec<u8>, kind: u8, number: usize) {
     let digit = |number: usize| b'0' + (number % 10) as u8;
     match number {
-        // Copies of a known size need no call.
-        0..10 => bytes.extend_from_slice(&[kind, digit(number), b'\r', b'\n']),
-        10..100 => bytes.extend_from_slice(&[kind, digit(number / 10), digit(number), b'\r', b'\n']),
+        0..10 => put(bytes, &[kind, digit(number), b'\r', b'\n']),
+        10..100 => put(bytes, &[kind, digit(number / 10), digit(number), b'\r', b'\n']),
         _ => {
-            bytes.push(kind);
-            bytes.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-            bytes.extend_from_slice(b"\r\n");
+            put(bytes, &[kind]);
+            put(bytes, itoa::Buffer::new().format(number).as_bytes());
+            put(bytes, b"\r\n");
         }
     }
 }
@@ -57,8 +68,8 @@ fn put_header(bytes: &mut Vec<u8>, kind: u8, number: usize) {
 #[inline(always)]
 fn put_bulk(bytes: &mut Vec<u8>, data: &[u8]) {
     put_header(bytes, b'$', data.len());
-    bytes.extend_from_slice(data);
-    bytes.extend_from_slice(b"\r\n");
+    put(bytes, data);
+    put(bytes, b"\r\n");
 }
 
 /// The most bytes that [`put_message`] appends.
@@ -76,12 +87,12 @@ pub(super) fn put_message(bytes: &mut Vec<u8>, resp3: bool, pattern: Option<&[u8
 /// All of a message but its payload.
 #[inline(always)]
 fn put_message_start(bytes: &mut Vec<u8>, resp3: bool, pattern: Option<&[u8]>, channel: &[u8]) {
-    bytes.push(if resp3 { b'>' } else { b'*' });
+    put(bytes, &[if resp3 { b'>' } else { b'*' }]);
     match pattern {
-        None => bytes.extend_from_slice(b"3\r\n$7\r\nmessage\r\n"),
-        Some(SHARD_MARK) => bytes.extend_from_slice(b"3\r\n$8\r\nsmessage\r\n"),
+        None => put(bytes, b"3\r\n$7\r\nmessage\r\n"),
+        Some(SHARD_MARK) => put(bytes, b"3\r\n$8\r\nsmessage\r\n"),
         Some(pattern) => {
-            bytes.extend_from_slice(b"4\r\n$8\r\npmessage\r\n");
+            put(bytes, b"4\r\n$8\r\npmessage\r\n");
             put_bulk(bytes, pattern);
         }
     }
@@ -163,7 +174,7 @@ impl Output {
 
     #[inline]
     fn raw(&mut self, part: &[u8]) {
-        self.append(part.len(), |bytes| bytes.extend_from_slice(part));
+        self.append(part.len(), |bytes| put(bytes, part));
     }
 
     #[inline(always)]
@@ -242,7 +253,7 @@ impl Output {
     #[inline]
     pub fn encoded_messages(&mut self, encoded: &[u8]) {
         let Some(bytes) = self.buffer.with_room(encoded.len()) else { return self.is_torn = true };
-        bytes.extend_from_slice(encoded);
+        put(bytes, encoded);
     }
 
     #[inline]
@@ -254,7 +265,7 @@ impl Output {
         let Some(shared) = shared else { return put_message(bytes, self.resp3, message.pattern, channel, data) };
         put_message_start(bytes, self.resp3, message.pattern, channel);
         put_header(bytes, b'$', data.len());
-        bytes.extend_from_slice(b"\r\n");
+        put(bytes, b"\r\n");
         let gap = self.buffer.bytes().len() - 2 - self.before_large;
         self.large.push_back(Large { gap, bytes: shared.clone(), sent: channel.len() });
         self.before_large += gap;

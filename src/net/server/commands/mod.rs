@@ -8,7 +8,7 @@ mod table;
 mod transaction;
 
 use self::command::{Action, AfterMulti, Command, EXCERPT_BYTES, Outcome, Refusal, excerpt, is, wrong_arity};
-use self::table::COMMANDS;
+use self::table::{COMMANDS, PUBLISH};
 use super::pace::{LONG_WORK, Pace, Pause, SHORT_WORK};
 use super::peer::{Peer, Replies, Transaction};
 use super::request::Words;
@@ -134,6 +134,9 @@ fn execute(peer: &mut Peer, pace: &mut Pace, command: &Command, arguments: Words
 
 #[inline]
 fn find(words: Words<'_>) -> Result<(&'static Command, Words<'_>), Refusal> {
+    if let b"PUBLISH" | b"publish" = words.at(0) {
+        return Ok((&PUBLISH, words.skip(1)));
+    }
     let command = COMMANDS.iter().find(|command| is(words.at(0), command.name)).ok_or_else(|| unknown(words))?;
     let Some(word) = words.get(1).filter(|_| !command.subcommands.is_empty()) else {
         return Ok((command, words.skip(1)));

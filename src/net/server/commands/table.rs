@@ -7,8 +7,11 @@ use super::pubsub::{self, subscribe, unsubscribe};
 use super::{about, handshake, transaction};
 use crate::net::server::subscriptions::Space::{Channels, Patterns, Shards};
 
+/// The one that is worth finding without a search.
+pub(super) const PUBLISH: Command = Command::new("publish", 3, Publish(pubsub::publish));
+
 pub(super) static COMMANDS: &[Command] = &[
-    Command::new("publish", 3, Publish(pubsub::publish)),
+    PUBLISH,
     Command::new("spublish", 3, Publish(|server, channel, data| server.shards.publish(channel, data))).last_key(1),
     command("subscribe", -2, |peer, names| subscribe(peer, "subscribe", Channels, names)).while_subscribed(),
     command("psubscribe", -2, |peer, names| subscribe(peer, "psubscribe", Patterns, names)).while_subscribed(),
