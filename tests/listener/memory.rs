@@ -36,12 +36,13 @@ fn a_payload_that_many_wait_for_counts_once() {
 }
 
 #[test]
-fn unfinished_commands_open_transactions_and_unread_replies_count() {
+fn unfinished_commands_open_transactions_unread_replies_and_names_count() {
     let word = "x".repeat(10_000);
     let inputs = [
         [b"*2\r\n$4\r\nECHO\r\n$9000000\r\n", &[b'x'; 3 * MIB][..]].concat(),
         [encode(&["MULTI"]), encode(&["PUBLISH", "a", &word]).repeat(300)].concat(),
         encode(&["ECHO", &word]).repeat(1600),
+        (0..300).flat_map(|number| encode(&["SUBSCRIBE", &format!("{number}{word}")])).collect(),
     ];
     for input in inputs {
         let bus = bus_with_total(4 * MIB);

@@ -40,7 +40,7 @@ struct Entry {
     in_messages: bool,
     /// Which list of the paused it is in.
     paused: Option<Pause>,
-    /// Whether its last turn left anything in its buffers.
+    /// Whether its last turn left anything for the budget to count.
     holds_bytes: bool,
 }
 

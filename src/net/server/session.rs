@@ -16,6 +16,8 @@ use crate::delivery::Memory;
 
 /// Messages stay in the mailbox, under its bound, while this much is waiting to be sent.
 const SEND_BYTES: usize = 96 << 10;
+/// An idle connection with no more in the names of its subscriptions is not measured.
+const FREE_NAME_BYTES: usize = 64 << 10;
 
 pub(super) struct Session {
     /// What the peer has sent.
@@ -123,14 +125,17 @@ impl Session {
         }
     }
 
-    /// Whether anything is left of its input or output.
+    /// Whether anything is left of its input or output, or it holds names worth counting.
     pub fn holds_bytes(&self) -> bool {
-        !self.input.bytes().is_empty() || self.peer.output.len() > 0
+        !self.input.bytes().is_empty()
+            || self.peer.output.len() > 0
+            || self.peer.subscriptions.name_bytes > FREE_NAME_BYTES
     }
 
     /// At least its [`memory`](Self::memory), and quick to find: a shared payload counts in full.
     pub fn bytes_behind(&self) -> usize {
-        self.input_bytes() + self.peer.output.used() + self.peer.subscriptions.queued_bytes
+        let Peer { output, subscriptions, .. } = &self.peer;
+        self.input_bytes() + output.used() + subscriptions.queued_bytes + subscriptions.name_bytes
     }
 
     pub fn memory(&self) -> Memory {

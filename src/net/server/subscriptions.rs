@@ -48,6 +48,8 @@ pub(super) struct Subscriptions {
     waker: Waker,
     /// One set for each [`Space`].
     names: [Names; 3],
+    /// The length of all the names together.
+    pub name_bytes: usize,
     /// A publish that began before an unsubscribe can reach the mailbox after it.
     may_have_strays: bool,
     /// Whether messages stay in the mailbox, because the reply to an `EXEC` is being written.
@@ -60,8 +62,8 @@ pub(super) struct Subscriptions {
 
 impl Subscriptions {
     pub fn new(server: Arc<ServerState>, waker: Waker) -> Self {
-        let (mailbox, names, may_have_strays, is_held, is_unconfirmed, queued_bytes) = Default::default();
-        Self { server, mailbox, waker, names, may_have_strays, is_held, is_unconfirmed, queued_bytes }
+        let (mailbox, names, name_bytes, may_have_strays, is_held, is_unconfirmed, queued_bytes) = Default::default();
+        Self { server, mailbox, waker, names, name_bytes, may_have_strays, is_held, is_unconfirmed, queued_bytes }
     }
 
     #[inline]
@@ -101,7 +103,9 @@ impl Subscriptions {
             }
             None => self.server.shards.subscribe(mailbox, name),
         }
-        names.insert(name.into());
+        if names.insert(name.into()) {
+            self.name_bytes += name.len();
+        }
         Ok(())
     }
 
@@ -122,6 +126,7 @@ impl Subscriptions {
         self.catch_up(output)?;
         let held = &mut self.names[space as usize];
         let ended = if let Some(name) = name { held.take(name).into_iter().collect() } else { std::mem::take(held) };
+        self.name_bytes -= ended.iter().map(|name| name.len()).sum::<usize>();
         self.may_have_strays = true;
         if self.len() == 0 && !self.is_held {
             self.forget();
@@ -153,7 +158,7 @@ impl Subscriptions {
             self.server.relay.lock().remove(mailbox.state());
             shards.iter().for_each(|name| self.server.shards.unsubscribe(&mailbox, name));
         }
-        (self.may_have_strays, self.queued_bytes) = (false, 0);
+        (self.name_bytes, self.may_have_strays, self.queued_bytes) = (0, false, 0);
     }
 
     /// Keeps messages back until [`release`](Self::release).
@@ -227,6 +232,7 @@ impl Subscriptions {
     }
 
     pub fn memory(&self) -> Memory {
-        self.mailbox.as_ref().and_then(|mailbox| Some(mailbox.queue().ok()?.memory())).unwrap_or_default()
+        let messages = self.mailbox.as_ref().and_then(|mailbox| Some(mailbox.queue().ok()?.memory()));
+        messages.unwrap_or_default().plus(Memory { bytes: self.name_bytes, largest: 0 })
     }
 }
