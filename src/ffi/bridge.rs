@@ -20,3 +20,8 @@ pub(crate) use crate::{
     routes::Kind,
     sys::{PollFlag, spawn, warn},
 };
+#[cfg(feature = "napi")]
+pub(crate) use crate::{
+    net::notices::{Notice, NoticeQueue},
+    sys::tick,
+};

@@ -7,7 +7,7 @@ mod connect;
 mod link;
 mod memory;
 #[cfg(any(feature = "ipc", feature = "redis"))]
-mod notices;
+pub(crate) mod notices;
 pub(crate) mod options;
 #[cfg(any(feature = "ipc", pubsub_model))]
 pub(crate) mod positions;

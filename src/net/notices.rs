@@ -16,16 +16,19 @@ use crate::{Error, Failure, Result, Status, sys};
 
 const MOST_WAITING: usize = 64;
 
-enum Notice {
+pub(crate) enum Notice {
     Status(Status, String),
     Failure(Failure),
     Answer(Completion, Answer),
 }
 
+/// Notices that wait, each with how many earlier ones it also stands for.
+#[derive(Default)]
+pub(crate) struct NoticeQueue(VecDeque<(Notice, u64)>);
+
 #[derive(Default)]
 struct Waiting {
-    /// Each with how many later ones it also stands for.
-    notices: VecDeque<(Notice, u64)>,
+    notices: NoticeQueue,
     is_over: bool,
 }
 
@@ -51,11 +54,11 @@ impl Notices {
         let run = move || {
             loop {
                 let mut locked = waiting.lock();
-                let (next, is_over) = (locked.notices.pop_front(), locked.is_over);
+                let (next, is_over) = (locked.notices.pop(), locked.is_over);
                 drop(locked);
                 match next {
                     // A panic has been printed, and there is nobody further to tell.
-                    Some((notice, more)) => drop(catch_unwind(AssertUnwindSafe(|| tell(&broker, notice, more)))),
+                    Some(notice) => drop(catch_unwind(AssertUnwindSafe(|| tell(&broker, notice)))),
                     None if is_over => return,
                     None => parker.sleep(Deadline::NEVER),
                 }
@@ -81,47 +84,54 @@ impl Notices {
     }
 
     fn give(&self, notice: Notice) {
-        self.0.waiting.lock().add(notice);
+        self.0.waiting.lock().notices.add(notice);
         self.0.parker.wake();
     }
 }
 
-impl Waiting {
+impl NoticeQueue {
     /// A notice that is folded takes the place of the last of its kind, at the end, so the last word is the latest.
-    fn add(&mut self, new: Notice) {
+    pub fn add(&mut self, new: Notice) {
         let is_alike = |(old, _): &(Notice, u64)| match (old, &new) {
             (Notice::Status(old, _), Notice::Status(new, _)) => old == new,
             (Notice::Failure(old), Notice::Failure(new)) => old.error() == new.error(),
             _ => false,
         };
-        let may_fold = self.notices.len() >= MOST_WAITING && !matches!(new, Notice::Answer(..));
-        let alike = may_fold.then(|| self.notices.iter().rposition(is_alike)).flatten();
-        let more = alike.and_then(|place| self.notices.remove(place)).map_or(0, |(_, more)| more + 1);
-        self.notices.push_back((new, more));
+        let may_fold = self.0.len() >= MOST_WAITING && !matches!(new, Notice::Answer(..));
+        let alike = may_fold.then(|| self.0.iter().rposition(is_alike)).flatten();
+        let more = alike.and_then(|place| self.0.remove(place)).map_or(0, |(_, more)| more + 1);
+        self.0.push_back((new, more));
+    }
+
+    /// The oldest, whose text says how many it stands for.
+    pub fn pop(&mut self) -> Option<Notice> {
+        let (notice, more) = self.0.pop_front()?;
+        let counted = |text: &str| format!("{text} (earlier reports like it, which the hook was too slow for: {more})");
+        Some(match notice {
+            _ if more == 0 => notice,
+            Notice::Status(status, cause) => Notice::Status(status, counted(&cause)),
+            Notice::Failure(failure) => Notice::Failure(Failure::new(failure.error(), counted(failure.text()))),
+            Notice::Answer(..) => notice,
+        })
+    }
+
+    #[cfg(feature = "napi")]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }
 
-fn tell(broker: &BrokerState, notice: Notice, more: u64) {
-    let counted = |text: &str| match more {
-        0 => text.to_owned(),
-        _ => format!("{text} (earlier reports like it, which the hook was too slow for: {more})"),
-    };
+fn tell(broker: &BrokerState, notice: Notice) {
     match notice {
         Notice::Status(status, cause) => match (broker.on_status.get(), status) {
-            (Some(hook), _) => hook(status, &counted(&cause)),
+            (Some(hook), _) => hook(status, &cause),
             (None, _) if broker.is_closed() => {}
-            (None, Status::Disconnected) => {
-                broker.on_error.report(&Failure::new(Error::Connection, counted(&cause)), None)
-            }
+            (None, Status::Disconnected) => broker.on_error.report(&Failure::new(Error::Connection, cause), None),
             // The loss went to standard error, so the recovery does too. It is no failure for an error hook.
-            (None, Status::Connected) if broker.on_error.get().is_none() => {
-                sys::warn(format_args!("{}", counted(&cause)))
-            }
+            (None, Status::Connected) if broker.on_error.get().is_none() => sys::warn(format_args!("{cause}")),
             (None, Status::Connected) => {}
         },
-        Notice::Failure(failure) => {
-            broker.on_error.report(&Failure::new(failure.error(), counted(failure.text())), None)
-        }
+        Notice::Failure(failure) => broker.on_error.report(&failure, None),
         Notice::Answer(done, answer) => done(answer),
     }
 }

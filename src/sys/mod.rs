@@ -1,5 +1,7 @@
 //! Every system call that the standard library does not wrap. Each of Linux's own is beside its portable alternative.
 
+#[cfg(feature = "napi")]
+mod clock;
 #[cfg(feature = "redis")]
 mod dial;
 mod fence;
@@ -19,6 +21,8 @@ mod socket;
 mod stderr;
 mod thread;
 
+#[cfg(feature = "napi")]
+pub(crate) use clock::tick;
 #[cfg(feature = "redis")]
 pub(crate) use dial::{dial_tcp, dial_unix, set_low_water};
 pub(crate) use fence::{can_fence_all_threads, fence_all_threads};

@@ -128,7 +128,8 @@ it('a slow listener ends its turn, also straight after a stream for a quick one'
     broker.subscribe('slow', work);
     burst(['quick', 5000], ['slow', 100]);
   });
-  assert.ok(most <= 2, `${most} in one turn`);
+  // It is noticed at the kernel's tick, of 10 ms at most.
+  assert.ok(most <= 6, `${most} in one turn`);
 });
 
 it("get and next follow node:test's fake timers", async (t) => {

@@ -25,7 +25,7 @@ class ClientState {
   #leaveHandle;
   /** @type {(() => void) | undefined} */
   #ignoreSignal;
-  /** @type {Map<Query, unknown> | undefined} */
+  /** @type {unknown[] | undefined} */
   #lastAnswers;
 
   /**
@@ -123,7 +123,7 @@ class ClientState {
 
   /** @param {Query} query */
   ask(query) {
-    return this.#lastAnswers ? this.#lastAnswers.get(query) : query(this.native);
+    return this.#lastAnswers ? this.#lastAnswers[QUERIES.indexOf(query)] : query(this.native);
   }
 
   /** @param {number} timeout */
@@ -162,7 +162,7 @@ class ClientState {
 
   /** Frees the native client, which has closed. */
   release() {
-    this.#lastAnswers = new Map(QUERIES.map((query) => [query, lastAnswer(query, this.native)]));
+    this.#lastAnswers = QUERIES.map((query) => lastAnswer(query, this.native));
     release(this);
   }
 }

@@ -3,6 +3,7 @@
 // its message, with the payload or the value that it takes.
 
 const { AsyncResource } = require('node:async_hooks');
+const { emptyAgain } = require('./context');
 const { asBytes, asText } = require('./payload');
 
 /** @import { Decode, Deliver, Listener, Payload, Raw } from './internal' */
@@ -52,6 +53,8 @@ class Deliveries {
    * @type {{ decode: Decode, value: unknown } | null}
    */
   #decoded = null;
+  /** Whether the four above are all unset, as they usually stay. */
+  #isPlain = true;
 
   /** The index that `add` will fill. */
   get nextIndex() {
@@ -82,8 +85,10 @@ class Deliveries {
   begin(channel, text, decode, value) {
     this.#channel = channel;
     this.#text = text;
+    if (decode === null) return;
     this.#decode = decode;
     this.#value = value;
+    this.#isPlain = false;
   }
 
   /** The number of the next nested publish. */
@@ -102,26 +107,34 @@ class Deliveries {
   /** Lets go of everything, once the core has no more to deliver. */
   end() {
     this.#text = this.#bytes = '';
-    this.#context = this.#decode = this.#decoded = this.#value = null;
+    if (!this.#isPlain) this.#unset();
     if (this.#nested.length > 0) this.#nested = [];
   }
 
-  /** @param {number} number of a nested publish, or 0 */
+  #unset() {
+    this.#context = this.#decode = this.#decoded = this.#value = null;
+    this.#isPlain = true;
+  }
+
+  /** @param {number | undefined} number of a nested publish */
   #nextMessage(number) {
-    const nested = number > 0 ? this.#nested[number - 1] : undefined;
-    if (nested) this.#nested[number - 1] = undefined;
-    // A scope of its own keeps a listener's `enterWith` from the messages that follow.
-    this.#context = nested ?? (this.isFromBacklog ? new AsyncResource('libpubsub') : null);
-    this.#decode = nested ? nested.decode : null;
-    this.#value = nested?.value;
-    this.#decoded = null;
+    if (!this.#isPlain) this.#unset();
+    const nested = number === undefined ? undefined : this.#nested[number - 1];
+    const context = nested ?? (this.isFromBacklog ? emptyAgain() : null);
+    if (context === null) return;
+    this.#context = context;
+    this.#isPlain = false;
+    if (nested === undefined) return;
+    this.#nested[/** @type {number} */ (number) - 1] = undefined;
+    this.#decode = nested.decode;
+    this.#value = nested.value;
   }
 
   /** @type {Deliver} */
-  deliver = (index, channel, raw, pattern, number) => {
-    if (number !== undefined) this.#nextMessage(number);
+  deliver = (place, channel, raw, pattern, number) => {
+    if (place & 1) this.#nextMessage(number);
     if (channel !== undefined) this.#channel = channel;
-    const listener = /** @type {Listener} */ (this.listeners[index]);
+    const listener = /** @type {Listener} */ (this.listeners[place >> 1]);
     if (raw !== undefined) {
       if (listener.buffer) this.#bytes = raw;
       else this.#text = raw;
@@ -159,6 +172,7 @@ class Deliveries {
    * @param {Payload} payload
    */
   #decodeOnce(decode, payload) {
+    this.#isPlain = false;
     if (this.#decoded?.decode !== decode) this.#decoded = { decode, value: decode(payload) };
     return this.#decoded.value;
   }

@@ -4,11 +4,11 @@
 // Invariant: listeners run only while `busy`. A publish made then goes to the core's queue, and that
 // queue is emptied before `busy` ends, whether the core or a cached route began the fan-out.
 
-const { AsyncResource } = require('node:async_hooks');
 const { Buffer } = require('node:buffer');
 const { setImmediate } = require('node:timers');
 const { addon } = require('./addon');
 const check = require('./check');
+const context = require('./context');
 const { Deliveries } = require('./deliveries');
 const { WeakEntry, living, own, release } = require('./lifetime');
 const { PendingPublishes } = require('./link');
@@ -28,7 +28,8 @@ const HAS_CHANNEL = 1;
 const HAS_TEXT = 2;
 const NESTED = 8;
 const OWN_ONLY = 16;
-const FLAG_BITS = 5;
+const NO_WAIT = 32;
+const FLAG_BITS = 6;
 /** Its answer under `OWN_ONLY` when somebody needs the bytes. */
 const NOT_OWN = -2;
 
@@ -68,7 +69,7 @@ class Dispatcher {
   #id = loop.newId();
   /**
    * That of the loop's callback. A turn's own is that of whoever asked for the turn.
-   * @type {AsyncResource | undefined}
+   * @type {import('node:async_hooks').AsyncResource | undefined}
    */
   #emptyContext;
   #hasOverflowed = false;
@@ -274,6 +275,7 @@ class Dispatcher {
   #publishThroughCore(channel, data, flags, decode, value, ms) {
     const { deliveries } = this;
     let answer;
+    if (ms !== undefined) flags |= NO_WAIT;
     if (this.#busy) {
       this.#hasNested = true;
       flags |= NESTED | (deliveries.nextNested << FLAG_BITS);
@@ -310,7 +312,7 @@ class Dispatcher {
   #listenForWakes() {
     if (this.#isPrivate || this.deliveries.listeners.length === 0 || loop.callbacks.has(this.#id)) return;
     loop.callbacks.set(this.#id, () => {
-      this.#emptyContext = new AsyncResource('libpubsub');
+      this.#emptyContext = context.capture();
       turns.schedule(this.#takeTurn);
     });
     // The core sends one wake-up for each drain, and the last may have found nobody.
@@ -318,7 +320,7 @@ class Dispatcher {
   }
 
   #takeTurn = () => {
-    if (this.handles.size > 0) this.#emptyContext?.runInAsyncScope(this.#drain);
+    if (this.handles.size > 0 && this.#emptyContext) context.runInEmpty(this.#emptyContext, this.#drain);
   };
 
   #drain = () => {

@@ -108,9 +108,9 @@ class Handle {
     this.#tasks++;
   }
 
-  taskEnded() {
+  taskEnded = () => {
     if (--this.#tasks === 0) for (const resume of this.#drains) resume();
-  }
+  };
 
   /**
    * @param {number} timeout

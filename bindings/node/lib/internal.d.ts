@@ -18,8 +18,11 @@ export type Callback = (error: CodedError | undefined, value: any) => void;
 /** A payload as the native half passes it. `payload.js` finishes it. */
 export type Raw = Payload | null;
 export type Bytes = string | Uint8Array;
-/** What is `undefined` is as in the last call. `number` comes with a new message: that of a nested publish, or 0. */
-export type Deliver = (index: number, channel?: string, data?: Raw, pattern?: string, number?: number) => void;
+/**
+ * `place` is twice the listener's index, plus 1 for a new message, which has a `number` if it is a nested publish.
+ * A channel or payload that is `undefined` is that of the last call.
+ */
+export type Deliver = (place: number, channel?: string, data?: Raw, pattern?: string, number?: number) => void;
 export type MakeMessage = (channel: string, data: Raw, pattern?: string) => AnyMessage;
 export type Call = (data: any, channel: string, pattern: string | undefined) => unknown;
 export type Decode = (payload: any) => any;
@@ -92,7 +95,7 @@ export interface Addon extends Record<'bounds' | `${'connect' | 'listen'}Options
   drain(dispatcher: NativeDispatcher, deliver: Deliver, report: Report, ms: number): boolean;
   /** Has its callback run on the loop's next turn, if there is one. */
   wake(dispatcher: NativeDispatcher): void;
-  resolve(dispatcher: NativeDispatcher, channel: string): unknown[] | undefined;
+  resolve(dispatcher: NativeDispatcher, channel: string): unknown[];
   count(dispatcher: NativeDispatcher, published: number, matched: number): void;
 
   newMailbox(handle: NativeHandle, bounds: Bounds, loop: NativeLoop, id: number, cutOffId: number): NativeClient;

@@ -81,13 +81,10 @@ class Listener extends ClientState {
   watch(result, data, channel, pattern) {
     if (typeof result?.then !== 'function') return;
     const { handle } = this;
-    Promise.resolve(result).then(
-      () => handle.taskEnded(),
-      (error) => {
-        this.fail(error, data, channel, pattern);
-        handle.taskEnded();
-      },
-    );
+    Promise.resolve(result).then(handle.taskEnded, (error) => {
+      this.fail(error, data, channel, pattern);
+      handle.taskEnded();
+    });
     handle.taskBegan();
   }
 

@@ -33,14 +33,13 @@ class Subscription {
 class Route {
   /**
    * @param {string} channel
-   * @param {Subscription[] | null} known those of this thread's listeners, if the core has said
+   * @param {Subscription[]} own those of this thread's listeners
    * @param {boolean} mayFollow whether JavaScript may deliver to them by itself
    */
-  constructor(channel, known, mayFollow) {
-    const own = known ?? [];
+  constructor(channel, own, mayFollow) {
     const decode = own[0]?.listener.decode ?? null;
     const areAlike = own.every(({ listener }) => listener.decode === decode);
-    this.isEmpty = known?.length === 0;
+    this.isEmpty = own.length === 0;
     /** The `decode` of the topic that all the listeners are of, if there is one. */
     this.decode = areAlike ? decode : null;
     /** For a payload. Null if the core must deliver it. */
@@ -83,21 +82,20 @@ class RouteCache {
 
   /**
    * @param {string} channel
-   * @param {any[] | undefined} answer whether there are only listeners of this thread, then their indexes and patterns in turn
+   * @param {any[]} answer whether there are only listeners of this thread, then their indexes and patterns in turn
    * @param {(Listener | undefined)[]} listeners by index
    * @param {boolean} isPrivate
    */
   learn(channel, answer, listeners, isPrivate) {
-    let mayFollow = isPrivate && answer?.[0];
+    let mayFollow = isPrivate && answer[0];
     const own = [];
-    for (let at = 1; answer && at < answer.length; at += 2) {
+    for (let at = 1; at < answer.length; at += 2) {
       const [listener, pattern] = [/** @type {Listener} */ (listeners[answer[at]]), answer[at + 1]];
       // The answer does not say which kind of pattern matched, and unsubscribing needs to know.
       if (pattern !== undefined && listener.hasUsed(PATTERN) && listener.hasUsed(PATH)) mayFollow = false;
       own.push(new Subscription(listener, pattern));
     }
-    const route = new Route(channel, answer ? own : null, mayFollow);
-    if (!answer && !isPrivate) return route;
+    const route = new Route(channel, own, mayFollow);
     if (this.#weight + route.weight > MOST_WEIGHT) this.forgetAll();
     this.#weight += route.weight;
     this.routes[channel] = route;

@@ -17,7 +17,9 @@ use super::event_loop::{Callback, Waker};
 use super::js::{Function, Js, Result, Value, functions};
 use super::options;
 use super::text::BUFFER;
-use crate::ffi::bridge::{Backlog, Broker, Client, ClientId, Host, PublishOptions, Published, STOP_DRAIN, limits};
+use crate::ffi::bridge::{
+    Backlog, Broker, Client, ClientId, Host, PublishOptions, Published, STOP_DRAIN, limits, tick,
+};
 use crate::{Failure, Message};
 
 pub const FUNCTIONS: &[Function] = functions! {
@@ -42,7 +44,8 @@ const HAS_BYTES: usize = 4;
 /// Beside those in the flags of `publish`. Above them, there and in a note, is the number of a nested publish.
 const NESTED: usize = 8;
 const OWN_ONLY: usize = 16;
-const FLAG_BITS: u32 = 5;
+const NO_WAIT: usize = 32;
+const FLAG_BITS: u32 = 6;
 
 /// How many listeners' messages leave the backlog at a time.
 const BATCH: usize = 256;
@@ -67,6 +70,8 @@ struct Call<'a> {
     report: Option<Value<'a>>,
     /// When a drain's turn is over.
     deadline: Option<Instant>,
+    /// The exact time is read only when this has changed.
+    tick: Cell<i64>,
     last_channel: RefCell<Option<Vec<u8>>>,
     deliveries: Cell<usize>,
 }
@@ -78,7 +83,15 @@ thread_local! {
 impl<'a> Call<'a> {
     #[inline]
     fn new(js: Js<'a>, deliver: Value<'a>) -> Self {
-        Self { js, deliver, report: None, deadline: None, last_channel: RefCell::default(), deliveries: Cell::new(0) }
+        Self {
+            js,
+            deliver,
+            report: None,
+            deadline: None,
+            tick: Cell::new(0),
+            last_channel: RefCell::default(),
+            deliveries: Cell::new(0),
+        }
     }
 
     /// `work` does not unwind: the function table stops panics.
@@ -116,20 +129,29 @@ impl<'a> Call<'a> {
         let (note, form) = (message.note.load(Relaxed), if as_bytes { HAS_BYTES } else { HAS_TEXT });
         let same = js.undefined()?;
         let is_first = note & HAS_CHANNEL == 0;
-        let number = if is_first { js.number(note >> FLAG_BITS)? } else { same };
         let channel =
             if is_first && self.change_channel(message.channel()) { js.name(message.channel())? } else { same };
         let data = if note & form == 0 { js.payload(message.data(), as_bytes)? } else { same };
         let pattern = message.pattern().map_or(Ok(same), |pattern| js.name(pattern))?;
         self.deliveries.update(|count| count + 1);
-        let called = js.call(self.deliver, &[js.number(index)?, channel, data, pattern, number]);
-        message.note.store(note | HAS_CHANNEL | form | if self.is_late() { STOP_DRAIN } else { 0 }, Relaxed);
+        let number = if is_first && note >> FLAG_BITS > 0 { js.number(note >> FLAG_BITS)? } else { same };
+        let called =
+            js.call(self.deliver, &[js.number(2 * index + usize::from(is_first))?, channel, data, pattern, number]);
+        message.note.store(
+            note | HAS_CHANNEL | form | if self.has_ticked() && self.is_late() { STOP_DRAIN } else { 0 },
+            Relaxed,
+        );
         called.map(drop)
     }
 
     #[inline]
     fn is_late(&self) -> bool {
         self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    #[inline]
+    fn has_ticked(&self) -> bool {
+        self.deadline.is_some() && self.tick.replace(tick()) != self.tick.get()
     }
 }
 
@@ -193,11 +215,10 @@ fn publish<'a>(
         queued_note: flags >> FLAG_BITS << FLAG_BITS,
         nested: flags & NESTED != 0,
         own_only: flags & OWN_ONLY != 0,
-        trying_for: js.optional(trying_for)?.map(|time| js.to_duration(time)).transpose()?,
+        trying_for: (flags & NO_WAIT != 0).then(|| js.to_duration(trying_for)).transpose()?,
     };
-    let is_plain = flags < NESTED && options.trying_for.is_none();
     let backlog = &dispatcher.backlog;
-    let published = Call::new(js, deliver).during(|| match is_plain {
+    let published = Call::new(js, deliver).during(|| match flags < NESTED {
         true => backlog.publish(&channel, &data, flags, false).map(|count| Published::Sent { count, queued: false }),
         false => backlog.publish_with(&channel, &data, &options),
     });
@@ -236,10 +257,7 @@ fn drain<'a>(js: Js<'a>, [dispatcher, deliver, report, time]: [Value<'a>; 4]) ->
 /// Whether only this thread's listeners receive the channel, and then the index and the pattern of each of those.
 fn resolve<'a>(js: Js<'a>, [dispatcher, channel]: [Value<'a>; 2]) -> Result<Value<'a>> {
     let dispatcher = js.unwrap::<Dispatcher>(dispatcher)?;
-    let Some(route) = dispatcher.backlog.resolve(&js.to_name(channel, &mut { BUFFER })?)? else {
-        return js.undefined();
-    };
-    let all_own = true;
+    let (route, all_own) = dispatcher.backlog.own_receivers(&js.to_name(channel, &mut { BUFFER })?)?;
     let index = |id| dispatcher.indexes.borrow()[id];
     let own = route.iter().flat_map(|(id, pattern)| [js.number(index(id)), js.pattern(pattern.as_deref())]);
     js.array([js.boolean(all_own)].into_iter().chain(own))

@@ -1,14 +1,11 @@
 //! Carries what a link tells its hooks to an event loop, however long that is busy.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::event_loop::Callback;
 use super::js::{Js, Result, Value};
-use crate::ffi::bridge::{Broker, LinkState, Lock};
-use crate::{Failure, Status};
-
-const MOST_WAITING: usize = 64;
+use crate::Status;
+use crate::ffi::bridge::{Broker, LinkState, Lock, Notice, NoticeQueue};
 
 /// The callback is given an array of the news, and `undefined` once there can be no more.
 pub struct Hooks {
@@ -18,12 +15,9 @@ pub struct Hooks {
 
 #[derive(Default)]
 struct News {
-    /// Each with its text, and how many earlier ones it also stands for.
-    waiting: VecDeque<(Report, String, u64)>,
-    last_status: Option<Status>,
+    waiting: NoticeQueue,
+    is_connected: bool,
 }
-
-type Report = std::result::Result<Status, crate::Error>;
 
 impl Drop for Hooks {
     fn drop(&mut self) {
@@ -40,43 +34,41 @@ impl Hooks {
         let hooks = Arc::new(self);
         if wants_status {
             let shared = hooks.clone();
-            broker.on_status(move |status, cause| shared.tell(Ok(status), cause));
+            broker.on_status(move |status, cause| shared.tell(Notice::Status(status, cause.to_owned())));
             // A connection that nobody waited for may have been made before there was a hook to hear of it.
             if !has_waited && broker.link_state() == LinkState::Connected {
-                hooks.tell(Ok(Status::Connected), "connected");
+                hooks.tell(Notice::Status(Status::Connected, "connected".to_owned()));
             }
         }
-        broker.on_error(move |failure| hooks.tell(Err(failure.error()), failure.text()));
+        broker.on_error(move |failure| hooks.tell(Notice::Failure(failure.clone())));
     }
 
-    /// Past the bound, a report replaces the last of its kind.
-    fn tell(&self, report: Report, text: &str) {
+    fn tell(&self, notice: Notice) {
         let mut news = self.news.lock();
-        if report.is_ok_and(|status| news.last_status.replace(status) == Some(status) && status == Status::Connected) {
+        if let Notice::Status(status, _) = notice
+            && std::mem::replace(&mut news.is_connected, status == Status::Connected)
+            && news.is_connected
+        {
             return;
         }
-        let (is_first, is_full) = (news.waiting.is_empty(), news.waiting.len() >= MOST_WAITING);
-        let alike = news.waiting.iter().rposition(|(old, ..)| is_full && *old == report);
-        let more = alike.and_then(|place| news.waiting.remove(place)).map_or(0, |(.., more)| more + 1);
-        news.waiting.push_back((report, text.to_owned(), more));
+        let is_first = news.waiting.is_empty();
+        news.waiting.add(notice);
         drop(news);
         if is_first {
             let news = self.news.clone();
             self.callback.send(move |js| {
-                let waiting = std::mem::take(&mut news.lock().waiting);
-                js.array(waiting.into_iter().map(|(report, text, more)| to_value(js, report, text, more)))
+                let mut waiting = std::mem::take(&mut news.lock().waiting);
+                js.array(std::iter::from_fn(|| waiting.pop()).map(|notice| to_value(js, notice)))
             });
         }
     }
 }
 
-fn to_value(js: Js<'_>, report: Report, mut text: String, more: u64) -> Result<Value<'_>> {
-    if more > 0 {
-        text += &format!(" (earlier reports like it, which the hook was too slow for: {more})");
-    }
-    match report {
-        Ok(Status::Connected) => js.array([js.string("connected"), js.string(text)]),
-        Ok(_) => js.array([js.string("disconnected"), js.string(text)]),
-        Err(error) => js.error(&Failure::new(error, text)),
+fn to_value(js: Js<'_>, notice: Notice) -> Result<Value<'_>> {
+    match notice {
+        Notice::Status(Status::Connected, cause) => js.array([js.string("connected"), js.string(cause)]),
+        Notice::Status(Status::Disconnected, cause) => js.array([js.string("disconnected"), js.string(cause)]),
+        Notice::Failure(failure) => js.error(&failure),
+        Notice::Answer(..) => unreachable!("hooks are given no answers"),
     }
 }

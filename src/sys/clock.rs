@@ -1,0 +1,14 @@
+//! A clock that is cheap enough to read for every message.
+
+/// A number that changes every few milliseconds, at the kernel's tick.
+#[inline]
+pub(crate) fn tick() -> i64 {
+    #[cfg(target_os = "linux")]
+    const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC_COARSE;
+    #[cfg(not(target_os = "linux"))]
+    const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a timespec.
+    unsafe { libc::clock_gettime(CLOCK, &mut time) };
+    time.tv_sec * 1000 + time.tv_nsec / 1_000_000
+}
