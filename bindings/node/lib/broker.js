@@ -29,6 +29,12 @@ const DRAIN_OPTIONS = { timeout: check.milliseconds };
 /** The one URL whose broker nobody else can reach. */
 const PRIVATE = /^\s*memory:\/\/+\s*$/i;
 
+/**
+ * The open handle behind a user's argument, for the adapters.
+ * @type {(broker: unknown) => Handle}
+ */
+let handleOf;
+
 class Broker {
   #handle;
   #dispatcher;
@@ -40,6 +46,10 @@ class Broker {
       broker.#dispatcher.count();
       return query(broker.#open.native, argument);
     });
+    handleOf = (broker) => {
+      if (broker instanceof Broker) return broker.#open;
+      throw check.wrongType(broker, 'broker', 'a Broker');
+    };
   }
 
   /** @param {api.BrokerOptions | Handle} [options] */
@@ -272,4 +282,4 @@ function newHandle(options) {
   return new Handle(addon.newBroker(), options);
 }
 
-module.exports = { Broker };
+module.exports = { Broker, handleOf };
