@@ -26,7 +26,12 @@ chart:
 bench-native: $(BENCH_DIR)/native redis-server
 	$< $(ONLY) > $(BENCH_DIR)/native.tsv
 
-$(BENCH_DIR)/native: $(NATIVE_BENCH_OBJECTS) | lib
+CROSSBEAM_PEER := $(CURDIR)/target/crossbeam/release/libcrossbeam_peer.so
+
+$(CROSSBEAM_PEER): $(wildcard benches/crossbeam/*)
+	cargo build --locked --release --manifest-path benches/crossbeam/Cargo.toml --target-dir target/crossbeam
+
+$(BENCH_DIR)/native: $(NATIVE_BENCH_OBJECTS) $(CROSSBEAM_PEER) | lib
 	$(CXX) $(CXXFLAGS) $^ -o $@ $(LINK_PUBSUB) $(LINK_TOOLS) -lzmq
 
 # NDEBUG, as in a release build, so that Boost runs without its assertions.

@@ -24,6 +24,7 @@ Benchmarks pattern_benchmarks();
 Benchmarks growth_benchmarks();
 Benchmarks memory_benchmarks();
 Benchmarks mailbox_benchmarks();
+Benchmarks realtime_benchmarks();
 Benchmarks link_benchmarks();
 
 // Runs the figures whose id starts with one of `prefixes` (all, if there are none). False if any failed.

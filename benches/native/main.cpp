@@ -16,7 +16,8 @@ int main(int argc, char **argv) try {
     scaled(1); // Refuses a bad BENCH_SCALE once, instead of once for each figure.
     Benchmarks all;
     for (const Benchmarks &topic : {callback_benchmarks(), thread_benchmarks(), pattern_benchmarks(),
-                                    growth_benchmarks(), memory_benchmarks(), mailbox_benchmarks(), link_benchmarks()}) {
+                                    growth_benchmarks(), memory_benchmarks(), mailbox_benchmarks(),
+                                    realtime_benchmarks(), link_benchmarks()}) {
         all.insert(all.end(), topic.begin(), topic.end());
     }
     return run(all, {argv + 1, argv + argc}) ? EXIT_SUCCESS : EXIT_FAILURE;
