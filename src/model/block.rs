@@ -63,3 +63,15 @@ fn a_publisher_and_a_reader_both_end_when_the_mailbox_closes() {
         reader.join().unwrap()
     });
 }
+
+#[test]
+fn publishers_that_never_wait_lose_nothing_in_a_race_for_the_last_place() {
+    check(2, &[1, 2], || {
+        let broker = warm_broker();
+        let (mailbox, handle) = (mailbox(&broker, BLOCKING), broker.clone());
+        let other = spawn(move || handle.try_publish("a", "1").is_ok());
+        let sent = usize::from(broker.try_publish("a", "2").is_ok()) + usize::from(other.join().unwrap());
+        assert_eq!((mailbox.queued().messages, mailbox.dropped()), (sent, 0));
+        sent
+    });
+}

@@ -103,3 +103,18 @@ fn the_descriptor_is_readable_exactly_while_a_message_waits() {
         one_waits
     });
 }
+
+#[test]
+fn a_sleeping_reader_of_the_latest_messages_gets_the_last() {
+    check(3, &[1, 2], || {
+        let broker = warm_broker();
+        let mailbox = mailbox(&broker, MailboxOptions::new().latest(true));
+        let to_read = mailbox.clone();
+        let reader = spawn(move || (1..).find(|_| to_read.receive().unwrap().data() == b"2").unwrap());
+        broker.publish("a", "1").unwrap();
+        broker.publish("a", "2").unwrap();
+        let received = reader.join().unwrap();
+        assert_eq!(received + mailbox.dropped(), 2);
+        received
+    });
+}
