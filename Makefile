@@ -1,5 +1,5 @@
 # make            the C library, in build/lib
-# make demo       build and run the C example
+# make demo       run the C example, and then C, Python and Node on one bus
 # make test       the quick tests of every language
 # make test-all   all the other tests
 # make lint       formatters, linters, and a check that the header is current

@@ -1,10 +1,10 @@
 # The C and C++ library: its header, installation, examples and tests.
 
-TESTS += test-c test-c-abi test-c-headers test-c-examples
-SLOW_TESTS += test-c-clang test-c-tsan test-c-slow test-c-install test-c-valgrind
+TESTS += test-demo test-c test-c-abi test-c-headers test-c-examples
+SLOW_TESTS += test-c-cmake test-c-clang test-c-tsan test-c-slow test-c-install test-c-valgrind
 LINTS += lint-header
-.PHONY: demo header install lint-header cbindgen libuv valgrind
-.PHONY: test-c-headers test-c-clang test-c-tsan
+.PHONY: demo demo-python demo-node test-demo header install lint-header cbindgen libuv valgrind
+.PHONY: test-c-cmake test-c-headers test-c-clang test-c-tsan
 .PHONY: test-c test-c-slow test-c-abi test-c-examples test-c-install test-c-valgrind
 
 # The header
@@ -98,9 +98,34 @@ libuv:
 valgrind:
 	@$(NEED) valgrind valgrind valgrind
 
+# The demo needs only C. Python and Node join its bus if they are installed, and their packages can be built.
+DEMO_DIR := $(BUILD)/demos
+DEMO_WITH ?= python node
+demo-with = $(if $(filter $(1),$(DEMO_WITH)),$$(command -v $(2) >/dev/null && \
+	echo "Building the $(1) package. To leave that out: make demo DEMO_WITH=" >&2 && \
+	if $(MAKE) demo-$(1) >$(DEMO_DIR)/$(1).log 2>&1; then echo $(3); \
+	else echo "That failed, so $(1) is left out: see $(DEMO_DIR)/$(1).log" >&2; fi))
+
 demo: lib
-	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $(BUILD)/demo examples/c/demo.c $(LINK_PUBSUB)
-	@$(BUILD)/demo
+	@mkdir -p $(DEMO_DIR)
+	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $(DEMO_DIR)/demo examples/c/demo.c $(LINK_PUBSUB)
+	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $(DEMO_DIR)/member examples/bus/member.c $(LINK_PUBSUB)
+	@$(DEMO_DIR)/demo && echo
+	+@examples/bus/run $(DEMO_DIR)/member "$(call demo-with,python,$(PYTHON),$(DEMO_DIR)/venv/bin/python)" \
+		"$(call demo-with,node,node,node)"
+
+demo-python: | target/python/debug
+	$(PYTHON) -m venv $(DEMO_DIR)/venv
+	$(PYTHON_TARGET) MATURIN_PEP517_ARGS="--profile dev" $(DEMO_DIR)/venv/bin/python $(PIP_INSTALL) .
+
+demo-node: node-debug
+
+$(BUILD)/examples/bus/member: examples/bus/member.c include/pubsub.h | lib-debug
+	@mkdir -p $(@D)
+	$(CC) -std=c99 $(C_WARNINGS) $(CFLAGS) -o $@ $< $(LINK_DEBUG)
+
+test-demo: $(BUILD)/examples/bus/member python-debug node-debug
+	@tests/c/demo.sh $< "$(VENV)/bin/python" node
 
 test-c: $(C_TESTS)
 	@tests/c/run $^
@@ -123,6 +148,10 @@ test-c-clang:
 
 test-c-tsan: $(BUILD)/tests/c/tsan/ordering
 	@tests/c/tsan/run $<
+
+test-c-cmake:
+	@$(NEED) "cmake cmake-data" cmake cmake
+	@tests/install/subproject $(VERSION) $(SONAME)
 
 test-c-examples: $(C_EXAMPLES)
 	@tests/c/examples.sh $^

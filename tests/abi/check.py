@@ -80,7 +80,9 @@ def shared_between_copies():
         yield f"table constant {name} = {value}"
     for name, value in re.findall(r"\) type (\w+) = (.*?);", table):
         yield f"table type {name} = {types(value)}"
-    for name, body in re.findall(r"#\[repr\(C\)\][^{]*struct (\w+Functions|\w+Options|Message) \{(.*?), \}", table + message):
+    for name, body in re.findall(
+        r"#\[repr\(C\)\][^{]*struct (\w+Functions|\w+Options|Message) \{(.*?), \}", table + message
+    ):
         members = re.split(r", (?![^(]*\))", re.sub(r"pub(\(\w+\))? ", "", body.strip()))
         # A message's private fields are found by counting back from its last, and grow at the front.
         for position, member in enumerate(members, start=1 - len(members) if name == "Message" else 0):

@@ -16,7 +16,9 @@ def refused(prelude, names):
     lines = (f'#line 1 "name:{name}"\n#ifdef {name}\n#error\n#else\nnamespace {name} {{}};\n#endif\n' for name in names)
     source = prelude + "".join(lines)
     limit = "-ferror-limit=0" if "clang" in CXX[0] else "-fmax-errors=0"
-    result = subprocess.run([*CXX, limit, "-fsyntax-only", "-"], input=source, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [*CXX, limit, "-fsyntax-only", "-"], input=source, capture_output=True, text=True, check=False
+    )
     return set(re.findall(r"^name:(\w+):[\d:]+ error", result.stderr, re.MULTILINE))
 
 
@@ -38,7 +40,11 @@ def main():
     headers = [include / "pubsub.h", include / "pubsub.hpp", *include.glob("pubsub/*.hpp")]
     found = leaks("#include <pubsub.hpp>\n", "".join(header.read_text("utf-8") for header in headers))
     # The addon's header needs Node's, and declares only macros and functions.
-    addon = re.findall(r"^(?:#define|static inline [^(]*?) \*?(\w+)[( \n]", (include / "pubsub_node.h").read_text("utf-8"), re.MULTILINE)
+    addon = re.findall(
+        r"^(?:#define|static inline [^(]*?) \*?(\w+)[( \n]",
+        (include / "pubsub_node.h").read_text("utf-8"),
+        re.MULTILINE,
+    )
     assert "pubsub_node_wrap" in addon
     found.update(name for name in addon if not PREFIXED.match(name))
     if found:

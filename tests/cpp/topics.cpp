@@ -98,3 +98,22 @@ TEST(a_topic_keeps_its_broker_open_and_its_mailbox_ends_with_that) {
         CHECK_EQ(error.code(), PUBSUB_ERR_CLOSED);
     }
 }
+
+TEST(a_realtime_mailbox_takes_values_and_needs_a_policy_that_drops) {
+    Broker broker;
+    auto poses = broker.topic<Pose>("pose");
+    pubsub::MailboxOptions options;
+    options.realtime = true;
+    options.max_messages = 2;
+    options.max_bytes = 4096;
+    try {
+        (void)poses.mailbox(options);
+        CHECK(!"it throws");
+    } catch (const Error &error) {
+        CHECK_EQ(error.code(), PUBSUB_ERR_INVALID);
+    }
+    options.overflow = pubsub::Overflow::drop_oldest;
+    auto mailbox = poses.mailbox(options);
+    for (int i = 1; i <= 3; i++) poses.publish(Pose(i));
+    CHECK(mailbox.receive().x == 2 && mailbox.receive().x == 3 && mailbox.dropped() == 1);
+}

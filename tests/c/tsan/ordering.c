@@ -21,10 +21,10 @@ static void *publish_pointers(void *to) {
     return NULL;
 }
 
-BROKER_TEST(data_is_handed_over_through_a_mailbox) {
-    pubsub_client *mailbox = keep(bounded_mailbox_on(NULL, 16, PUBSUB_OVERFLOW_BLOCK));
-    psubscribe(mailbox, "w*");
-    pthread_t first = spawn(publish_pointers, broker), second = spawn(publish_pointers, broker);
+static void hand_over(pubsub_broker *from, pubsub_client *mailbox) {
+    psubscribe(keep(mailbox), "w*");
+    CHECK_EQ(pubsub_client_flush(mailbox, -1, NULL, 0), 0);
+    pthread_t first = spawn(publish_pointers, from), second = spawn(publish_pointers, from);
     for (int sum = 0; sum < 2 * MESSAGES;) {
         pubsub_message *batch[8];
         for (int i = 0, taken = (int)pubsub_receive_batch(mailbox, -1, batch, 1 + sum % 8); i < taken; i++) {
@@ -34,6 +34,30 @@ BROKER_TEST(data_is_handed_over_through_a_mailbox) {
         }
     }
     join(first), join(second);
+}
+
+BROKER_TEST(data_is_handed_over_through_a_mailbox) {
+    hand_over(broker, bounded_mailbox_on(NULL, 16, PUBSUB_OVERFLOW_BLOCK));
+}
+
+BROKER_TEST(data_is_handed_over_through_a_realtime_mailbox) {
+    pubsub_mailbox_options options = PUBSUB_MAILBOX_OPTIONS_INIT;
+    options.realtime = 1;
+    options.max_bytes = 1 << 20;
+    options.overflow = PUBSUB_OVERFLOW_DROP_NEWEST;
+    hand_over(broker, mailbox_on(NULL, &options));
+}
+
+BROKER_TEST(data_is_handed_over_between_two_members_of_a_bus) {
+    char url[] = "ipc:///tmp/pubsub-XXXXXX", *directory = mkdtemp(url + strlen("ipc://"));
+    pubsub_broker *other;
+    end();
+    CHECK_EQ(pubsub_broker_connect(url, NULL, &broker, NULL, 0), 0);
+    CHECK_EQ(pubsub_broker_connect(url, NULL, &other, NULL, 0), 0);
+    hand_over(other, mailbox_on(NULL, NULL));
+    pubsub_broker_free(other);
+    end();
+    rmdir(directory);
 }
 
 static void *read_large_messages(void *mailbox) {
