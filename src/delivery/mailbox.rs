@@ -39,7 +39,7 @@ impl Queue {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn offer(
         &self,
         options: &MailboxOptions,

@@ -52,6 +52,7 @@ impl PublishCall<'_> {
     }
 
     /// Acts on a loss that its client has counted. `name` is the subscription's.
+    #[inline(never)]
     pub(super) fn settle_loss(&self, client: &ClientState, name: &[u8], offer: Offer) {
         self.broker.dropped.fetch_add(offer.dropped(), Relaxed);
         if matches!(offer, Offer::Overflowed) && client.set_overflowed() {
@@ -97,7 +98,7 @@ impl PublishCall<'_> {
     }
 
     /// Returns false if the offer is still open.
-    #[inline]
+    #[inline(always)]
     pub(super) fn offer_to_mailbox(&self, outgoing: &Outgoing<'_>, to: &Subscription, patience: Patience<'_>) -> bool {
         let Inbox::Mailbox(queue) = &to.client.inbox else { unreachable!("its destination is a mailbox") };
         let offer = queue.offer(&to.client.options, outgoing, label(to), patience);

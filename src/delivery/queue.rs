@@ -123,7 +123,7 @@ impl LockedQueue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn offer(
         &self,
         options: &MailboxOptions,
@@ -143,6 +143,7 @@ impl LockedQueue {
         self.offer_with_both_locks(options, outgoing, label, patience)
     }
 
+    #[inline(never)]
     fn offer_with_both_locks(
         &self,
         options: &MailboxOptions,
@@ -283,6 +284,7 @@ impl LockedQueue {
     }
 
     /// The caller has seen a message there, and has held the outlet since.
+    #[inline(never)]
     fn take_latest(&self, take: &mut dyn FnMut(&Front<'_, ()>)) {
         let mut intake = self.intake.lock();
         take(&intake.latest.as_ref().and_then(|latest| latest.front()).expect("nobody else can take it"));

@@ -62,6 +62,7 @@ impl RealtimeQueue {
         Ok(Self { ring: Ring::new(options)?, armed, sleepers, waker, flag, readers })
     }
 
+    #[inline(never)]
     pub(super) fn offer(&self, outgoing: &Outgoing<'_>, pattern: Option<&[u8]>) -> Offer {
         let mut dropped = 0;
         if self.ring.push(outgoing.channel, outgoing.data, pattern, &mut dropped) {
