@@ -8,7 +8,7 @@
 BENCH_DIR := $(BUILD)/bench
 NATIVE_BENCH_OBJECTS := $(patsubst benches/native/%.cpp,$(BENCH_DIR)/%.o,$(wildcard benches/native/*.cpp))
 
-.PHONY: chart bench-native bench-peers
+.PHONY: chart bench-native bench-peers iceoryx2-peer
 BENCHES += bench-native
 
 # Even under -j, nothing else may run while a figure is being timed.
@@ -23,8 +23,11 @@ chart:
 	python3 benches/chart.py $(BENCH_DIR)/*.tsv > $(BENCH_DIR)/ratios.svg
 	cp $(BENCH_DIR)/ratios.svg docs
 
-bench-native: $(BENCH_DIR)/native redis-server
-	$< $(ONLY) > $(BENCH_DIR)/native.tsv
+iceoryx2-peer:
+	cargo build --locked --release --manifest-path benches/iceoryx2/Cargo.toml --target-dir target/iceoryx2
+
+bench-native: $(BENCH_DIR)/native redis-server iceoryx2-peer
+	ICEORYX2_PEER=target/iceoryx2/release/iceoryx2-peer $< $(ONLY) > $(BENCH_DIR)/native.tsv
 
 CROSSBEAM_PEER := $(CURDIR)/target/crossbeam/release/libcrossbeam_peer.so
 

@@ -26,6 +26,7 @@ Benchmarks memory_benchmarks();
 Benchmarks mailbox_benchmarks();
 Benchmarks realtime_benchmarks();
 Benchmarks link_benchmarks();
+Benchmarks bus_benchmarks();
 
 // Runs the figures whose id starts with one of `prefixes` (all, if there are none). False if any failed.
 bool run(const Benchmarks &benchmarks, const std::vector<std::string> &prefixes);

@@ -38,6 +38,15 @@ using Change = int64_t (*)(pubsub_client *, const char *, size_t);
 
 class Broker {
 public:
+    Broker() = default;
+
+    explicit Broker(const std::string &url) {
+        pubsub_broker *broker = nullptr;
+        char error[256] = "";
+        require(pubsub_broker_connect(url.c_str(), nullptr, &broker, error, sizeof error) == 0, error);
+        handle_.reset(broker);
+    }
+
     pubsub_broker *get() const { return handle_.get(); }
 
     size_t publish(std::string_view channel, std::string_view data = payload) const {
