@@ -340,7 +340,7 @@ impl Backlog {
         outgoing: &Outgoing<'_>,
         receivers: &[SubscriptionRef<'r>],
         patience: Patience<'_>,
-        goals: &RefCell<DrainGoals>,
+        goals: Option<&RefCell<DrainGoals>>,
         mut lost: impl FnMut(SubscriptionRef<'r>, Offer),
     ) -> bool {
         let mut state = self.state.lock();
@@ -366,7 +366,7 @@ impl Backlog {
             }
         }
         if state.next > publish {
-            goals.borrow_mut().set(self, state.next);
+            goals.inspect(|goals| goals.borrow_mut().set(self, state.next));
         }
         let host = state.host_to_wake();
         drop(state);

@@ -142,6 +142,7 @@ impl BrokerState {
             client.holdings().lock().iter().for_each(|subscription| transport.subscribed(subscription));
         }
         drop(routes);
+        transport.resume();
         self.add_gap();
         Ok(())
     }

@@ -79,7 +79,12 @@ impl PublishCall<'_> {
 
     /// Calls every receiver, all of whom this publisher may call.
     #[inline(always)]
-    pub(super) fn call_all(&self, channel: &[u8], data: &[u8], receivers: &Receivers<'_, ClientState>) {
+    pub(super) fn call_all<const ANY_PATTERNS: bool>(
+        &self,
+        channel: &[u8],
+        data: &[u8],
+        receivers: &Receivers<'_, ClientState, ANY_PATTERNS>,
+    ) {
         let mut message = self.begin_calls(channel, data, self.origin.note);
         self.call_topic(receivers.channel, &message);
         for &(pattern, subscribers) in receivers.patterns() {

@@ -186,7 +186,9 @@ impl PublishCall<'_> {
     }
 
     fn offer_to_backlog(&self, outgoing: &Outgoing<'_>, group: &[SubscriptionRef<'_>], patience: Patience<'_>) -> bool {
-        self.backlog_of(&group[0].client).offer(outgoing, group, patience, &self.lane.goals, |receiver, offer| {
+        // A reader that fetches from a transport has not published that message, and may overtake it.
+        let goals = (!self.origin.network).then_some(&self.lane.goals);
+        self.backlog_of(&group[0].client).offer(outgoing, group, patience, goals, |receiver, offer| {
             self.settle_loss(&receiver.client, receiver.topic.name(), offer);
         })
     }

@@ -36,13 +36,24 @@ pub(crate) struct Origin<'a> {
     pub network: bool,
     /// The network thread keeps a message that finds no room under `block`, and offers it again.
     pub holds: bool,
+    /// When to stop waiting for another member, and fail with `Timeout`.
+    #[cfg_attr(not(feature = "ipc"), expect(dead_code, reason = "only the bus waits so"))]
+    pub deadline: Deadline,
     /// What else the host has asked for.
     pub options: Option<&'a PublishOptions>,
 }
 
 impl Origin<'_> {
     /// A program's own thread, on behalf of no host.
-    pub const PLAIN: Self = Self { backlog: None, note: 0, nested: false, network: false, holds: false, options: None };
+    pub const PLAIN: Self = Self {
+        backlog: None,
+        note: 0,
+        nested: false,
+        network: false,
+        holds: false,
+        deadline: Deadline::NEVER,
+        options: None,
+    };
 
     /// For how long a host that does not wait has been trying to make this publish.
     #[inline]

@@ -27,9 +27,15 @@ pub(crate) fn publish(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &
     if let Some(thread) = Thread::known()
         && let Some(lane) = broker.lanes.existing(&thread)
         && !broker.routes.has_patterns()
-        && !broker.has_transport()
     {
-        return PublishCall { broker, lane, origin }.deliver::<false>(channel, data, |_| Ok(()), &mut keep_alive);
+        let call = PublishCall { broker, lane, origin };
+        if broker.has_transport() {
+            rare();
+            if let Some(count) = (PublishCall { ..call }).send(&thread, channel, data)? {
+                return Ok(count);
+            }
+        }
+        return call.deliver::<false>(channel, data, |_| Ok(()), &mut keep_alive);
     }
     rare();
     publish_in_general(broker, origin, channel, data)
@@ -40,19 +46,10 @@ fn publish_in_general(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &
     let (thread, mut keep_alive) = (Thread::current(), None);
     let call = PublishCall::new(broker, &thread, origin);
     call.reserve_once(|| call.lane.scratch.reserve());
-    if let Some(transport) = broker.transport() {
-        let echoes = transport.echoes();
-        if !echoes && call.is_nested() {
-            // Other members must not get a message that is then refused here.
-            let outgoing = Outgoing::new(channel, data);
-            let has_callback = |to: &SubscriptionRef<'_>| to.client.destination() != Destination::MAILBOX;
-            call.check_nested_limits(&outgoing, call.resolve(channel, |all| all.iter().filter(has_callback).count()))?;
-        }
-        transport.publish(&thread, origin, channel, data)?;
-        if echoes {
-            call.count(1, 0);
-            return Ok(call.resolve(channel, |receivers| receivers.count()));
-        }
+    if broker.has_transport()
+        && let Some(count) = call.send(&thread, channel, data)?
+    {
+        return Ok(count);
     }
     call.deliver::<true>(channel, data, |_| Ok(()), &mut keep_alive)
 }
@@ -67,13 +64,38 @@ struct Rest {
 }
 
 impl PublishCall<'_> {
+    /// Gives the message to the transport. Returns the count, if a server is going to send it back to this broker.
+    #[inline(never)]
+    fn send(&self, thread: &Thread, channel: &[u8], data: &[u8]) -> Result<Option<usize>> {
+        let Some(transport) = self.broker.transport() else { return Ok(None) };
+        if self.is_nested() && !transport.echoes() {
+            self.check_nested_publish(channel, data)?;
+        }
+        transport.publish(thread, self.origin, channel, data)?;
+        Ok(transport.echoes().then(|| self.count_sent(channel)))
+    }
+
+    /// Other members must not get a message that is then refused here.
+    #[cold]
+    fn check_nested_publish(&self, channel: &[u8], data: &[u8]) -> Result<()> {
+        let has_callback = |to: &SubscriptionRef<'_>| to.client.destination() != Destination::MAILBOX;
+        let callbacks = self.resolve(channel, |receivers| receivers.iter().filter(has_callback).count());
+        self.check_nested_limits(&Outgoing::new(channel, data), callbacks)
+    }
+
+    #[inline(never)]
+    fn count_sent(&self, channel: &[u8]) -> usize {
+        self.count(1, 0);
+        self.resolve(channel, |receivers| receivers.count())
+    }
+
     /// Delivers to this broker's own clients, unless `check` refuses them.
     #[inline(always)]
     pub(super) fn deliver<const ANY_PATTERNS: bool>(
         self,
         channel: &[u8],
         data: &[u8],
-        check: impl FnOnce(&Receivers<'_, ClientState>) -> Result<()>,
+        check: impl FnOnce(&Receivers<'_, ClientState, ANY_PATTERNS>) -> Result<()>,
         keep_alive: &mut KeepAlive,
     ) -> Result<usize> {
         let pin = self.lane.pin();
@@ -102,7 +124,7 @@ impl PublishCall<'_> {
         }
 
         let (outgoing, is_nested) = (Outgoing::new(channel, data), self.is_nested());
-        let (count, rest) = Self { ..self }.fill_and_call(&outgoing, receivers)?;
+        let (count, rest) = Self { ..self }.fill_and_call(&outgoing, receivers.in_general())?;
         drop(pin);
         Self { ..self }.wait_for_room(&outgoing, rest);
         if !is_nested && (self.lane.busy.get() || self.lane.has_cut_offs.get()) {

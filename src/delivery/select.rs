@@ -1,6 +1,7 @@
 //! Deciding who receives a message. [`select`] is the one place that does.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 
 use crate::ground::ArcRef;
 use crate::ground::reclaim::Pin;
@@ -69,10 +70,11 @@ impl<C: Subscriber> Scratch<C> {
 }
 
 /// The subscriptions that one message matched, fixed at one moment.
-pub(crate) struct Receivers<'p, C: Subscriber> {
+pub(crate) struct Receivers<'p, C: Subscriber, const ANY_PATTERNS: bool = true> {
     /// Those to the channel itself.
     pub channel: Snapshot<'p, Subscription<C>>,
-    buffers: Option<Box<Buffers<'p, C>>>,
+    /// Without patterns there is none, and then nothing to drop, which lets the rest stay in registers.
+    buffers: ManuallyDrop<Option<Box<Buffers<'p, C>>>>,
     scratch: &'p Scratch<C>,
 }
 
@@ -84,7 +86,7 @@ pub(crate) fn select<'p, C: Subscriber, const ANY_PATTERNS: bool>(
     channel: &[u8],
     pin: &'p Pin<'_>,
     scratch: &'p Scratch<C>,
-) -> Receivers<'p, C> {
+) -> Receivers<'p, C, ANY_PATTERNS> {
     let subscribers = routes.channel(channel, pin);
     let buffers = (ANY_PATTERNS && routes.has_patterns()).then(|| {
         let mut buffers = scratch.take();
@@ -92,13 +94,16 @@ pub(crate) fn select<'p, C: Subscriber, const ANY_PATTERNS: bool>(
         routes.patterns(channel, pin, index, |pattern, subscribers| patterns.push((Some(pattern), subscribers)));
         buffers
     });
-    Receivers { channel: subscribers, buffers, scratch }
+    Receivers { channel: subscribers, buffers: ManuallyDrop::new(buffers), scratch }
 }
 
-impl<'p, C: Subscriber> Receivers<'p, C> {
+impl<'p, C: Subscriber, const ANY_PATTERNS: bool> Receivers<'p, C, ANY_PATTERNS> {
     #[inline(always)]
     pub fn patterns(&self) -> &[Match<'p, C>] {
-        self.buffers.as_ref().map_or(&[], |buffers| &buffers.patterns)
+        match &*self.buffers {
+            Some(buffers) if ANY_PATTERNS => &buffers.patterns,
+            _ => &[],
+        }
     }
 
     #[inline(always)]
@@ -109,7 +114,12 @@ impl<'p, C: Subscriber> Receivers<'p, C> {
     /// Whether each topic's subscribers share a destination that passes `test`.
     #[inline(always)]
     pub fn all_at(&self, test: impl Fn(Destination) -> bool) -> bool {
-        test(self.channel.destination) && self.patterns().iter().all(|(_, subscribers)| test(subscribers.destination))
+        for (_, subscribers) in self.patterns() {
+            if !test(subscribers.destination) {
+                return false;
+            }
+        }
+        test(self.channel.destination)
     }
 
     /// The channel's own subscribers come first.
@@ -118,6 +128,14 @@ impl<'p, C: Subscriber> Receivers<'p, C> {
         self.channel.iter().chain(self.patterns().iter().flat_map(|(_, subscribers)| subscribers.iter()))
     }
 
+    /// The same receivers, for code that is compiled only once.
+    #[inline(always)]
+    pub fn in_general(mut self) -> Receivers<'p, C> {
+        Receivers { channel: self.channel, buffers: ManuallyDrop::new(self.buffers.take()), scratch: self.scratch }
+    }
+}
+
+impl<'p, C: Subscriber> Receivers<'p, C> {
     /// As [`Scratch::reserve`], while this may have the buffers.
     pub fn reserve(&mut self) {
         self.buffers.get_or_insert_with(|| self.scratch.take()).reserve();
@@ -138,10 +156,10 @@ impl<'p, C: Subscriber> Receivers<'p, C> {
     }
 }
 
-impl<C: Subscriber> Drop for Receivers<'_, C> {
+impl<C: Subscriber, const ANY_PATTERNS: bool> Drop for Receivers<'_, C, ANY_PATTERNS> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(buffers) = self.buffers.take() {
+        if ANY_PATTERNS && let Some(buffers) = self.buffers.take() {
             self.scratch.give_back(buffers);
         }
     }

@@ -43,6 +43,9 @@ pub(crate) enum Request<'a> {
     Idle,
     /// This client's subscriptions hold. It fails only if one of them is refused.
     Subscriptions(&'a Arc<ClientState>),
+    /// On a bus, the count that publishing to this channel would give. With it a host makes a confirmed publish
+    /// out of one of its own and a flush.
+    Count(&'a [u8]),
     /// Publishes, and gives the server's count.
     Publish { channel: &'a [u8], data: &'a [u8] },
 }
@@ -99,6 +102,9 @@ pub(crate) trait Transport: Send + Sync {
 
     /// In a forked child, makes a transport like this one that connects in the background. It has no subscriptions.
     fn rejoin(&self) -> Result<Box<dyn Transport>, Failure>;
+
+    /// That new transport has now been told all the subscriptions.
+    fn resume(&self) {}
 
     /// Flushes for a bounded time, and ends the transport. It fails if a publish may be lost.
     fn close(&self) -> Result<(), Failure>;

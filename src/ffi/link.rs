@@ -22,6 +22,7 @@ use crate::{Error, Failure, LinkTotals, Result, Status};
 const FLUSH: c_int = 0;
 const IDLE: c_int = 1;
 const PUBLISH: c_int = 2;
+const COUNT: c_int = 3;
 
 /// The values of `count` in `broker_count`.
 const MEMBERS: c_int = 0;
@@ -150,6 +151,7 @@ pub(super) fn ask(
     let request = match kind {
         FLUSH => Request::Flush,
         IDLE => Request::Idle,
+        COUNT => Request::Count(channel.within(limits::CHANNEL)?),
         PUBLISH => Request::Publish { channel: channel.within(limits::CHANNEL)?, data: data.within(limits::PAYLOAD)? },
         _ => return Err(Error::Unsupported),
     };
@@ -239,6 +241,11 @@ impl Broker {
     /// Like [`flush_then`](Self::flush_then), but refusals and losses are left for a flush to tell.
     pub fn when_idle(&self, timeout: Duration, done: impl FnOnce(Answer) + Send + 'static) {
         Asker::then(|asker| self.ask(IDLE, b"", b"", timeout, asker), done);
+    }
+
+    /// On a bus, gives what a confirmed publish to `channel` would count. `done` is as in [`flush_then`](Self::flush_then).
+    pub fn count_then(&self, channel: &[u8], timeout: Duration, done: impl FnOnce(Answer) + Send + 'static) {
+        Asker::then(|asker| self.ask(COUNT, channel, b"", timeout, asker), done);
     }
 
     pub fn link_state(&self) -> LinkState {

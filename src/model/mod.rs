@@ -6,6 +6,7 @@
 
 mod backlog;
 mod block;
+mod bus;
 mod check;
 mod fixtures;
 mod probe;

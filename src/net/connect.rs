@@ -12,7 +12,7 @@ impl Broker {
     /// embedded one. All who connect to `memory://NAME` share one.
     ///
     /// The URL is `redis://[[user]:password@]host[:port]`, the same with `rediss://` for TLS, or
-    /// `unix:///path[?user=...&pass=...]`. These need the `redis` feature. The first connection is
+    /// `unix:///path[?user=...&pass=...]`, or `redis+sentinel://host:port,host:port/service`. These need the `redis` feature. The first connection is
     /// made before this returns; after an outage the broker connects again by itself.
     ///
     /// `ipc://NAME` and `ipc:///some/directory` need the `ipc` feature. They join the bus of all the processes
@@ -126,6 +126,7 @@ impl Broker {
                 transport.ask(request, timeout)
             }
             (None, Request::Publish { channel, data }) => Ok(self.publish(channel, data)?),
+            (None, Request::Count(_)) => Err(crate::Error::Unsupported.into()),
             (None, Request::Flush | Request::Idle | Request::Subscriptions(_)) => Ok(0),
         }
     }

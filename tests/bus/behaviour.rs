@@ -200,3 +200,95 @@ fn a_publish_that_is_refused_as_a_feedback_loop_reaches_no_other_member() {
     a.publish_confirmed("start", "", PATIENCE).unwrap();
     assert_eq!((outcome.try_recv(), mailbox.queued().messages), (Ok(Err(Error::FeedbackLoop)), 0));
 }
+
+#[test]
+fn a_confirmed_publish_that_finds_no_room_times_out_unsent() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join_with(ConnectOptions::new().max_buffered_bytes(1)), bus.join());
+    let mailbox = b.subscribed("x", BLOCKING.max_messages(1));
+    ["1", "2"].iter().for_each(|data| _ = a.publish("x", data).unwrap());
+    assert_failure(
+        &a.publish_confirmed("x", "3", Duration::from_millis(50)).unwrap_err(),
+        Error::Timeout,
+        "nothing was sent",
+    );
+    assert_eq!((mailbox.receive_timeout(PATIENCE).unwrap().data(), a.flush(PATIENCE)), (&b"1"[..], Ok(())));
+    assert_eq!(waiting(&mailbox), ["x=2"]);
+}
+
+#[test]
+fn a_confirmed_publish_counts_a_receiver_that_leaves_as_soon_as_it_has_the_message() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    let mailbox = b.subscribed("x", BLOCKING);
+    let client = a.client(move |_| {
+        mailbox.receive_timeout(PATIENCE).and(mailbox.unsubscribe("x")).unwrap();
+        mailbox.flush(PATIENCE).unwrap();
+    });
+    client.subscribe("x").unwrap();
+    assert_eq!(a.publish_confirmed("x", "", PATIENCE), Ok(2));
+}
+
+#[test]
+fn a_request_does_not_overtake_a_subscription_that_had_to_wait_for_room() {
+    let bus = Bus::new();
+    let (asker, helper) = (bus.join_with(ConnectOptions::new().max_buffered_bytes(1000)), bus.join());
+    let (requests, replies) = (helper.subscribed("request", BLOCKING.max_messages(1)), asker.mailbox(BLOCKING));
+    asker
+        .publish_confirmed("request", "", PATIENCE)
+        .and(Ok(asker.publish("request", vec![0; 2 << 20])))
+        .unwrap()
+        .unwrap();
+    replies.subscribe("reply").unwrap();
+    (0..2).for_each(|_| drop(requests.receive_timeout(PATIENCE).unwrap()));
+    replies.subscribe("another").and(asker.publish("request", "")).unwrap();
+    requests.receive_timeout(PATIENCE).unwrap();
+    assert_eq!(helper.publish_confirmed("reply", "", PATIENCE), Ok(1));
+}
+
+#[test]
+fn a_large_message_gets_its_turn_among_small_ones_to_a_slow_member() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join_with(ConnectOptions::new().max_buffered_bytes(2000)), bus.join());
+    let (mailbox, start) = (b.subscribed("x", BLOCKING.max_messages(1)), Instant::now());
+    let is_over = std::sync::OnceLock::new();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while is_over.get().is_none() && start.elapsed() < PATIENCE {
+                a.publish("x", "small").unwrap();
+            }
+        });
+        eventually(|| a.link_totals().buffered_bytes > 1900);
+        scope.spawn(|| a.publish("x", [0; 5000]).unwrap());
+        while mailbox.receive_timeout(PATIENCE).unwrap().data() == b"small" {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        is_over.set(start.elapsed()).unwrap();
+        mailbox.close();
+    });
+    assert!(is_over.into_inner().unwrap() < PATIENCE, "it came only after the small ones had stopped");
+}
+
+#[test]
+fn a_waker_may_drop_the_last_handle() {
+    struct Closer(std::sync::Mutex<Option<Member>>);
+    impl std::task::Wake for Closer {
+        fn wake(self: Arc<Self>) {
+            let member = self.0.lock().unwrap().take();
+            drop(member);
+        }
+    }
+    let bus = Bus::new();
+    let a = bus.join();
+    for _ in 0..10 {
+        let b = bus.join();
+        let (read, watched) = (b.subscribed("ping", BLOCKING), b.subscribed("close", BLOCKING));
+        watched.set_waker(Some(Arc::new(Closer(Some(b).into())).into()));
+        // The reader is then fetching for itself, and so is often the one to call the waker.
+        let reader = std::thread::spawn(move || std::iter::repeat_with(|| read.receive()).find_map(Result::err));
+        (0..2000).for_each(|_| _ = a.publish("ping", "").unwrap());
+        a.publish("close", "").unwrap();
+        eventually(|| reader.is_finished());
+        a.expect_members(1);
+    }
+}

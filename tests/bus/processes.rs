@@ -133,6 +133,8 @@ fn a_frozen_member_does_not_keep_a_newcomer_out_and_joins_up_when_it_wakes() {
     frozen.thaw();
     eventually(|| newcomer.publish_confirmed("x", "", PATIENCE) == Ok(1));
     assert_eq!((frozen.number("queued"), frozen.number("members")), (1, 2));
+    assert_failure(&newcomer.next_failure(), Error::Connection, "late");
+    assert!(frozen.ask("failure").contains("late") && frozen.number("gaps") == 1);
 }
 
 #[test]

@@ -114,12 +114,13 @@ fn a_member_that_speaks_version_1_is_understood_and_understands() {
     assert_eq!(waiting(&mailbox), ["in=hello".into(), format!("in={}", "x".repeat(5000))]);
 
     member.publish("out", "hi").unwrap();
-    let mut ring = [0; 37];
+    let mut ring = [0; 45];
     other.theirs.read_exact_at(&mut ring, other.their_block + 256).unwrap();
     assert_eq!(ring[..10], [&header(SUBSCRIBE, 2, 0)[..], b"in"].concat());
-    assert_eq!(ring[16..], [&header(MET, 0, 0)[..], &header(MESSAGE, 3, 2), b"outhi"].concat());
-    assert_eq!((word(&other.theirs, other.their_block), member.link_totals().buffered_bytes), (103, 103));
-    other.own.write_all_at(&103u64.to_ne_bytes(), OWN_BLOCK + 128).unwrap();
+    assert_eq!(ring[16..24], header(MET, 1, 0));
+    assert_eq!(ring[32..], [&header(MESSAGE, 3, 2)[..], b"outhi"].concat());
+    assert_eq!((word(&other.theirs, other.their_block), member.link_totals().buffered_bytes), (104, 104));
+    other.own.write_all_at(&104u64.to_ne_bytes(), OWN_BLOCK + 128).unwrap();
     assert_eq!((member.flush(PATIENCE), member.link_totals().buffered_bytes), (Ok(()), 0));
 
     // It has been woken from its sleep number 0 once, and is woken again only for the next.

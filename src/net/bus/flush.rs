@@ -8,13 +8,21 @@ use super::outbound::Outbound;
 use super::send::pause_after;
 use super::state::{Member, State};
 use crate::delivery::transport::Answer;
+use crate::ground::Thread;
 use crate::{Error, Failure};
 
+/// What is waited for, after this member has joined.
+pub(super) enum Goal {
+    /// The others have taken everything. The answer is this count.
+    Messages(usize),
+    /// They have taken the changes of subscription.
+    Subscriptions,
+    /// Nothing more. The answer is this count, and that of the others' subscriptions which the channel matches.
+    Count(usize, Vec<u8>),
+}
+
 pub(super) struct Flush {
-    /// Whether messages count, or only changes of subscription.
-    covers_messages: bool,
-    /// What to answer.
-    count: usize,
+    goal: Goal,
     /// Each member with the position that it must pass, once that is known. `None` until this member has joined.
     awaited: Option<Vec<(Arc<Member>, Option<u64>)>>,
     start: Instant,
@@ -22,8 +30,8 @@ pub(super) struct Flush {
 }
 
 impl Flush {
-    pub fn new(covers_messages: bool, count: usize, timeout: Duration) -> Self {
-        Self { covers_messages, count, awaited: None, start: Instant::now(), timeout }
+    pub fn new(goal: Goal, timeout: Duration) -> Self {
+        Self { goal, awaited: None, start: Instant::now(), timeout }
     }
 
     /// Gives the answer, or else how long to leave before asking again.
@@ -32,20 +40,25 @@ impl Flush {
             return Ok(Err(Error::Closed.into()));
         }
         if state.has_joined() {
+            let (covers_messages, count) = match &self.goal {
+                Goal::Messages(count) => (true, *count),
+                Goal::Subscriptions => (false, 0),
+                Goal::Count(own, channel) => return Ok(Ok(own + state.count(&Thread::current(), channel))),
+            };
             let everyone = || state.members().into_iter().map(|member| (member, None)).collect();
             let awaited = self.awaited.get_or_insert_with(everyone);
-            awaited.retain_mut(|(member, goal)| {
+            awaited.retain_mut(|(member, position)| {
                 let is_behind = |outbound: &mut Outbound| {
                     outbound.look();
-                    if goal.is_none() && !outbound.has_untold_changes() {
-                        *goal = Some(if self.covers_messages { outbound.ring.written() } else { outbound.changed_at });
+                    if position.is_none() && !outbound.has_untold_changes() {
+                        *position = Some(if covers_messages { outbound.ring.written() } else { outbound.changed_at });
                     }
-                    goal.is_none_or(|goal| outbound.ring.taken() < goal) && !outbound.is_stalled()
+                    position.is_none_or(|position| outbound.ring.taken() < position) && !outbound.is_stalled()
                 };
                 state.with_outbound(member, is_behind) == Some(true)
             });
             if awaited.is_empty() {
-                return Ok(Ok(self.count));
+                return Ok(Ok(count));
             }
         }
         let waited = self.start.elapsed();

@@ -5,9 +5,11 @@
 //! Invariant: one thread reads at a time. A record is passed only once it has been acted on, so a writer that sees
 //! its position passed knows that its messages are in mailboxes, and that its subscriptions hold.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use socket2::Socket;
 
@@ -27,6 +29,21 @@ use crate::{Error, Failure};
 /// How much is read from one member before the next has its turn, as positions count it.
 const TURN_BYTES: u64 = 64 << 10;
 
+/// Whoever has caught up with a stream sleeps for this long. That costs the writers less than waking it would, and
+/// unlike spinning it leaves them the processor.
+pub(super) const GATHER: Duration = Duration::from_micros(50);
+/// For a reader, it is a stream if one fetch finds this many messages.
+const STREAM: usize = 16;
+
+thread_local! {
+    static IS_READING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is delivering from the rings of some bus, as it is when it calls a waker.
+pub(super) fn is_reading() -> bool {
+    IS_READING.get()
+}
+
 pub(super) struct Inbound {
     pub member: Arc<Member>,
     ring: Reader,
@@ -34,6 +51,8 @@ pub(super) struct Inbound {
     _socket: Arc<CloseOnFork<Socket>>,
     /// Whether all the subscriptions that it had when we met have been read.
     pub has_met: bool,
+    /// Whether this member was already using the bus then.
+    had_joined: bool,
     /// It has gone, and what it left is still to be delivered.
     pub has_left: bool,
     /// Why nothing more is read.
@@ -68,11 +87,18 @@ pub(super) struct Readers {
     reading: CachePadded<Mutex<Option<Reading>>>,
     /// A reader has fetched for itself since the bus's thread last asked, and has not gone to sleep since.
     pub has_fetched: AtomicBool,
+    /// The last fetch caught up with a stream.
+    is_streaming: AtomicBool,
 }
 
 impl Readers {
     pub fn new(state: Arc<State>, reading: Reading) -> Self {
-        Self { state, reading: CachePadded(Mutex::new(Some(reading))), has_fetched: false.into() }
+        Self {
+            state,
+            reading: CachePadded(Mutex::new(Some(reading))),
+            has_fetched: false.into(),
+            is_streaming: false.into(),
+        }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Option<Reading>> {
@@ -89,7 +115,16 @@ impl Readers {
 impl Source for Readers {
     fn fetch(&self) {
         self.has_fetched.store(true, Relaxed);
-        self.if_free(|reading| _ = reading.read(&self.state));
+        if self.is_streaming.load(Relaxed) {
+            self.is_streaming.store(false, Relaxed);
+            std::thread::sleep(GATHER);
+        }
+        self.if_free(|reading| {
+            let round = reading.read(&self.state);
+            if round.records >= STREAM && !round.has_more && !round.is_held && !self.expects_reply() {
+                self.is_streaming.store(true, Relaxed);
+            }
+        });
     }
 
     fn expects_reply(&self) -> bool {
@@ -116,8 +151,11 @@ impl Reading {
             if inbound.ring.look() {
                 let thread = Thread::current();
                 let arrivals = HoldingArrivals::new(&self.broker, &thread);
-                let lost = |text| lose(&self.broker, &self.notices, Failure::new(Error::OutOfMemory, text));
-                if let Err(fault) = inbound.read(state, &arrivals, &mut round, lost) {
+                let lost = |error, text| lose(&self.broker, &self.notices, Failure::new(error, text));
+                let was_reading = IS_READING.replace(true);
+                let outcome = inbound.read(state, &arrivals, &mut round, lost);
+                IS_READING.set(was_reading);
+                if let Err(fault) = outcome {
                     inbound.fault = Some(fault);
                     state.wake_thread();
                 }
@@ -142,8 +180,18 @@ pub(super) fn lose(broker: &BrokerState, notices: &Notices, failure: Failure) {
 }
 
 impl Inbound {
-    pub fn new(member: Arc<Member>, ring: Reader, socket: Arc<CloseOnFork<Socket>>) -> Self {
-        Self { member, ring, _socket: socket, has_met: false, has_left: false, fault: None, held: None, dropped: 0 }
+    pub fn new(member: Arc<Member>, ring: Reader, socket: Arc<CloseOnFork<Socket>>, had_joined: bool) -> Self {
+        Self {
+            member,
+            ring,
+            _socket: socket,
+            has_met: false,
+            had_joined,
+            has_left: false,
+            fault: None,
+            held: None,
+            dropped: 0,
+        }
     }
 
     /// Whether the member has left and everything that it wrote has been read.
@@ -157,7 +205,7 @@ impl Inbound {
         state: &State,
         arrivals: &HoldingArrivals<'_>,
         round: &mut Round,
-        lost: impl Fn(String),
+        lost: impl Fn(Error, String),
     ) -> Result<(), Fault> {
         if let Some((header, held)) = &mut self.held {
             if !arrivals.offer_again(held) {
@@ -173,17 +221,20 @@ impl Inbound {
         while self.ring.has_record() && bytes < TURN_BYTES {
             let Front { header, body } = self.ring.front()?;
             match (header.tag, body) {
-                (Tag::Message, body) => match body
-                    .map_err(|_| Error::OutOfMemory)
-                    .and_then(|(channel, data)| arrivals.offer(channel, data))
-                {
-                    Ok(None) => {}
-                    Ok(Some(held)) => {
-                        (self.held, round.is_held) = (Some((header, held)), true);
-                        return Ok(());
+                (Tag::Message, body) => {
+                    match body.map_err(|_| Error::OutOfMemory).and_then(|(channel, data)| arrivals.offer(channel, data))
+                    {
+                        Ok(None) => {}
+                        Ok(Some(held)) => {
+                            (self.held, round.is_held) = (Some((header, held)), true);
+                            return Ok(());
+                        }
+                        Err(_) => lost(
+                            Error::OutOfMemory,
+                            format!("no memory for a message of {} bytes from {}", header.data_len, state.name),
+                        ),
                     }
-                    Err(_) => lost(format!("no memory for a message of {} bytes from {}", header.data_len, state.name)),
-                },
+                }
                 (Tag::Subscribe(_) | Tag::Unsubscribe(_), _) if self.has_left => {}
                 (Tag::Subscribe(kind), body) => {
                     let (name, _) = body?;
@@ -197,7 +248,15 @@ impl Inbound {
                     _ = state.write_routes().unsubscribe(&self.member, kind, body?.0, |_| ());
                 }
                 (Tag::Met, _) => {
-                    self.has_met = true;
+                    if !std::mem::replace(&mut self.has_met, true) && self.had_joined && header.name_len > 0 {
+                        let (id, bus) = (self.member.id, &state.name);
+                        lost(
+                            Error::Connection,
+                            format!(
+                                "member {id} of {bus} has joined up with this one late: each has missed what the other published until now"
+                            ),
+                        );
+                    }
                     state.wake_thread();
                 }
                 (Tag::Segment, _) => unreachable!("the ring follows these itself"),

@@ -250,7 +250,9 @@ impl Mesh {
         let (id, socket) = (connection.other.expect("it has greeted"), connection.socket.clone());
         let (member, told) = self.state.admit(id, Outbound::new(writer, socket.clone(), self.max_buffered_bytes));
         connection.stage = Stage::Joined(member.clone());
-        self.with_reading(|reading| reading.inbounds.push(Inbound::new(member, reader, socket)));
+        self.with_reading(|reading| {
+            reading.inbounds.push(Inbound::new(member, reader, socket, self.state.has_joined()))
+        });
         match told {
             Ok(()) if self.state.has_joined() => self.lack = None,
             Ok(()) => {}
@@ -332,7 +334,9 @@ impl Mesh {
                 }
             });
             self.dismiss(member);
+            self.limit_leavers();
         }
+        self.state.needs_care.store(true, Relaxed);
         // It may be alive, and only have lacked something for a moment.
         let is_replaced = self.connections.iter().any(|connection| connection.other == other);
         if other.is_some() && !has_met && !is_replaced {
@@ -342,12 +346,24 @@ impl Mesh {
         }
     }
 
+    /// A `block` client cannot slow publishers that each send a little and leave, so what they left is bounded here.
+    fn limit_leavers(&self) {
+        let oldest = self.with_reading(|Reading { inbounds, .. }| {
+            inbounds.retain_mut(|inbound| !inbound.is_over());
+            let mut leavers = inbounds.iter().enumerate().filter(|(_, inbound)| inbound.has_left);
+            let (place, _) = leavers.next().filter(|_| leavers.count() >= MAX_MEMBERS)?;
+            Some(inbounds.remove(place).member.id)
+        });
+        if oldest.is_some() {
+            self.report(oldest, Error::Dropped, "has left, as have too many others, with messages that were not taken");
+        }
+    }
+
     fn dismiss(&self, member: &Arc<Member>) -> Option<Outbound> {
         let mut outbound = self.state.dismiss(member)?;
         self.report_drops(member, std::mem::take(&mut outbound.news).dropped);
         self.state.past_recoveries.fetch_add(outbound.recoveries, Relaxed);
         self.state.past_drops.fetch_add(outbound.dropped, Relaxed);
-        self.state.needs_care.store(true, Relaxed);
         Some(outbound)
     }
 
@@ -364,6 +380,7 @@ impl Drop for Mesh {
     /// Leaves the bus, and lets go of every descriptor and mapping.
     fn drop(&mut self) {
         self.state.is_closed.store(true, Relaxed);
+        self.state.set_joined(false);
         self.memory.close();
         let reading = self.readers.lock().take();
         drop(reading);

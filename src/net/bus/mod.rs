@@ -9,6 +9,9 @@
 
 mod connection;
 mod directory;
+#[cfg(fuzzing)]
+#[path = "../../../fuzz/bus_door.rs"]
+mod door;
 mod flush;
 mod inbound;
 mod memory;

@@ -3,6 +3,7 @@
 //! Invariant: every message that the member wants is written or counted as dropped. A change of subscription is
 //! never dropped: it is written, or kept until there is room, and changes that cancel are forgotten.
 
+use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,6 +23,9 @@ const STALL: Duration = Duration::from_secs(1);
 const LONGEST_STEP: Duration = Duration::from_millis(250);
 /// Changes of subscription may pass the bound by this much, so that a flood of messages does not hold them up.
 const ROOM_FOR_CHANGES: u64 = 1 << 20;
+
+/// Room is kept for a publisher that waits for this long after it last asked.
+const RESERVATION: Duration = Duration::from_millis(50);
 
 /// What a publisher should do about a message.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,6 +50,10 @@ pub(super) struct Outbound {
     progress: ((u64, u64), Duration, Option<Instant>),
     /// Nothing is written from the first drop until the member reads again, so that it has one gap and not many.
     is_dropping: bool,
+    /// The charge of the largest message that waits for room, which smaller ones leave to it, and when it last asked.
+    reserved: Option<(u64, Instant)>,
+    /// The system could not send a wake-up.
+    is_wake_owed: bool,
     pub dropped: u64,
     /// How often it has read again after drops.
     pub recoveries: u64,
@@ -64,6 +72,8 @@ impl Outbound {
             max_bytes: max_bytes as u64,
             progress: Default::default(),
             is_dropping: false,
+            reserved: None,
+            is_wake_owed: false,
             dropped: 0,
             recoveries: 0,
             untold: HashMap::new(),
@@ -78,16 +88,26 @@ impl Outbound {
         self.ring.written() - self.ring.taken()
     }
 
-    /// How much can be written with no further look.
+    #[inline(always)]
+    fn room(&self) -> u64 {
+        if self.is_dropping { 0 } else { self.max_bytes.saturating_sub(self.buffered()) }
+    }
+
+    /// How much can be written with no further look. No message may overtake a change of subscription.
     #[inline(always)]
     pub fn sure_room(&self) -> u64 {
-        if self.is_dropping { 0 } else { self.max_bytes.saturating_sub(self.buffered()) }
+        let reserved = self.reserved.map_or(0, |(reserved, _)| reserved);
+        if self.untold.is_empty() { self.room().saturating_sub(reserved) } else { 0 }
     }
 
     /// Whether the bus's thread has something to report, to send or to free, now or later.
     #[inline(always)]
     pub fn needs_care(&self) -> bool {
-        self.ring.keeps_memory() || !self.untold.is_empty() || self.news.dropped > 0 || self.news.nonsense.is_some()
+        self.ring.keeps_memory()
+            || self.is_wake_owed
+            || !self.untold.is_empty()
+            || self.news.dropped > 0
+            || self.news.nonsense.is_some()
     }
 
     pub fn has_untold_changes(&self) -> bool {
@@ -113,21 +133,31 @@ impl Outbound {
                 self.recoveries += u64::from(std::mem::take(&mut self.is_dropping));
             }
         }
-        if !self.untold.is_empty() && self.has_room_for_changes() {
-            for ((kind, name), is_held) in std::mem::take(&mut self.untold) {
-                self.change(kind, &name, is_held);
-            }
+        self.tell_changes();
+        if self.is_wake_owed {
+            self.announce();
         }
     }
 
     #[cold]
     pub fn room_for(&mut self, record: &Record<'_>) -> Room {
         self.look();
-        if self.buffered() == 0 || record.header.charge() <= self.sure_room() {
-            return Room::Write;
+        let charge = record.header.charge();
+        self.reserved.take_if(|(_, since)| since.elapsed() > RESERVATION);
+        let is_first = self.reserved.is_none_or(|(reserved, _)| reserved <= charge);
+        let fits = match is_first {
+            true => self.buffered() == 0 || (charge <= self.room() && self.untold.is_empty()),
+            false => charge <= self.sure_room(),
+        };
+        self.is_dropping = !fits && self.is_stalled();
+        if is_first {
+            self.reserved = (!fits).then(|| (charge, Instant::now()));
         }
-        self.is_dropping = self.is_stalled();
-        if self.is_dropping { Room::Drop } else { Room::Wait }
+        match (fits, self.is_dropping) {
+            (true, _) => Room::Write,
+            (false, true) => Room::Drop,
+            (false, false) => Room::Wait,
+        }
     }
 
     /// Writes a message that room was found for, or drops it if the member is stalled or memory has run out.
@@ -146,10 +176,18 @@ impl Outbound {
 
     #[inline(always)]
     pub fn announce(&mut self) {
-        if self.ring.announce() {
-            // If this fails, the member has wake-ups waiting already, or has gone.
-            let _ = sys::local::send(self.socket.as_fd(), &[WAKE], None);
+        if self.ring.announce() || self.is_wake_owed {
+            self.wake();
         }
+    }
+
+    #[cold]
+    fn wake(&mut self) {
+        let sent = sys::local::send(self.socket.as_fd(), &[WAKE], None);
+        // Otherwise the member has wake-ups waiting already, or has gone.
+        self.is_wake_owed = sent.is_err_and(|cause| {
+            !matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+        });
     }
 
     fn has_room_for_changes(&self) -> bool {
@@ -158,18 +196,34 @@ impl Outbound {
 
     /// Tells the member that this one now holds a name, or no longer does.
     pub fn change(&mut self, kind: Kind, name: &[u8], is_held: bool) {
-        if !self.untold.is_empty() && self.untold.remove(&(kind, name.into())).is_some() {
-            return;
+        if self.untold.is_empty() {
+            if !self.write_change(kind, name, is_held) {
+                self.untold.insert((kind, name.into()), is_held);
+            }
+        } else if self.untold.remove(&(kind, name.into())).is_none() {
+            self.untold.insert((kind, name.into()), is_held);
         }
+    }
+
+    /// New names go first, so that what an old and a new one both match is wanted throughout.
+    fn tell_changes(&mut self) {
+        if !self.untold.is_empty() && self.has_room_for_changes() {
+            let mut changes: Vec<_> = std::mem::take(&mut self.untold).into_iter().collect();
+            changes.sort_by_key(|&(_, is_held)| !is_held);
+            changes.into_iter().for_each(|((kind, name), is_held)| self.change(kind, &name, is_held));
+        }
+    }
+
+    fn write_change(&mut self, kind: Kind, name: &[u8], is_held: bool) -> bool {
         let mut record = Record::new(if is_held { Tag::Subscribe(kind) } else { Tag::Unsubscribe(kind) }, name, &[]);
         if self.ring.needs_memory_for(&record) || !self.has_room_for_changes() {
             self.news.nonsense = self.news.nonsense.or(self.ring.look().err());
         }
-        if self.has_room_for_changes() && self.ring.write(&mut record).is_ok() {
+        let is_written = self.has_room_for_changes() && self.ring.write(&mut record).is_ok();
+        if is_written {
             self.changed_at = self.ring.written();
             self.announce();
-        } else {
-            self.untold.insert((kind, name.into()), is_held);
         }
+        is_written
     }
 }

@@ -67,7 +67,8 @@ pub(super) enum Tag {
     Message,
     Subscribe(Kind),
     Unsubscribe(Kind),
-    /// All the subscriptions that the writer had when the two met come before this.
+    /// All the subscriptions that the writer had when the two met come before this. It has a name, of any one
+    /// byte, if the writer had been using the bus before then.
     Met,
     /// The ring goes on in another segment. It adds nothing to a position.
     Segment,

@@ -14,6 +14,8 @@ use super::protocol::{FIRST_BLOCK, FIRST_SEGMENT_AT, Header, MAX_INLINE, Nonsens
 use crate::net::positions::{Positions, Sleeps};
 
 const SEGMENT: usize = 32 << 10;
+/// The reader has last had these bytes in its cache, and the fence after a record would wait for them to come back.
+const LOOK_AHEAD: usize = 512;
 /// Each segment keeps this much for the record that leads to the next.
 const LINK_LEN: usize = 16;
 
@@ -156,6 +158,7 @@ impl Writer {
                 self.kept.push_back((self.written, block.clone()));
             }
         }
+        self.segment.prepare_to_write(self.at + LOOK_AHEAD);
         self.at += record.header.len_in_ring();
         self.written += record.header.charge();
         Ok(())

@@ -23,25 +23,27 @@ pub(super) fn pause_after(waited: Duration) -> Duration {
 /// Shows `visit` each member once, however many of its subscriptions matched.
 #[inline(always)]
 fn for_each_member(receivers: &Receivers<'_, Member>, mut visit: impl FnMut(&Member)) {
-    if let Some(lone) = receivers.channel.lone().filter(|_| receivers.patterns().is_empty()) {
-        return visit(&lone.client);
+    if receivers.patterns().is_empty() {
+        for receiver in receivers.channel.iter() {
+            visit(&receiver.client);
+        }
+        return;
     }
     let mut seen = [0u64; MAX_INDEXES / 64];
-    receivers.iter().for_each(|receiver| {
+    for receiver in receivers.iter() {
         let (word, bit) = (&mut seen[receiver.client.index / 64], 1 << (receiver.client.index % 64));
         if std::mem::replace(word, *word | bit) & bit == 0 {
             visit(&receiver.client);
         }
-    });
+    }
 }
 
 impl State {
-    /// Shows `look` the subscriptions of other members that `channel` matches.
-    #[inline(always)]
-    pub fn resolve<R>(&self, thread: &Thread, channel: &[u8], look: impl FnOnce(&Receivers<'_, Member>) -> R) -> R {
+    /// How many subscriptions of other members `channel` matches.
+    pub fn count(&self, thread: &Thread, channel: &[u8]) -> usize {
         let lane = self.lanes.own(thread);
         let pin = lane.pin();
-        look(&select::<_, true>(&self.routes, channel, &pin, lane.own()))
+        select::<_, true>(&self.routes, channel, &pin, lane.own()).count()
     }
 
     #[inline(always)]
@@ -57,12 +59,18 @@ impl State {
         if !self.has_joined() {
             return Err(if self.is_closed.load(Relaxed) { Error::Closed } else { Error::BufferFull });
         }
-        self.resolve(
-            thread,
-            channel,
-            #[inline(always)]
-            |receivers| if receivers.count() == 0 { Ok(()) } else { self.send(receivers, channel, data) },
-        )
+        match self.routes.has_patterns() {
+            true => self.send_if_wanted::<true>(thread, channel, data),
+            false => self.send_if_wanted::<false>(thread, channel, data),
+        }
+    }
+
+    #[inline(always)]
+    fn send_if_wanted<const ANY_PATTERNS: bool>(&self, thread: &Thread, channel: &[u8], data: &[u8]) -> Result<()> {
+        let lane = self.lanes.own(thread);
+        let pin = lane.pin();
+        let receivers = select::<_, ANY_PATTERNS>(&self.routes, channel, &pin, lane.own());
+        if receivers.count() == 0 { Ok(()) } else { self.send(&receivers.in_general(), channel, data) }
     }
 
     #[cold]
@@ -75,6 +83,7 @@ impl State {
                 return Err(Error::Forked);
             }
             match self.try_publish(thread, channel, data) {
+                Err(Error::BufferFull) if origin.deadline.has_passed() => return Err(Error::Timeout),
                 Err(Error::BufferFull) if goes_on => {}
                 result => return result,
             }

@@ -92,8 +92,8 @@ impl State {
         self.has_joined.load(Acquire)
     }
 
-    pub fn set_joined(&self) {
-        self.has_joined.store(true, Release);
+    pub fn set_joined(&self, has_joined: bool) {
+        self.has_joined.store(has_joined, Release);
     }
 
     pub fn wake_thread(&self) {
@@ -140,8 +140,9 @@ impl State {
     pub fn admit(&self, id: MemberId, mut outbound: Outbound) -> (Arc<Member>, std::io::Result<()>) {
         let mut roster = self.roster.lock();
         let held = roster.held.values().map(|(topic, _)| Record::new(Tag::Subscribe(topic.kind()), topic.name(), &[]));
-        let told =
-            held.chain([Record::new(Tag::Met, &[], &[])]).try_for_each(|mut record| outbound.ring.write(&mut record));
+        let told = held
+            .chain([Record::new(Tag::Met, if self.has_joined() { &[1] } else { &[] }, &[])])
+            .try_for_each(|mut record| outbound.ring.write(&mut record));
         outbound.changed_at = outbound.ring.written();
 
         // The list is in the order of the indexes, so the first that is out of place follows a free one.

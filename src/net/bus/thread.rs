@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::flush::Flush;
-use super::inbound::Round;
+use super::inbound::{GATHER, Round};
 use super::mesh::Mesh;
 use super::send::pause_after;
 use crate::delivery::transport::Completion;
@@ -22,8 +22,11 @@ const PATIENCE: Duration = Duration::from_millis(900);
 const MORE_PATIENCE: Duration = Duration::from_millis(200);
 /// While readers fetch for themselves, the thread only looks this often, and no writer has to wake it.
 const WATCH: Duration = Duration::from_millis(1);
-/// In a stream it leaves this long between looks, which costs the writers less than waking it would.
-const GATHER: Duration = Duration::from_micros(50);
+/// A reader that has not fetched for this many looks, though there is more, is no longer counted on. A thread can be
+/// kept from running for several.
+const LOOKS: u32 = 16;
+/// It looks this often meanwhile. Time in which it could not is not counted, in case it is this process that is frozen.
+const LONGEST_STEP: Duration = Duration::from_millis(100);
 const CARE_EVERY: Duration = Duration::from_millis(250);
 
 /// Flushes whose callers do not wait. `None` once the thread has ended.
@@ -34,7 +37,10 @@ pub(super) struct BusThread {
     flushes: Arc<Flushes>,
     /// Who waits for this member to join, if anybody does.
     joined: Option<Completion>,
-    join_by: Instant,
+    /// How much longer it waits for the others, as of when.
+    patience: (Duration, Instant),
+    /// For how many more looks the reading is left to a reader.
+    looks_left: u32,
     care_at: Option<Instant>,
     /// Since when a held message has been all that there is to read.
     held_since: Option<Instant>,
@@ -42,7 +48,15 @@ pub(super) struct BusThread {
 
 impl BusThread {
     pub fn new(mesh: Mesh, flushes: Arc<Flushes>, joined: Option<Completion>) -> Self {
-        Self { mesh, flushes, joined, join_by: Instant::now() + PATIENCE, care_at: None, held_since: None }
+        Self {
+            mesh,
+            flushes,
+            joined,
+            patience: (PATIENCE, Instant::now()),
+            looks_left: 0,
+            care_at: None,
+            held_since: None,
+        }
     }
 
     pub fn run(mut self) {
@@ -71,9 +85,10 @@ impl BusThread {
     /// Reads the rings, and says how long they can be left. `None` is until a writer wakes this thread.
     fn read(&mut self, now: Instant) -> Option<Duration> {
         let (state, has_fetched) = (&self.mesh.state, self.mesh.readers.has_fetched.swap(false, Relaxed));
+        self.looks_left = if has_fetched { LOOKS } else { self.looks_left.saturating_sub(1) };
         let (round, pause) = self.mesh.with_reading(|reading| {
             let round = reading.read(state);
-            if has_fetched {
+            if has_fetched || (round.has_more && self.looks_left > 0) {
                 return (round, Some(WATCH));
             } else if round.has_more {
                 return (round, Some(Duration::ZERO));
@@ -92,8 +107,11 @@ impl BusThread {
                 pause,
             )
         });
+        if !has_fetched && !round.has_more {
+            self.looks_left = 0;
+        }
         if round.is_meeting {
-            self.join_by = self.join_by.max(now + MORE_PATIENCE);
+            self.patience.0 = self.patience.0.max(MORE_PATIENCE);
         }
         self.held_since = round.is_held.then(|| self.held_since.filter(|_| round.records == 0).unwrap_or(now));
         pause.or(self.held_since.map(|since| pause_after(now - since)))
@@ -105,13 +123,15 @@ impl BusThread {
             return None;
         }
         let lack = self.mesh.lack.clone();
-        if !self.mesh.awaited.is_empty() && now < self.join_by {
-            // What was lacking may have been lent to others who are joining at this same moment.
-            return Some(self.join_by);
+        let (left, looked) = self.patience;
+        self.patience = (left.saturating_sub((2 * LONGEST_STEP).min(now.saturating_duration_since(looked))), now);
+        // Also after a lack, since what was lacking may have been lent to others who are joining at this same moment.
+        if !self.mesh.awaited.is_empty() && !self.patience.0.is_zero() {
+            return Some(now + self.patience.0.min(LONGEST_STEP));
         }
         let outcome = lack.filter(|_| !self.mesh.awaited.is_empty()).map_or(Ok(0), Err);
         (self.mesh.lack, self.mesh.awaited) = Default::default();
-        self.mesh.state.set_joined();
+        self.mesh.state.set_joined(true);
         match (self.joined.take(), outcome) {
             (Some(joined), outcome) => joined(outcome),
             (None, Err(failure)) => self.mesh.with_reading(|reading| reading.notices.failure(failure)),

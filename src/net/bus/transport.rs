@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::directory::{Directory, failure};
-use super::flush::Flush;
-use super::inbound::{Readers, Reading};
+use super::flush::{Flush, Goal};
+use super::inbound::{Readers, Reading, is_reading};
 use super::memory::Memory;
 use super::mesh::Mesh;
 use super::state::State;
@@ -16,7 +16,7 @@ use crate::delivery::broker::BrokerState;
 use crate::delivery::transport::{Answer, Completion, Request, Transport};
 use crate::delivery::{self, Origin, PublishCall, Source, Subscription, start_delivery_thread};
 use crate::ground::inherited::{CloseOnFork, ThisProcess};
-use crate::ground::{Lock, Thread};
+use crate::ground::{Deadline, Lock, Parker, Thread};
 use crate::net::notices::Notices;
 use crate::{Broker, ConnectOptions, Error, Failure, LinkTotals, Result, Status, sys};
 
@@ -32,6 +32,8 @@ struct Running {
     readers: Arc<Readers>,
     flushes: Arc<Flushes>,
     thread: Lock<Option<JoinHandle<()>>>,
+    /// The thread meets nobody until this is woken, so that a child that rejoins first has its subscriptions.
+    gate: Parker,
 }
 
 /// `place` is what follows `ipc://`.
@@ -39,7 +41,9 @@ pub(crate) fn connect(place: &str, options: &ConnectOptions) -> Result<Broker, F
     let (directory, broker) = (Directory::parse(place)?, Broker::new());
     let (sender, outcome) = mpsc::channel();
     let joined = options.wait.then(|| -> Completion { Box::new(move |answer| drop(sender.send(answer))) });
-    broker.state.set_transport(Box::new(Bus::start(&broker.state, directory, options.max_buffered_bytes, joined)?));
+    let bus = Bus::start(&broker.state, directory, options.max_buffered_bytes, joined)?;
+    bus.resume();
+    broker.state.set_transport(Box::new(bus));
     if options.wait {
         let slow = |_| Failure::new(Error::Timeout, format!("cannot join ipc://{place} within {:?}", options.timeout));
         outcome.recv_timeout(options.timeout).map_err(slow)??;
@@ -66,25 +70,44 @@ impl Bus {
 
         let flushes = Arc::new(Lock::new(Some(Vec::new())));
         let work = BusThread::new(mesh, flushes.clone(), joined);
-        let thread = sys::spawn("pubsub-bus", move || work.run()).map_err(|cause| lacks("start a thread", cause))?;
-        let running = ThisProcess::new(Running { state, readers, flushes, thread: Lock::new(Some(thread)) });
+        let gate = Parker::default();
+        let own = gate.clone();
+        let run = move || {
+            own.sleep(Deadline::NEVER);
+            work.run();
+        };
+        let thread = sys::spawn("pubsub-bus", run).map_err(|cause| lacks("start a thread", cause))?;
+        let running = ThisProcess::new(Running { state, readers, flushes, thread: Lock::new(Some(thread)), gate });
         Ok(Self { running, broker: Arc::downgrade(broker), directory, max_buffered_bytes })
     }
 
-    /// Does what a request asks, and returns the wait that is to follow.
-    fn begin(&self, request: Request<'_>, timeout: Duration, origin: &Origin<'_>) -> Result<Flush> {
-        let (state, broker) = (&self.running.get()?.state, self.broker.upgrade().ok_or(Error::Closed)?);
-        let Request::Publish { channel, data } = request else {
-            return Ok(Flush::new(!matches!(request, Request::Subscriptions(_)), 0, timeout));
-        };
+    /// Does what a request asks, and returns the wait that is to follow. It waits up to `patience` to publish.
+    fn begin(&self, request: Request<'_>, timeout: Duration, patience: Duration) -> Result<Flush, Failure> {
+        let (broker, start) = (self.broker.upgrade().ok_or(Error::Closed)?, Instant::now());
         // As on a server, this member too counts once for each of its channels or patterns.
-        let thread = Thread::current();
-        let own = PublishCall::new(&broker, &thread, origin)
-            .resolve(channel, |own| usize::from(own.channel.count > 0) + own.patterns().len());
-        delivery::publish(&broker, origin, channel, data)?;
-        // A callback may have forked.
-        self.check()?;
-        Ok(Flush::new(true, own + state.resolve(&thread, channel, |others| others.count()), timeout))
+        let count = |channel: &[u8]| {
+            let own = PublishCall::new(&broker, &Thread::current(), &Origin::PLAIN)
+                .resolve(channel, |own| usize::from(own.channel.count > 0) + own.patterns().len());
+            Goal::Count(own, channel.into())
+        };
+        let goal = match request {
+            Request::Flush | Request::Idle => Goal::Messages(0),
+            Request::Subscriptions(_) => Goal::Subscriptions,
+            Request::Count(channel) => count(channel),
+            Request::Publish { channel, data } => {
+                let origin = Origin { deadline: Deadline::after(Some(patience)), ..Origin::PLAIN };
+                // First, because a receiver may unsubscribe as soon as it has the message.
+                let count = Flush::new(count(channel), patience).wait(&self.running.get()?.state)?;
+                delivery::publish(&broker, &origin, channel, data).map_err(|error| match error {
+                    Error::Timeout => {
+                        Failure::new(error, "timed out: another member has no room, and nothing was sent")
+                    }
+                    _ => error.into(),
+                })?;
+                Goal::Messages(count)
+            }
+        };
+        Ok(Flush::new(goal, timeout.saturating_sub(start.elapsed())))
     }
 }
 
@@ -99,7 +122,7 @@ impl Transport for Bus {
 
     fn wants(&self, thread: &Thread, channel: &[u8]) -> bool {
         let Ok(Running { state, .. }) = self.running.get() else { return true };
-        !state.has_joined() || state.resolve(thread, channel, |others| others.count() > 0)
+        !state.has_joined() || state.count(thread, channel) > 0
     }
 
     fn publish(&self, thread: &Thread, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
@@ -123,14 +146,14 @@ impl Transport for Bus {
     }
 
     fn ask(&self, request: Request<'_>, timeout: Duration) -> Answer {
-        self.begin(request, timeout, &Origin::PLAIN)?.wait(&self.running.get()?.state)
+        self.begin(request, timeout, timeout)?.wait(&self.running.get()?.state)
     }
 
     fn ask_then(&self, request: Request<'_>, timeout: Duration, done: Completion) {
-        let begun = self.begin(request, timeout, &Origin::PLAIN).and_then(|flush| Ok((flush, self.running.get()?)));
+        let begun = self.begin(request, timeout, Duration::ZERO).and_then(|flush| Ok((flush, self.running.get()?)));
         let (mut flush, running) = match begun {
             Ok(begun) => begun,
-            Err(error) => return done(Err(error.into())),
+            Err(failure) => return done(Err(failure)),
         };
         // This fixes what is waited for, so that it does not include what is published later.
         if let Ok(answer) = flush.poll(&running.state) {
@@ -183,16 +206,23 @@ impl Transport for Bus {
         Ok(Box::new(Self::start(&broker, self.directory.clone(), self.max_buffered_bytes, None)?))
     }
 
+    fn resume(&self) {
+        if let Ok(running) = self.running.get() {
+            running.gate.wake();
+        }
+    }
+
     fn close(&self) -> Result<(), Failure> {
         let Ok(Running { state, thread, .. }) = self.running.get() else { return Ok(()) };
         // The hooks go with the broker, so drops that they have not heard of are told here.
         let untold = |member| state.with_outbound(member, |outbound| std::mem::take(&mut outbound.news.dropped));
         let dropped: u64 = state.members().iter().filter_map(|member| untold(member)).sum();
         state.is_closed.store(true, Relaxed);
+        self.resume();
         state.wake_thread();
         let thread = thread.lock().take();
-        // A waker, which runs on that thread, may have dropped the last handle.
-        if let Some(thread) = thread.filter(|thread| thread.thread().id() != std::thread::current().id()) {
+        // A waker may have dropped the last handle, and the thread cannot end until that has returned.
+        if let Some(thread) = thread.filter(|_| !is_reading()) {
             let _ = thread.join();
         }
         if dropped == 0 { Ok(()) } else { Err(state.drops("a member", dropped)) }

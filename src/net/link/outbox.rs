@@ -186,6 +186,7 @@ impl Outbox {
                 return self.publish_alone(channel, data, |run| Entry::Confirm(run, reply)).map(|()| None);
             }
             Request::Flush => state.push(|place| Entry::Wait(Wait::Flush(place), reply)),
+            Request::Count(_) => return Err(Error::Unsupported),
             Request::Idle => state.push(|_| Entry::Wait(Wait::Idle, reply)),
             Request::Subscriptions(client) => state.push(|_| Entry::Wait(Wait::Subscriptions(client.clone()), reply)),
         };
