@@ -1,6 +1,7 @@
 """Publishing to callbacks, against event emitters. Every side calls the same empty functions."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import repeat
 from time import perf_counter_ns
 
@@ -11,6 +12,8 @@ import libpubsub
 from harness import PAYLOAD, Side, compare, require
 
 Listener = Callable[[object], None]
+
+VALUE = {"number": 1, "item": "lamp"}
 
 
 def listeners(count: int) -> list[Listener]:
@@ -27,11 +30,22 @@ def ours(functions: list[Listener], rounds: int) -> float:
         return (perf_counter_ns() - start) / rounds
 
 
-def with_pyee(functions: list[Listener], rounds: int) -> float:
+def through_topic(functions: list[Listener], rounds: int) -> float:
+    with libpubsub.Broker() as broker:
+        topic = broker.topic("news")
+        for function in functions:
+            topic.subscribe(function)
+        value, start = VALUE, perf_counter_ns()
+        for _ in repeat(None, rounds):
+            topic.publish(value)
+        return (perf_counter_ns() - start) / rounds
+
+
+def with_pyee(functions: list[Listener], rounds: int, payload: object = PAYLOAD) -> float:
     emitter = pyee.EventEmitter()
     for function in functions:
         emitter.on("news", function)
-    payload, start = PAYLOAD, perf_counter_ns()
+    start = perf_counter_ns()
     for _ in repeat(None, rounds):
         emitter.emit("news", payload)
     return (perf_counter_ns() - start) / rounds
@@ -61,3 +75,9 @@ def run() -> None:
     compare("python.one.psygnal", "Python: publish to one callback", one, "psygnal emit_fast", psygnal_side, ">=1")
     pyee_side = side(with_pyee, 100, 3_000)
     compare("python.hundred", "Python: publish to 100 callbacks", hundred, "pyee", pyee_side, ">=4")
+
+    emit_value = partial(with_pyee, payload=VALUE)
+    what, topic_side = "Python: a dict through a topic to one handler", side(through_topic, 1, 200_000)
+    compare("python.topic.one", what, topic_side, "pyee", side(emit_value, 1, 50_000), ">=5")
+    what, topic_side = "Python: a dict through a topic to 100 handlers", side(through_topic, 100, 10_000)
+    compare("python.topic.hundred", what, topic_side, "pyee", side(emit_value, 100, 3_000), ">=4")

@@ -6,9 +6,11 @@ Prints one tab-separated line for each figure; benches/report.py makes a table o
 """
 
 import callbacks
+import flood
 import mailboxes
 import native_thread
 import network
+import processes
 
-for topic in (callbacks, mailboxes, native_thread, network):
+for topic in (callbacks, mailboxes, flood, native_thread, network, processes):
     topic.run()

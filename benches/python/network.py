@@ -87,5 +87,5 @@ def run() -> None:
         )
         what, peer = "Python: receive from a server", "redis-py with hiredis"
         compare(
-            "python.redis.receive", what, lambda: receive_ours(port), peer, lambda: receive_redis_py(port), ">=5", 5
+            "python.redis.receive", what, lambda: receive_ours(port), peer, lambda: receive_redis_py(port), ">=6", 5
         )

@@ -12,6 +12,12 @@ pub(crate) use super::client::Client;
 pub(crate) use super::link::LinkState;
 #[cfg(feature = "server")]
 pub(crate) use super::server::listening::Server;
+#[cfg(any(feature = "napi", feature = "pyo3"))]
+pub(crate) use crate::net::notices::{Notice, NoticeQueue};
+#[cfg(feature = "pyo3")]
+pub(crate) use crate::sys::symbol;
+#[cfg(feature = "napi")]
+pub(crate) use crate::sys::tick;
 pub(crate) use crate::{
     delivery::{Host, PublishOptions, Published, STOP_DRAIN},
     ground::fork::ForkGeneration,
@@ -19,9 +25,4 @@ pub(crate) use crate::{
     ground::{Deadline, Lock, Locked, Parker, ThreadId},
     routes::Kind,
     sys::{PollFlag, spawn, warn},
-};
-#[cfg(feature = "napi")]
-pub(crate) use crate::{
-    net::notices::{Notice, NoticeQueue},
-    sys::tick,
 };

@@ -19,6 +19,8 @@ pub(crate) mod shared;
 #[cfg(feature = "server")]
 mod socket;
 mod stderr;
+#[cfg(feature = "pyo3")]
+mod symbol;
 mod thread;
 
 #[cfg(feature = "napi")]
@@ -35,6 +37,8 @@ pub(crate) use futex::Futex;
 #[cfg(feature = "server")]
 pub(crate) use socket::has_unsent_bytes;
 pub(crate) use stderr::warn;
+#[cfg(feature = "pyo3")]
+pub(crate) use symbol::symbol;
 pub(crate) use thread::at_thread_end;
 #[allow(unused_imports, reason = "an embedded broker starts no thread")]
 pub(crate) use thread::spawn;

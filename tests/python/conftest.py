@@ -27,10 +27,12 @@ def server() -> Iterator[RedisServer]:
         yield server
 
 
-@pytest.fixture(params=["memory", "redis", "listener"])
+@pytest.fixture(params=["memory", "ipc", "redis", "listener"])
 def url(request: pytest.FixtureRequest) -> Iterator[str]:
     if request.param == "listener":
         with Broker() as far:
             yield f"redis://127.0.0.1:{far.listen(0).port}"
+    elif request.param == "ipc":
+        yield f"ipc://{request.getfixturevalue('tmp_path')}"
     else:
         yield "memory://" if request.param == "memory" else request.getfixturevalue("server").url

@@ -14,7 +14,7 @@ import pytest
 from libpubsub import Broker
 from support import PATIENCE, eventually, run_script
 
-pytestmark = pytest.mark.parametrize("url", ["redis"], indirect=True)
+pytestmark = pytest.mark.parametrize("url", ["ipc", "redis"], indirect=True)
 
 
 def test_a_child_that_rejoins_has_its_subscriptions_and_an_empty_mailbox(url: str) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import queue
-import re
 import shlex
 import subprocess
 import threading
@@ -224,6 +223,14 @@ def test_without_wait_a_server_that_is_not_up_is_an_outage_and_outages_are_count
         eventually(lambda: (box.gaps, broker.link_totals().reconnects) == (before[0] + 1, before[1] + 1))
 
 
+def test_without_wait_the_first_connection_is_heard_of_once_however_quick(server: RedisServer) -> None:
+    for _ in range(20):
+        heard: list[str] = []
+        with Broker.connect(server.url, wait=False, on_status=lambda status, _, to=heard: to.append(status)):
+            eventually(heard.__len__)
+        assert heard == ["connected"]
+
+
 def test_news_for_a_hook_that_is_stuck_is_bounded_and_counted() -> None:
     heard, release = [], threading.Event()
     with (
@@ -233,14 +240,14 @@ def test_news_for_a_hook_that_is_stuck_is_bounded_and_counted() -> None:
             on_error=lambda error, _: (release.wait(), heard.append(error)),
         ) as broker,
     ):
-        for batch in range(50):
+        for batch in range(5):
             with broker.mailbox() as box, pytest.raises(libpubsub.RefusedError):  # noqa: PT012
                 box.subscribe(*(f"forbidden {batch} {number}" for number in range(100)))
                 broker.flush()
         release.set()
         asyncio.run(broker.drain(PATIENCE))
-    assert 0 < len(heard) < 4200
-    assert any(re.search(r"dropped: \d+|\d+ times|\d+ more", str(error)) for error in heard)
+    assert 0 < len(heard) < 100
+    assert any("which the hook was too slow for" in str(error) for error in heard)
 
 
 def test_connects_to_one_name_in_memory_share_a_broker_that_needs_no_thread() -> None:

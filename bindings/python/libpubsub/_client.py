@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Any
 
 from . import _checks, _green, _native, _process, _tasks, _waiting
@@ -134,7 +135,7 @@ class BaseClient(Subscriber):
         return lambda argument: None if (alive := reference()) is None else alive(argument)
 
     def _returned(self, value: object, message: Message[Any]) -> None:
-        if not inspect.isawaitable(value):
+        if type(value) is not CoroutineType and not inspect.isawaitable(value):
             return
         loop = self._loop or asyncio._get_running_loop() or self._broker._loop
         if loop is None:

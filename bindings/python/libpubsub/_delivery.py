@@ -330,7 +330,9 @@ def _after_fork() -> None:
     for delivery in list(_deliveries.values()):
         # Of the drainers, only a greenlet of the thread that forked is still there.
         had_any, home = bool(delivery.drainers), _green.main()
-        delivery.drainers = {key: drainer for key, drainer in delivery.drainers.items() if key is home}
+        delivery.drainers = {
+            key: drainer for key, drainer in delivery.drainers.items() if key is not None and key is home
+        }
         delivery.answered = delivery.asked
         hears_others = [broker._after_fork() for broker in delivery.owners()]
         if had_any and (delivery.is_shared_in_process or any(hears_others)):

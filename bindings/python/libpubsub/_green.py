@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -75,9 +74,10 @@ def library() -> Library | None:
 
 
 def current() -> Any:
-    """The calling greenlet, or in a program that has none, the calling thread's identity."""
-    get_current = getattr(sys.modules.get("greenlet"), "getcurrent", threading.get_ident)
-    return get_current()
+    """The calling greenlet, or None in a program that has none."""
+    if "greenlet" not in sys.modules:
+        return None
+    return getattr(sys.modules["greenlet"], "getcurrent", lambda: None)()
 
 
 def main() -> Any:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import sys
+import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from . import _checks, _green, _native, _options, _process, _tasks, _waiting
@@ -18,6 +21,9 @@ from ._server import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self, Unpack
+
+# How long a confirmed publish on a bus waits for a backlog that others keep busy, or that its caller is running.
+BACKLOG_PATIENCE = 0.1
 
 # The tasks that are in drain, and so must not be waited for by it.
 _draining: set[object] = set()
@@ -136,7 +142,7 @@ class ManagedBroker(PublishingBroker):
         if broker.status != "embedded":
             broker._link = OwnLink(handle, broker._close_timeout, delivery.backlog)
             broker._on_status, broker._in_child = on_status, options.get("after_fork")
-            delivery.backlog.hear_link(handle, on_status is not None)
+            delivery.backlog.hear_link(handle, on_status is not None, options.get("wait", True))
             delivery.share(in_process=False)
             delivery.start()
         elif url.partition("://")[2]:
@@ -176,14 +182,35 @@ class ManagedBroker(PublishingBroker):
         timeout = _checks.seconds("timeout", timeout)
         if self.status == "embedded":
             return super().publish(channel, data)
-        return int(_waiting.answer_of(_native.Answer.to_publish(self._handle, channel, data, timeout)))
+        ask = functools.partial(_native.Answer.to_publish, self._handle, channel, data, timeout)
+        if self.members is None or _green.for_waiting() is None:
+            return int(_waiting.answer_of(ask()))
+        answer = _green.blocking(ask)
+        for pause in self._pauses_until_delivered():
+            _green.sleep(pause)
+        return int(_waiting.answer_of(answer))
 
     async def apublish_confirmed(self, channel: Name, data: str | Buffer, timeout: float | None = 10.0) -> int:
         """As publish_confirmed, on an event loop."""
         timeout = _checks.seconds("timeout", timeout)
         if self.status == "embedded":
             return await ManagedBroker.apublish(self, channel, data)
-        return int(await _waiting.answered(_native.Answer.to_publish(self._handle, channel, data, timeout)))
+        ask = functools.partial(_native.Answer.to_publish, self._handle, channel, data, timeout)
+        if self.members is None:
+            return int(await _waiting.answered(ask()))
+        # On a bus, asking can wait for room.
+        async with self._line(channel):
+            answer = await asyncio.to_thread(ask)
+            for pause in self._pauses_until_delivered():
+                await asyncio.sleep(pause)
+        return int(await _waiting.answered(answer))
+
+    def _pauses_until_delivered(self) -> Iterator[float]:
+        """Another thread has published for the caller, whose next publish should not overtake that in the backlog."""
+        if self._clients and (delivery := self._delivery) is not None:
+            asked, deadline, pauses = delivery.ask(), time.monotonic() + BACKLOG_PATIENCE, _waiting.pauses(0.005)
+            while delivery.answered < asked and time.monotonic() < deadline:
+                yield next(pauses)
 
     def listen(self, address: int | str, **options: Unpack[ListenOptions]) -> Server:
         """Serve this broker over Redis's protocol, so that any Redis client can join it.

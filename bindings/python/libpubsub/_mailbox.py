@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from math import inf
@@ -27,14 +28,18 @@ Value = TypeVar("Value")
 Default = TypeVar("Default")
 
 
-class BaseMailbox(Subscriber):
+class AnyMailbox(Subscriber):
     def __init__(self, broker: Owner, decode: bool, options: dict[str, Any]) -> None:
         self._broker = broker
         self._blocks = options.get("overflow") == "block"
         self._open_mailbox(broker._handle, options, decode)
 
     def _wait(self, timeout: float) -> Message[Any] | None:
-        if not timeout or (green := _green.for_waiting()) is None:
+        if "greenlet" not in sys.modules:
+            return self._get(timeout)
+        if (message := self._get(0)) is not None or not timeout:
+            return message
+        if (green := _green.for_waiting()) is None:
             return self._get(timeout)
         deadline = time.monotonic() + timeout
         while (message := self._get(0)) is None and (left := deadline - time.monotonic()) > 0:
@@ -54,9 +59,9 @@ class BaseMailbox(Subscriber):
             has_waited = True
         return message
 
-    def _next(self) -> Any:
+    def _wait_for_next(self, _: None = None) -> Any:
         try:
-            return self._get(0) or self._wait(inf)
+            return self._wait(inf)
         except ClosedError:
             raise StopIteration from None
 
@@ -88,19 +93,19 @@ class BaseMailbox(Subscriber):
         return f"<libpubsub.{type(self).__name__} {self._describe()} {counts}>"
 
 
-class MessageMailbox(BaseMailbox, Generic[Data]):
-    @overload
-    def get(self, timeout: None = None) -> Message[Data]: ...
-    @overload
-    def get(self, timeout: float | None) -> Message[Data] | None: ...
-    def get(self, timeout: float | None = None) -> Message[Data] | None:
-        """Take the next message. Return None only once timeout seconds have passed.
+class MessageMailbox(AnyMailbox, _native.BaseMailbox, Generic[Data]):
+    if TYPE_CHECKING:
 
-        When none is left, raise ClosedError if the mailbox is closed, and OverflowError if it was cut off.
-        """
-        seconds = inf if timeout is None else _checks.seconds("timeout", timeout)
+        @overload  # type: ignore[override]
+        def get(self, timeout: None = None) -> Message[Data]: ...
+        @overload
+        def get(self, timeout: float | None) -> Message[Data] | None: ...
+        def get(self, timeout: float | None = None) -> Message[Data] | None: ...
+        def __next__(self) -> Message[Data]: ...
+
+    def _wait_for_get(self, timeout: float | None) -> Message[Data] | None:
         try:
-            return self._get(0.0) or self._wait(seconds)
+            return self._wait(inf if timeout is None else _checks.seconds("timeout", timeout))
         except ClosedError:
             _process.end_daemon_at_exit()
             raise
@@ -117,20 +122,16 @@ class MessageMailbox(BaseMailbox, Generic[Data]):
         return self
 
     def __aiter__(self) -> AsyncIterator[Message[Data]]:
-        return _native.Reader(self, lambda: self._anext().__await__())
+        return _native.new_reader(self, lambda: self._anext().__await__())
 
-    if TYPE_CHECKING:
-
-        def __next__(self) -> Message[Data]: ...
-        async def __anext__(self) -> Message[Data]: ...
-    else:
-        __next__, __anext__ = BaseMailbox._next, BaseMailbox._anext
+    async def __anext__(self) -> Message[Data]:
+        return await self._anext()
 
 
 _NOTHING: Any = object()
 
 
-class ValueMailbox(BaseMailbox, Generic[Value]):
+class ValueMailbox(AnyMailbox, Generic[Value]):
     def __init__(self, broker: Owner, decoder: _native.Decoder, options: dict[str, Any]) -> None:
         super().__init__(broker, False, options)
         self._decode = decoder.decode
@@ -152,7 +153,7 @@ class ValueMailbox(BaseMailbox, Generic[Value]):
         """Take the next value, or return default once timeout seconds have passed. It raises as Mailbox.get does."""
         deadline = time.monotonic() + _checks.seconds("timeout", timeout)
         try:
-            while message := self._get(0.0) or self._wait(max(0, deadline - time.monotonic())):
+            while message := self._wait(max(0, deadline - time.monotonic())):
                 if (value := self._decoded(message)) is not _NOTHING:
                     return value
         except ClosedError:
@@ -179,7 +180,7 @@ class ValueMailbox(BaseMailbox, Generic[Value]):
 
     def __next__(self) -> Value:
         value: Value
-        while (value := self._decoded(self._next())) is _NOTHING:
+        while (value := self._decoded(self._wait_for_next())) is _NOTHING:
             pass
         return value
 

@@ -1,4 +1,4 @@
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator
 from contextvars import Context
 from types import GenericAlias
 from typing import Any, Generic, Literal, final
@@ -15,16 +15,17 @@ __all__ = [
     "Answer",
     "Backlog",
     "BaseBroker",
+    "BaseMailbox",
     "BaseSubscriber",
     "BaseTopic",
     "Decoder",
     "Handle",
     "LoopWaker",
     "Message",
-    "Reader",
     "Server",
     "in_callback",
     "new_message",
+    "new_reader",
     "resolved_bounds",
     "set_main_thread",
     "set_reporter",
@@ -118,7 +119,7 @@ class Backlog:
     def drain(
         self, context: Context, report: Callable[[Exception, bool], None], collector: Callable[..., object] | None
     ) -> tuple[bool, bool]: ...
-    def hear_link(self, handle: Handle, status: bool) -> None: ...
+    def hear_link(self, handle: Handle, status: bool, waited: bool) -> None: ...
     def take_news(
         self,
     ) -> Exception | tuple[int, Exception] | tuple[Literal["connected", "disconnected"], str] | None: ...
@@ -177,11 +178,10 @@ class LoopWaker:
     def fileno(self) -> int: ...
     def take(self) -> list[int]: ...
 
-@final
-class Reader:
-    def __new__(cls, mailbox: BaseSubscriber, wait: Callable[[], Generator[Any, None, Message[Any]]]) -> Self: ...
-    def __aiter__(self) -> Self: ...
-    def __anext__(self) -> Awaitable[Message[Any]]: ...
+@disjoint_base
+class BaseMailbox(BaseSubscriber):
+    def get(self, timeout: float | None = None) -> Any: ...
+    def __next__(self) -> Any: ...
 
 @final
 class Answer:
@@ -207,6 +207,9 @@ class Server:
     def totals(self) -> list[int]: ...
     def close(self) -> None: ...
 
+def new_reader(
+    mailbox: BaseSubscriber, wait: Callable[[], Generator[Any, None, Message[Any]]]
+) -> AsyncIterator[Any]: ...
 def resolved_bounds(options: dict[str, Any]) -> tuple[int, int, float]: ...
 def watch_greenlets(
     modules: dict[str, Any], may_switch: Callable[[], bool], publish: Callable[..., object]

@@ -35,7 +35,7 @@ Caller = tuple[int, int, object]
 
 
 def caller() -> Caller:
-    return _forks, _native.thread_key(), _green.current()
+    return _forks, _native.thread_key(), _green.current() if "greenlet" in sys.modules else None
 
 
 def can_run(other: Caller) -> bool:
@@ -43,7 +43,7 @@ def can_run(other: Caller) -> bool:
     forks, thread, greenlet = other
     if thread != _native.thread_key():
         return forks == _forks
-    return greenlet is not _green.current() and not isinstance(greenlet, int) and _green.for_waiting() is not None
+    return greenlet is not _green.current() and greenlet is not None and _green.for_waiting() is not None
 
 
 def has_publisher() -> bool:

@@ -52,11 +52,14 @@ class PublishingBroker(Owner):
             await asyncio.sleep(0)
         return count
 
-    async def _wait_for_room(self, channel: Name, attempt: Attempt, held: list[asyncio.Future[None]]) -> int:
+    def _line(self, channel: Name) -> asyncio.Lock:
         if self._lines is None:
             self._lines = weakref.WeakValueDictionary()
+        return self._lines.setdefault((asyncio.get_running_loop(), channel), asyncio.Lock())
+
+    async def _wait_for_room(self, channel: Name, attempt: Attempt, held: list[asyncio.Future[None]]) -> int:
         start, pauses = time.monotonic(), _pauses()
-        async with self._lines.setdefault((asyncio.get_running_loop(), channel), asyncio.Lock()):
+        async with self._line(channel):
             while (count := _tasks.holding_in(held, attempt, time.monotonic() - start)) is None:  # noqa: ASYNC110
                 await asyncio.sleep(next(pauses))
         return count

@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine
+from types import CoroutineType
 from typing import Any, Protocol
 
 from . import _native, _waiting
@@ -32,6 +33,7 @@ PAUSE_AFTER_CANCEL = 0.05
 
 class TaskClient(Protocol):
     _broker: Owner
+    _closed: bool
     _name: str
     _running: list[Caller]
 
@@ -87,17 +89,17 @@ class Job(Coroutine[Any, Any, Any]):
         # A close on another thread waits for this step, or else is seen by it.
         client._running.append(me)
         try:
-            if not client._may_start_tasks():
+            if client._closed and not client._may_start_tasks():
                 self.discard()
                 raise StopIteration
-            if not inspect.iscoroutine(self.awaitable):
+            if type(self.awaitable) is not CoroutineType:
                 self.awaitable = _await(self.awaitable)
             return self.awaitable.send(value)
         finally:
             client._running.remove(me)
 
     def throw(self, *exception: Any) -> Any:
-        if not inspect.iscoroutine(self.awaitable):
+        if type(self.awaitable) is not CoroutineType:
             self.awaitable = _await(self.awaitable)
         return self.awaitable.throw(*exception)
 
@@ -149,18 +151,23 @@ class Job(Coroutine[Any, Any, Any]):
     def _start(self, _: _Token | None) -> None:
         self._guard = None
         try:
-            is_future = asyncio.isfuture(self.awaitable)
-            self.task = asyncio.ensure_future(self.awaitable if is_future else self, loop=self.loop)
+            if type(self.awaitable) is CoroutineType or not asyncio.isfuture(self.awaitable):
+                self.task = self.loop.create_task(self)
+            else:
+                self.task = asyncio.ensure_future(self.awaitable, loop=self.loop)
         except Exception as exception:
             self._end(exception)
         else:
-            self.task.add_done_callback(self._done)
+            self.task.add_done_callback(self._done, context=self.context)
 
     def _done(self, task: asyncio.Future[Any]) -> None:
         if task.cancelled():
             self._end(None, PAUSE_AFTER_CANCEL)
+        elif (exception := task.exception()) is not None or self.tasks.has_limit:
+            self._end(exception)
         else:
-            self._end(task.exception())
+            self.task = None
+            _launched.pop(self, None)
 
     def _end(self, exception: BaseException | None, delay: float = 0) -> None:
         try:
@@ -197,7 +204,7 @@ class Tasks:
     """The tasks of one client that has no concurrency."""
 
     dropped = queued_bytes = 0
-    overflowed = False
+    overflowed = has_limit = False
 
     def __init__(self, client: TaskClient) -> None:
         self.client = client
@@ -221,6 +228,8 @@ class LimitedTasks(Tasks):
 
     They cannot wait in a mailbox, because each has its publisher's context, and perhaps an object with no bytes.
     """
+
+    has_limit = True
 
     def __init__(self, client: TaskClient, options: dict[str, Any]) -> None:
         super().__init__(client)

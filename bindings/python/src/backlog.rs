@@ -4,8 +4,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -17,47 +17,37 @@ use super::object::{Kept, Object};
 use super::thread::Local;
 use super::waker::LoopWaker;
 use super::watchers::Watchers;
-use crate::ffi::bridge::{self, Deadline, Host, Lock, Parker, warn};
-use crate::{Error, Failure, Status};
+use crate::ffi::bridge::{self, Deadline, Host, LinkState, Lock, Notice, NoticeQueue, Parker, warn};
+use crate::{Failure, Status};
 
 /// How many callbacks run between two looks at the backlog.
 const BATCH: usize = 1024;
 
-/// How much news may wait for a delivery thread that is stuck in a callback.
-const MAX_NEWS: usize = 4096;
+/// How many cut-offs may wait with their owner's key. Later ones are told to every `Broker`, and folded.
+const MAX_CUT_OFFS: usize = 1024;
 
 /// What a link, or a publisher that is not Python, has to tell.
-enum News {
-    Failure(Failure),
-    Status(Status, String),
-    /// For the `Broker` with this key alone.
-    CutOff(u64, Failure),
-}
-
-impl News {
-    /// What a broker with no hook does. Others may go on using one after Python has let go of it.
-    fn warn(self) {
-        match self {
-            Self::Failure(failure) | Self::CutOff(_, failure) => warn(format_args!("{failure}")),
-            Self::Status(Status::Connected, _) => {}
-            Self::Status(_, cause) => warn(format_args!("disconnected: {cause}")),
-        }
-    }
-}
-
 #[derive(Default)]
-struct Untold {
-    /// Each with how many times in a row it came.
-    items: VecDeque<(News, usize)>,
-    /// How many older items were dropped for them.
-    dropped: usize,
+struct News {
+    notices: NoticeQueue,
+    /// Each is for the `Broker` with that key alone.
+    cut_offs: VecDeque<(u64, Failure)>,
     /// Whether nobody is left to take them.
     is_deserted: bool,
 }
 
+/// What a broker with no hook does. Others may go on using one after Python has let go of it.
+fn warn_of(notice: Notice) {
+    match notice {
+        Notice::Failure(failure) => warn(format_args!("{failure}")),
+        Notice::Status(Status::Disconnected, cause) => warn(format_args!("disconnected: {cause}")),
+        Notice::Status(Status::Connected, _) | Notice::Answer(..) => {}
+    }
+}
+
 #[derive(Default)]
 struct HostState {
-    news: Lock<Untold>,
+    news: Lock<News>,
     parker: Lock<Parker>,
     watchers: Watchers,
     wakes: AtomicU64,
@@ -65,18 +55,17 @@ struct HostState {
     report: Lock<Option<Arc<Kept>>>,
 }
 
-fn tell(host: &Arc<HostState>, item: News) {
+fn tell(host: &Arc<HostState>, owner: Option<u64>, notice: Notice) {
     let mut news = host.news.lock();
-    if news.is_deserted {
-        drop(news);
-        return item.warn();
-    }
-    match (news.items.back_mut(), &item) {
-        (Some((News::Failure(last), times)), News::Failure(new)) if last.text() == new.text() => *times += 1,
-        _ => news.items.push_back((item, 1)),
-    }
-    if news.items.len() > MAX_NEWS {
-        news.dropped += news.items.pop_front().map_or(0, |(_, times)| times);
+    match (owner, notice) {
+        (_, notice) if news.is_deserted => {
+            drop(news);
+            return warn_of(notice);
+        }
+        (Some(owner), Notice::Failure(loss)) if news.cut_offs.len() < MAX_CUT_OFFS => {
+            news.cut_offs.push_back((owner, loss))
+        }
+        (_, notice) => news.notices.add(notice),
     }
     drop(news);
     host.wake();
@@ -122,7 +111,7 @@ impl Backlog {
         let host = self.host.clone();
         move |failure| {
             if !Local::get().take_on_cut_off(owner, failure) {
-                tell(&host, News::CutOff(owner, failure.clone()));
+                tell(&host, Some(owner), Notice::Failure(failure.clone()));
             }
         }
     }
@@ -130,9 +119,13 @@ impl Backlog {
 
 impl Drop for Backlog {
     fn drop(&mut self) {
-        let deserted = Untold { is_deserted: true, ..Untold::default() };
-        let untold = std::mem::replace(&mut *self.host.news.lock(), deserted);
-        untold.items.into_iter().for_each(|(item, _)| item.warn());
+        let deserted = News { is_deserted: true, ..News::default() };
+        let News { mut notices, cut_offs, .. } = std::mem::replace(&mut *self.host.news.lock(), deserted);
+        cut_offs
+            .into_iter()
+            .map(|(_, loss)| Notice::Failure(loss))
+            .chain(std::iter::from_fn(|| notices.pop()))
+            .for_each(warn_of);
     }
 }
 
@@ -164,40 +157,41 @@ impl Backlog {
         Ok((local.last_note() != last_note, more?))
     }
 
-    /// Has a link's failures, and with `status` its outages, wait for `take_news`.
-    fn hear_link(&self, py: Python<'_>, handle: &Handle, status: bool) -> PyResult<()> {
+    /// Has a link's failures, and with `status` its outages, wait for `take_news`. If `connect` has not `waited`,
+    /// the first connection is news too, though it may have been made already.
+    fn hear_link(&self, py: Python<'_>, handle: &Handle, status: bool, waited: bool) -> PyResult<()> {
         let (broker, host) = (handle.broker(py)?, self.host.clone());
-        broker.on_error(move |failure| tell(&host, News::Failure(failure.clone())));
+        broker.on_error(move |failure| tell(&host, None, Notice::Failure(failure.clone())));
         if status {
-            let host = self.host.clone();
-            broker.on_status(move |status, cause| tell(&host, News::Status(status, cause.into())));
+            let (host, was_connected) = (self.host.clone(), AtomicBool::new(false));
+            let hook = Arc::new(move |status, cause: &str| {
+                let is_connected = status == Status::Connected;
+                if !(was_connected.swap(is_connected, SeqCst) && is_connected) {
+                    tell(&host, None, Notice::Status(status, cause.into()));
+                }
+            });
+            let own = hook.clone();
+            broker.on_status(move |status, cause| own(status, cause));
+            if !waited && broker.link_state() == LinkState::Connected {
+                hook(Status::Connected, "connected");
+            }
         }
         Ok(())
     }
 
-    /// The oldest item: an exception, `(owner, exception)` or `(status, cause)`.
+    /// An item of news: `(owner, exception)`, an exception, or `(status, cause)`.
     fn take_news(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        let mut news = self.host.news.lock();
-        let item = match std::mem::take(&mut news.dropped) {
-            0 => news.items.pop_front().map(|repeated| match repeated {
-                (News::Failure(failure), times @ 2..) => {
-                    News::Failure(Failure::new(failure.error(), format!("{} ({times} times)", failure.text())))
-                }
-                (item, _) => item,
-            }),
-            dropped => {
-                let text = format!("the hooks fell behind; reports dropped: {dropped}");
-                Some(News::Failure(Failure::new(Error::Dropped, text)))
-            }
-        };
-        drop(news);
-        let convert = |item| match item {
-            News::Failure(failure) => exception(py, &failure).map(Object::into_py),
-            News::CutOff(owner, failure) => (owner, exception(py, &failure)?.into_py()).into_py_any(py),
-            News::Status(Status::Connected, cause) => ("connected", cause).into_py_any(py),
-            News::Status(_, cause) => ("disconnected", cause).into_py_any(py),
-        };
-        item.map(convert).transpose()
+        let cut_off = self.host.news.lock().cut_offs.pop_front();
+        if let Some((owner, loss)) = cut_off {
+            return (owner, exception(py, &loss)?.into_py()).into_py_any(py).map(Some);
+        }
+        let notice = self.host.news.lock().notices.pop();
+        match notice {
+            Some(Notice::Failure(failure)) => Ok(Some(exception(py, &failure)?.into_py())),
+            Some(Notice::Status(Status::Connected, cause)) => ("connected", cause).into_py_any(py).map(Some),
+            Some(Notice::Status(Status::Disconnected, cause)) => ("disconnected", cause).into_py_any(py).map(Some),
+            Some(Notice::Answer(..)) | None => Ok(None),
+        }
     }
 
     /// Sleeps until there may be something to drain, or until `wake`.

@@ -51,16 +51,32 @@ impl BaseBroker {
         let (backlog, local) = (self.backlog(py)?, Local::get());
         let own_only = own.as_ref().is_some_and(|own| !own.is_encoded);
         let direct = Direct { local, channel, data, objects: Objects { own, ..Objects::default() } };
-        if own_only || local.is_running() {
+        if own_only {
             return send_with(py, backlog, &direct, None, None);
         }
+        if local.is_running() {
+            return send_nested(py, backlog, &direct);
+        }
         let note = std::ptr::from_ref(&direct).expose_provenance();
-        let count = local.run(py, true, || backlog.publish(channel.get(), data.get(), note, false))?.or_raise(py)?;
+        let count = local
+            .run(
+                py,
+                true,
+                #[inline(always)]
+                || backlog.publish(channel.get(), data.get(), note, false),
+            )?
+            .or_raise(py)?;
         Ok(Published::Sent { count, queued: false })
     }
 }
 
+#[inline(never)]
+fn send_nested(py: Python<'_>, backlog: &bridge::Backlog, direct: &Direct<'_>) -> PyResult<Published> {
+    send_with(py, backlog, direct, None, None)
+}
+
 /// A publish that may be nested, or may turn out not to be made.
+#[inline(always)]
 fn send_with(
     py: Python<'_>,
     backlog: &bridge::Backlog,
@@ -74,7 +90,7 @@ fn send_with(
     let options = PublishOptions { note, queued_note, nested: false, own_only, trying_for };
     let publish = || match backlog.publish_with(channel.get(), data.get(), &options) {
         // The copy of the library that made the broker knows no other way than to wait.
-        Err(Error::Unsupported) => {
+        Err(Error::Unsupported) if trying_for.is_some() => {
             backlog.publish_with(channel.get(), data.get(), &PublishOptions { trying_for: None, ..options })
         }
         published => published,

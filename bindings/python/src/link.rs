@@ -96,7 +96,10 @@ impl Answer {
     ) -> PyResult<Self> {
         let py = channel.py();
         let (channel, data, broker) = (Bytes::name(channel, "channel")?, Bytes::payload(data)?, handle.broker(py)?);
-        Ok(Self::of(|done| broker.publish_confirmed_then(channel.get(), data.get(), duration(timeout), done)))
+        let (channel, data) = (channel.get(), data.get());
+        let ask = || Self::of(|done| broker.publish_confirmed_then(channel, data, duration(timeout), done));
+        // On a bus it may wait for room.
+        Ok(if broker.members() == Ok(None) { ask() } else { py.detach(ask) })
     }
 
     /// Waits on this thread until `poll` has something to give.

@@ -14,11 +14,11 @@ mod greenlets;
 mod handle;
 mod interpreter;
 mod link;
+mod mailbox;
 mod message;
 mod object;
 mod options;
 mod reader;
-#[cfg(feature = "server")]
 mod server;
 mod subscriber;
 mod thread;
@@ -33,6 +33,7 @@ use crate::ffi::bridge::limits;
 #[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     interpreter::claim(module.py())?;
+    object::init();
     context::init(module.py())?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("CLOSE_TIMEOUT", crate::ConnectOptions::new().close_timeout.as_secs_f64())?;
@@ -44,8 +45,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<decoder::Decoder>()?;
     module.add_class::<handle::Handle>()?;
     module.add_class::<link::Answer>()?;
-    module.add_class::<reader::Reader>()?;
-    #[cfg(feature = "server")]
+    module.add_class::<mailbox::BaseMailbox>()?;
     module.add_class::<server::Server>()?;
     module.add_class::<subscriber::BaseSubscriber>()?;
     module.add_class::<topic::BaseTopic>()?;
@@ -54,6 +54,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(greenlets::watch_greenlets, module)?)?;
     module.add_function(wrap_pyfunction!(message::new_message, module)?)?;
     module.add_function(wrap_pyfunction!(options::resolved_bounds, module)?)?;
+    module.add_function(wrap_pyfunction!(reader::new_reader, module)?)?;
     module.add_function(wrap_pyfunction!(thread::in_callback, module)?)?;
     module.add_function(wrap_pyfunction!(thread::set_main_thread, module)?)?;
     module.add_function(wrap_pyfunction!(thread::thread_key, module)?)?;

@@ -7,16 +7,29 @@
 
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 
+use crate::ffi::bridge::symbol;
+
 type Call = unsafe extern "C-unwind" fn(*mut PyObject, ...) -> *mut PyObject;
 type CallWithTuple = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
+type Vectorcall =
+    unsafe extern "C-unwind" fn(*mut PyObject, *const *mut PyObject, usize, *mut PyObject) -> *mut PyObject;
 type Pack = unsafe extern "C-unwind" fn(ffi::Py_ssize_t, ...) -> *mut PyObject;
 type Allocate = unsafe extern "C-unwind" fn(*mut ffi::PyTypeObject, ffi::Py_ssize_t) -> *mut PyObject;
 type Resume = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut *mut PyObject) -> ffi::PySendResult;
 type Release = unsafe extern "C-unwind" fn(*mut PyObject);
+
+/// `PyObject_Vectorcall`, the quickest way to make one call. It is null in Python 3.10, which exports none.
+static VECTORCALL: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
+
+pub fn init() {
+    VECTORCALL.store(symbol(c"PyObject_Vectorcall").map_or(ptr::null_mut(), |found| found.as_ptr().cast()), Relaxed);
+}
 
 /// A function of Python's, with a type that may unwind. PyO3 declares that none does, and the optimiser
 /// would believe that of any call that it can see through.
@@ -63,12 +76,16 @@ impl Object {
         const { assert!(N <= 4) };
         let argument = |index: usize| arguments.get(index).map_or(ptr::null_mut(), |argument| argument.as_ptr());
         let (function, end) = (function.as_ptr(), ptr::null_mut::<PyObject>());
-        // SAFETY: the thread is attached, the objects are live, and the list ends in a null.
+        let vectorcall = VECTORCALL.load(Relaxed);
+        // SAFETY: the thread is attached and the objects are live. One call is told how many there are, and the
+        // other's list ends in a null.
         unsafe {
-            let call = unwinding::<Call>(ffi::PyObject_CallFunctionObjArgs as _);
-            let result = sleep_on_unwind(|| match N {
-                1 => call(function, argument(0), end),
-                _ => call(function, argument(0), argument(1), argument(2), argument(3), end),
+            let result = sleep_on_unwind(|| match vectorcall.is_null() {
+                false => unwinding::<Vectorcall>(vectorcall)(function, arguments.map(Py::as_ptr).as_ptr(), N, end),
+                true => {
+                    let call = unwinding::<Call>(ffi::PyObject_CallFunctionObjArgs as _);
+                    call(function, argument(0), argument(1), argument(2), argument(3), end)
+                }
             });
             Self::from_result(py, result)
         }

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::args::duration;
-use crate::{ConnectOptions, MailboxOptions, Overflow};
+use crate::{ConnectOptions, ListenOptions, MailboxOptions, Overflow};
 
 /// Calls the builder's method of each option's name, with what its function makes of the value.
 macro_rules! apply {
@@ -55,10 +55,9 @@ pub fn connect(options: &Bound<'_, PyDict>) -> PyResult<ConnectOptions> {
     }
 }
 
-#[cfg(feature = "server")]
-pub fn listen(options: &Bound<'_, PyDict>) -> PyResult<crate::ListenOptions> {
+pub fn listen(options: &Bound<'_, PyDict>) -> PyResult<ListenOptions> {
     apply! {
-        options, crate::ListenOptions::new(),
+        options, ListenOptions::new(),
         password: PyAnyMethods::extract::<Vec<u8>>,
         max_connections: count,
         max_bytes: count,

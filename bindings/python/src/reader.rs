@@ -11,74 +11,58 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use pyo3::ffi::{self, PyObject, PySendResult};
-use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use super::message::make_class;
-use super::object::{Kept, Object};
+use super::object::Object;
 use super::subscriber::BaseSubscriber;
 
-#[pyclass(frozen, module = "libpubsub._native")]
-pub(super) struct Reader {
-    mailbox: Py<BaseSubscriber>,
-    /// Gives the iterator of an awaitable that waits for the next message, or ends the loop.
-    wait: Kept,
-}
-
-#[pymethods]
-impl Reader {
-    #[new]
-    fn new(py: Python<'_>, mailbox: Py<BaseSubscriber>, wait: Py<PyAny>) -> PyResult<Self> {
-        NEXT.get_or_try_init(py, || next_class(py))?;
-        Ok(Self { mailbox, wait: wait.into() })
-    }
-
-    fn __aiter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
-        this
-    }
-
-    fn __anext__(this: Bound<'_, Self>) -> PyResult<Py<PyAny>> {
-        let py = this.py();
-        // SAFETY: the collector accepts null fields, and nothing else sees it before it has its reader.
-        unsafe {
-            let next = Object::allocate(py, NEXT.get(py).expect("a reader exists"))?;
-            (&raw mut (*next.as_ptr().cast::<Next>()).reader).write(this.into_ptr());
-            Ok(next.into_py())
-        }
-    }
-
-    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.mailbox)?;
-        visit.call(&*self.wait)
-    }
-}
-
-/// The awaitable of one message. A plain C type can return that with no exception.
+/// The asynchronous iterator, and also the awaitable of one message. A plain C type can return that
+/// with no exception.
 ///
-/// The functions below are its slots, which only Python calls: on an attached thread, with a live `Next`.
+/// The functions below are its slots, which only Python calls: on an attached thread, with a live `Reader`.
 #[repr(C)]
-struct Next {
+struct Reader {
     head: UnsafeCell<PyObject>,
-    reader: *mut PyObject,
+    mailbox: *mut PyObject,
+    /// Gives the iterator of an awaitable that waits for the next message, or ends the loop.
+    wait: *mut PyObject,
+    /// Null, or the awaitable that it gave out last, to be given again once nobody else has it.
+    spare: AtomicPtr<PyObject>,
     /// Null, or the iterator that it stands for since it found no message. It is set once.
     waiting: AtomicPtr<PyObject>,
     /// Whether it has let the loop turn once, in the hope of a message by then.
     has_yielded: AtomicBool,
 }
 
-static NEXT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+#[pyfunction]
+pub(super) fn new_reader(mailbox: Bound<'_, BaseSubscriber>, wait: Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    Reader::create(mailbox, wait).map(Object::into_py)
+}
 
-impl Next {
+impl Reader {
+    fn create(mailbox: Bound<'_, BaseSubscriber>, wait: Bound<'_, PyAny>) -> PyResult<Object> {
+        static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = wait.py();
+        // SAFETY: the collector accepts null fields, and nothing else sees it before they are filled.
+        unsafe {
+            let new = Object::allocate(py, CLASS.get_or_try_init(py, || class(py))?)?;
+            let reader = new.as_ptr().cast::<Self>();
+            ((*reader).mailbox, (*reader).wait) = (mailbox.into_ptr(), wait.into_ptr());
+            Ok(new)
+        }
+    }
+
     #[inline(always)]
-    fn reader<'a>(&'a self, py: Python<'a>) -> Borrowed<'a, 'a, Reader> {
-        // SAFETY: `__anext__` stored its own reader, which this owns.
-        unsafe { Borrowed::from_ptr(py, self.reader).cast_unchecked() }
+    fn parts<'a>(&'a self, py: Python<'a>) -> (Borrowed<'a, 'a, BaseSubscriber>, Borrowed<'a, 'a, PyAny>) {
+        // SAFETY: `create` stored them, and this owns them.
+        unsafe { (Borrowed::from_ptr(py, self.mailbox).cast_unchecked(), Borrowed::from_ptr(py, self.wait)) }
     }
 
     fn waiting(&self, py: Python<'_>) -> PyResult<Object> {
         if self.waiting.load(Acquire).is_null() {
-            let new = Object::call(py, &self.reader(py).get().wait, [])?;
+            let new = Object::call(py, self.parts(py).1.as_unbound(), [])?;
             if self.waiting.compare_exchange(null_mut(), new.as_ptr(), AcqRel, Acquire).is_ok() {
                 std::mem::forget(new);
             }
@@ -89,7 +73,31 @@ impl Next {
 
     /// What it owns, but for its class.
     fn references(&self) -> impl Iterator<Item = *mut PyObject> + use<> {
-        [self.waiting.load(Acquire), self.reader].into_iter().filter(|object| !object.is_null())
+        let all = [self.waiting.load(Acquire), self.spare.load(Acquire), self.wait, self.mailbox];
+        all.into_iter().filter(|object| !object.is_null())
+    }
+}
+
+/// # Safety
+/// It is `am_anext` of [`Reader`].
+unsafe extern "C" fn awaitable(reader: *mut PyObject) -> *mut PyObject {
+    // SAFETY: the thread is attached, and it is a `Reader`. So is its spare, whose reference the swap hands over.
+    unsafe {
+        let (py, reader) = (Python::assume_attached(), &*reader.cast::<Reader>());
+        let take = |object| Bound::from_owned_ptr_or_opt(py, object).map(Object::from);
+        let spare = take(reader.spare.swap(null_mut(), AcqRel)).filter(|spare| {
+            let fields = &*spare.as_ptr().cast::<Reader>();
+            ffi::Py_REFCNT(spare.as_ptr()) == 1 && fields.waiting.load(Acquire).is_null()
+        });
+        let (mailbox, wait) = reader.parts(py);
+        match spare.map_or_else(|| Reader::create(mailbox.to_owned(), wait.to_owned()), Ok) {
+            Ok(next) => {
+                (*next.as_ptr().cast::<Reader>()).has_yielded.store(false, Relaxed);
+                take(reader.spare.swap(next.clone_ref(py).into_ptr(), AcqRel));
+                next.into_py().into_ptr()
+            }
+            Err(error) => raise(py, error),
+        }
     }
 }
 
@@ -102,13 +110,13 @@ fn raise(_: Python<'_>, error: PyErr) -> *mut PyObject {
 }
 
 /// # Safety
-/// It is `am_send` of [`Next`].
+/// It is `am_send` of [`Reader`].
 unsafe extern "C" fn send(next: *mut PyObject, value: *mut PyObject, result: *mut *mut PyObject) -> PySendResult {
-    // SAFETY: the thread is attached, it is a `Next`, and the result is a new reference or null.
+    // SAFETY: the thread is attached, it is a `Reader`, and the result is a new reference or null.
     unsafe {
-        let (py, next) = (Python::assume_attached(), &*next.cast::<Next>());
-        let reader = next.reader(py);
-        let mailbox = reader.get().mailbox.get();
+        let (py, next) = (Python::assume_attached(), &*next.cast::<Reader>());
+        let mailbox = next.parts(py).0;
+        let mailbox = mailbox.get();
         let error = match next.waiting.load(Acquire).is_null().then(|| mailbox.take_in_turn()) {
             Some(Some(Ok(message))) => match mailbox.to_python(py, &message) {
                 Ok(message) => {
@@ -137,10 +145,10 @@ unsafe extern "C" fn send(next: *mut PyObject, value: *mut PyObject, result: *mu
 }
 
 /// # Safety
-/// It is `tp_iternext` of [`Next`].
+/// It is `tp_iternext` of [`Reader`].
 unsafe extern "C" fn step(next: *mut PyObject) -> *mut PyObject {
     let mut result = null_mut();
-    // SAFETY: it is a `Next`. A message is neither a tuple nor an exception, so it becomes the value.
+    // SAFETY: it is a `Reader`. A message is neither a tuple nor an exception, so it becomes the value.
     unsafe {
         if send(next, ffi::Py_None(), &mut result) != PySendResult::PYGEN_RETURN {
             return result;
@@ -152,39 +160,39 @@ unsafe extern "C" fn step(next: *mut PyObject) -> *mut PyObject {
 }
 
 /// # Safety
-/// It is a getter of [`Next`], whose closure is the attribute's name.
+/// It is a getter of [`Reader`], whose closure is the attribute's name.
 unsafe extern "C" fn method_of_waiting(next: *mut PyObject, name: *mut c_void) -> *mut PyObject {
-    // SAFETY: the thread is attached, it is a `Next`, and the name is a C string.
+    // SAFETY: the thread is attached, it is a `Reader`, and the name is a C string.
     unsafe {
         let py = Python::assume_attached();
         let method = |waiting: Object| ffi::PyObject_GetAttrString(waiting.as_ptr(), name.cast());
-        (*next.cast::<Next>()).waiting(py).map_or_else(|error| raise(py, error), method)
+        (*next.cast::<Reader>()).waiting(py).map_or_else(|error| raise(py, error), method)
     }
 }
 
 /// # Safety
-/// It is `tp_traverse` of [`Next`].
+/// It is `tp_traverse` of [`Reader`].
 unsafe extern "C" fn traverse(next: *mut PyObject, visit: ffi::visitproc, argument: *mut c_void) -> c_int {
-    // SAFETY: it is a `Next`, and the function came with its argument.
+    // SAFETY: it is a `Reader`, and the function came with its argument.
     unsafe {
-        let references = (*next.cast::<Next>()).references().chain([ffi::Py_TYPE(next).cast()]);
+        let references = (*next.cast::<Reader>()).references().chain([ffi::Py_TYPE(next).cast()]);
         references.map(|object| visit(object, argument)).find(|&stop| stop != 0).unwrap_or(0)
     }
 }
 
 /// # Safety
-/// It is `tp_dealloc` of [`Next`].
+/// It is `tp_dealloc` of [`Reader`].
 unsafe extern "C" fn dealloc(next: *mut PyObject) {
-    // SAFETY: the thread is attached, and it is a `Next`, which owns its references and its class.
+    // SAFETY: the thread is attached, and it is a `Reader`, which owns its references and its class.
     unsafe {
         ffi::PyObject_GC_UnTrack(next.cast());
-        let references = (*next.cast::<Next>()).references().chain([ffi::Py_TYPE(next).cast()]);
+        let references = (*next.cast::<Reader>()).references().chain([ffi::Py_TYPE(next).cast()]);
         ffi::PyObject_GC_Del(next.cast());
         references.for_each(|object| drop(Object::from(Bound::from_owned_ptr(Python::assume_attached(), object))));
     }
 }
 
-fn next_class(py: Python<'_>) -> PyResult<Py<PyAny>> {
+fn class(py: Python<'_>) -> PyResult<Py<PyAny>> {
     let method = |name: &'static CStr| ffi::PyGetSetDef {
         name: name.as_ptr(),
         get: Some(method_of_waiting),
@@ -194,6 +202,8 @@ fn next_class(py: Python<'_>) -> PyResult<Py<PyAny>> {
     };
     let methods = Box::leak(Box::new([method(c"send"), method(c"throw"), method(c"close"), Default::default()]));
     let slots = [
+        (ffi::Py_am_aiter, ffi::PyObject_SelfIter as _),
+        (ffi::Py_am_anext, awaitable as _),
         (ffi::Py_am_await, ffi::PyObject_SelfIter as _),
         (ffi::Py_am_send, send as _),
         (ffi::Py_tp_iter, ffi::PyObject_SelfIter as _),
@@ -204,5 +214,5 @@ fn next_class(py: Python<'_>) -> PyResult<Py<PyAny>> {
     ];
     let flags = ffi::Py_TPFLAGS_DISALLOW_INSTANTIATION | ffi::Py_TPFLAGS_IMMUTABLETYPE | ffi::Py_TPFLAGS_HAVE_GC;
     // SAFETY: each slot has the type that Python expects of it, and what the class keeps is never freed.
-    unsafe { make_class::<Next>(py, c"libpubsub._native.Next", flags as _, &slots) }.map(Bound::unbind)
+    unsafe { make_class::<Reader>(py, c"libpubsub._native.Reader", flags as _, &slots) }.map(Bound::unbind)
 }

@@ -99,11 +99,16 @@ impl BaseSubscriber {
         Some(received).filter(|received| !matches!(received, Err(Error::Timeout)))
     }
 
+    #[inline]
+    pub fn take(&self) -> Option<crate::Result<OwnedMessage>> {
+        self.receive(Duration::ZERO)
+    }
+
     /// What the mailbox has, unless the event loop is owed a turn.
     #[inline]
     pub fn take_in_turn(&self) -> Option<crate::Result<OwnedMessage>> {
         let taken = self.taken_in_a_row.load(Relaxed);
-        let received = if taken < TURN { self.receive(Duration::ZERO) } else { None };
+        let received = if taken < TURN { self.take() } else { None };
         if received.is_some() {
             self.taken_in_a_row.store(taken + 1, Relaxed);
         }
@@ -305,7 +310,7 @@ impl BaseSubscriber {
 
     /// The next message, or `None` once `timeout` has passed.
     fn _get(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<Py<PyAny>>> {
-        let mut received = self.receive(Duration::ZERO);
+        let mut received = self.take();
         if received.is_none() && timeout > 0.0 {
             received = thread::wait(py, duration(timeout), |timeout| self.receive(timeout))?;
         }

@@ -186,8 +186,10 @@ impl Local {
     }
 
     /// Makes a call whose callbacks are not run but given to `collector`, if there is one.
+    #[inline(always)]
     pub fn collecting<R>(&self, collector: Option<Bound<'_, PyAny>>, call: impl FnOnce() -> R) -> R {
-        let outer = self.collector.replace(collector.map(Object::from));
+        let Some(collector) = collector else { return call() };
+        let outer = self.collector.replace(Some(collector.into()));
         let result = call();
         self.collector.replace(outer);
         result

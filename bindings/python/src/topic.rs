@@ -81,9 +81,9 @@ impl BaseTopic {
 impl BaseTopic {
     #[inline(never)]
     fn resolve(&self, py: Python<'_>, now: u64) -> PyResult<bool> {
-        let route = self.broker.get().backlog(py)?.resolve(&self.name).or_raise(py)?;
+        let (route, _) = self.broker.get().backlog(py)?.own_receivers(&self.name).or_raise(py)?;
         let handlers = self.decoder.get().clients.lock();
-        let only_handlers = route.is_some_and(|route| route.iter().all(|(client, _)| handlers.contains(client)));
+        let only_handlers = route.iter().all(|(client, _)| handlers.contains(client));
         if only_handlers {
             self.only_handlers_at.store(now, Relaxed);
         }

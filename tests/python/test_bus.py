@@ -1,0 +1,97 @@
+"""What only the machine bus does."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+import libpubsub
+from libpubsub import Broker
+from support import PATIENCE, Errors, eventually, in_thread, run_script
+
+
+@pytest.fixture
+def url(tmp_path: Path) -> str:
+    return f"ipc://{tmp_path}"
+
+
+@pytest.fixture
+def broker(url: str, errors: Errors) -> Iterator[Broker]:
+    with Broker.connect(url, on_error=errors, max_buffered_bytes=2000) as broker:
+        yield broker
+
+
+def test_values_go_to_another_process_and_come_back(broker: Broker, url: str) -> None:
+    script = """
+        import libpubsub, sys
+        broker = libpubsub.Broker.connect(sys.argv[1])
+        answers = broker.topic("answers").mailbox()
+        broker.topic("questions").publish({"members": broker.members})
+        print(answers.get(30))
+    """
+    broker.topic("questions").subscribe(lambda question: broker.topic("answers").publish([question, broker.members]))
+    assert run_script(script, url) == "[{'members': 2}, 2]\n"
+    eventually(lambda: broker.members == 1)
+
+
+def test_a_topic_encodes_only_while_another_member_wants_it(broker: Broker, url: str) -> None:
+    heard, encoded, value = [], [], [1]
+    topic = broker.topic("a", encode=lambda value: encoded.append(value) or str(value))
+    topic.subscribe(heard.append)
+    with Broker.connect(url) as other:
+        topic.publish(value)
+        box = other.topic("a").mailbox()
+        box.flush()
+        topic.publish(value)
+        assert (box.get(PATIENCE), len(encoded), [each is value for each in heard]) == (value, 1, [True, True])
+
+
+@pytest.mark.parametrize("call", ["publish", "publish_confirmed"])
+def test_a_publisher_runs_its_own_callbacks_and_waits_for_a_slow_member_without_the_gil(
+    broker: Broker, url: str, call: str
+) -> None:
+    threads = []
+    broker.subscribe("a", lambda _: threads.append(threading.current_thread()))
+    with Broker.connect(url) as other:
+        box = other.topic("a").mailbox(max_messages=1, overflow="block", block_timeout=None)
+        box.flush()
+        reader = in_thread(lambda: [box.get(PATIENCE) for _ in range(300)])
+        for number in range(300):
+            getattr(broker, call)("a", f"{number:500}")
+        assert reader.result(PATIENCE) == list(range(300))
+    eventually(lambda: len(threads) == 300)
+    assert {thread.name for thread in threads} == {"MainThread" if call == "publish" else "pubsub-delivery"}
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("call", ["apublish", "apublish_confirmed"])
+async def test_the_loop_runs_while_it_waits_for_a_slow_member(broker: Broker, url: str, call: str) -> None:
+    async with await Broker.aconnect(url) as other:
+        box = other.topic("a").mailbox(max_messages=1, overflow="block", block_timeout=None)
+        await box.aflush()
+        sent = asyncio.gather(*(getattr(broker, call)("a", f"{number:500}") for number in range(100)))
+        assert [await box.aget(PATIENCE) for _ in range(100)] == list(range(100))
+        assert await sent == [call == "apublish_confirmed"] * 100
+
+
+@pytest.mark.slow
+def test_a_frozen_member_holds_nobody_up_and_its_loss_is_told(broker: Broker, url: str, errors: Errors) -> None:
+    script = "import libpubsub, sys; libpubsub.Broker.connect(sys.argv[1]).subscribe('a', id).flush(); print(); input()"
+    command = [sys.executable, "-u", "-c", script, url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as frozen:
+        try:
+            frozen.stdout.readline()
+            frozen.send_signal(signal.SIGSTOP)
+            while not broker.link_totals().possibly_lost:
+                broker.publish("a", bytes(500))
+            eventually(lambda: errors)
+        finally:
+            frozen.kill()
+    broker.close()
+    assert set(errors.types()) == {libpubsub.DroppedError}
+    errors.clear()
