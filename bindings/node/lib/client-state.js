@@ -11,7 +11,8 @@ const { CHANNEL, PATH, PATTERN, canonical } = require('./names');
 /** @import { MailboxOptions } from './index' */
 /** @import { NativeClient, Query } from './internal' */
 
-const QUERIES = Object.values(addon.clientQueries);
+/** Those whose answers outlast a native client. Nothing is queued in one that has gone. */
+const QUERIES = Object.values(addon.clientQueries).filter((query) => query !== addon.clientQueries.queued);
 
 class ClientState {
   static OPTIONS = { buffer: check.boolean, signal: check.signal, ...check.fromTable(addon.bounds) };
@@ -123,7 +124,8 @@ class ClientState {
 
   /** @param {Query} query */
   ask(query) {
-    return this.#lastAnswers ? this.#lastAnswers[QUERIES.indexOf(query)] : query(this.native);
+    if (!this.#lastAnswers) return query(this.native);
+    return query === addon.clientQueries.queued ? { messages: 0, bytes: 0 } : this.#lastAnswers[QUERIES.indexOf(query)];
   }
 
   /** @param {number} timeout */
