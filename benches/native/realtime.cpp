@@ -48,6 +48,12 @@ void stream() {
         report("realtime.stream.zeromq", what, zeromq_name,
                compare(ours, [&] { return ns_per_message(zeromq, &ZeroMqPipe::receive, rounds); }), speedup(">=5"));
     }
+    if (wanted("realtime.stream.batch")) {
+        report("realtime.stream.batch", std::string(what) + ", received in batches", zeromq_name,
+               compare([&] { return ns_per_message(mailbox, &MailboxPipe::receive_batch, rounds); },
+                       [&] { return ns_per_message(zeromq, &ZeroMqPipe::receive, rounds); }),
+               speedup());
+    }
     if (wanted("realtime.stream.crossbeam")) {
         report("realtime.stream.crossbeam", what, "a bounded crossbeam channel",
                compare(ours, [&] { return crossbeam_ns_per_message(crossbeam.get()); }), relative_cost("<=2"));
