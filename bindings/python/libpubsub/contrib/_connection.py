@@ -1,0 +1,87 @@
+"""What the adapters share: a broker that belongs to one process, and is never waited for to connect."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from typing import Any, Protocol
+
+from .. import _options
+from .._broker import Broker
+from .._errors import BufferFullError, Error
+
+# How many seconds an adapter waits for a server or another process, where it can go on without the answer.
+PATIENCE = 2.0
+
+
+class Adapter(Protocol):
+    def _start_afresh(self) -> None: ...
+
+
+_adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
+
+
+def start_afresh_in_each_process(adapter: Adapter) -> None:
+    """Call its _start_afresh now, and in each forked child, which must not answer to its parent's names."""
+    adapter._start_afresh()
+    _adapters.add(adapter)
+
+
+def _after_fork() -> None:
+    for adapter in list(_adapters):
+        adapter._start_afresh()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """An adapter's options for Broker.connect. A misspelt one fails now, not at the first message."""
+    if own := options.keys() & {"wait", "after_fork"}:
+        raise TypeError(f"got an unexpected keyword argument {min(own)!r}")
+    hooks = "on_error", "on_status"
+    _options.checked(_options.ConnectOptions, {name: value for name, value in options.items() if name not in hooks})
+    return options
+
+
+class Connection:
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self.broker = Broker.connect(url, wait=False, after_fork="close", **options)
+        self._is_to_a_server = self.broker.members is None
+        self._is_new = True
+
+    async def is_up(self) -> bool:
+        """The first call gives it time to connect."""
+        if self._is_new:
+            await self.asettle()
+        return self._is_worth_waiting_for()
+
+    def _is_worth_waiting_for(self) -> bool:
+        """Whether it is up, or may be about to be. In an outage nobody is kept waiting."""
+        return self._is_new or self.broker.status != "disconnected"
+
+    def publish(self, channel: str, data: str | bytes) -> None:
+        """Wait for room on a server too, as a publish does on a bus."""
+        try:
+            self.broker.publish(channel, data)
+        except BufferFullError:
+            self.broker.flush()
+            self.broker.publish(channel, data)
+
+    def settle(self) -> None:
+        """Wait until what was published would survive os._exit, with which task queues end their workers.
+
+        On a bus it already would. A failure is the error hook's to tell.
+        """
+        if self._is_to_a_server and self._is_worth_waiting_for():
+            with contextlib.suppress(Error):
+                self.broker.flush(PATIENCE)
+            self._is_new = False
+
+    async def asettle(self) -> None:
+        """As settle, on an event loop."""
+        if self._is_to_a_server and self._is_worth_waiting_for():
+            with contextlib.suppress(Error):
+                await self.broker.aflush(PATIENCE)
+            self._is_new = False

@@ -1,0 +1,231 @@
+"""The messages and memberships of a channel layer that one process holds.
+
+Invariant: the lock is held for every change, and never during a wait. A reader is only woken, never handed a
+message, so cancelling one loses nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._process import logger
+from .._waiting import wake
+
+# What may wait for one channel, as in a mailbox.
+MAX_BYTES = 32 << 20
+
+Waiter = asyncio.Future[None]
+
+# When a message expires, its channel's whole name, and its encoding.
+Entry = tuple[float, str, bytes]
+
+
+class Bounds(NamedTuple):
+    expiry: float
+    group_expiry: float
+    capacity_of: Callable[[str], int]
+
+
+class Queue:
+    """What waits for the channels whose names are the same up to the "!"."""
+
+    def __init__(self, name: str, capacity: int, *, is_own: bool) -> None:
+        self.name, self.capacity = name, capacity
+        # Whether new_channel named it here. Any other may have its readers anywhere.
+        self.is_own = is_own
+        # Whether this process reads it, and so keeps its messages and asks for those that others hold.
+        self.is_wanted = is_own
+        self.entries: deque[Entry] = deque()
+        self.size = 0
+        self.waiters: list[Waiter] = []
+        self.read_at = time.monotonic()
+        self.is_dropping = False
+
+    def room(self) -> int:
+        return self.capacity - len(self.entries) if self.size < MAX_BYTES else 0
+
+    def pop(self) -> Entry:
+        entry = self.entries.popleft()
+        self.size -= len(entry[2])
+        return entry
+
+    def expire(self, now: float) -> bool:
+        """Return whether any message had expired."""
+        count = len(self.entries)
+        while self.entries and self.entries[0][0] <= now:
+            self.pop()
+        return len(self.entries) < count
+
+    def put(self, entry: Entry, now: float, woken: list[Waiter]) -> bool:
+        """Return whether there was room. Its readers are added to woken."""
+        if not self.room() and not (self.expire(now) and self.room()):
+            return False
+        self.entries.append(entry)
+        self.size += len(entry[2])
+        if self.waiters:
+            woken += self.waiters
+            self.waiters.clear()
+        return True
+
+    def take(self, channel: str) -> bytes | None:
+        """A name that ends at its "!" stands for all the channels here."""
+        self.read_at = now = time.monotonic()
+        for index, (deadline, name, body) in enumerate(self.entries):
+            if deadline > now and channel in (name, self.name):
+                del self.entries[index]
+                self.size -= len(body)
+                if index:
+                    self.expire(now)
+                if not self.entries:
+                    self.is_dropping = False
+                return body
+        return None
+
+    def report_drop(self) -> None:
+        """Only the first is logged, until the reader has caught up."""
+        if not self.is_dropping:
+            self.is_dropping = True
+            logger.warning("the channel %r is over its capacity, and its new messages are dropped", self.name)
+
+
+class Membership(NamedTuple):
+    queue: Queue
+    deadline: float
+    # The time of day at which it was added, which other processes can compare.
+    added: float
+
+
+def _wake_each(waiters: list[Waiter]) -> None:
+    for waiter in waiters:
+        wake(waiter)
+
+
+def wake_all(waiters: list[Waiter]) -> None:
+    """Any thread may call it. Each loop is woken once."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[Waiter]] = {}
+    for waiter in waiters:
+        by_loop.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, its_own in by_loop.items():
+        if loop is asyncio._get_running_loop():
+            _wake_each(its_own)
+        else:
+            # The loop may have been closed.
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(_wake_each, its_own)
+
+
+class Queues:
+    """A channel costs nothing while it has no message, reader or group, since Channels never says that one has ended.
+
+    The hooks hear of a group that has lost its last member here, and of a queue that is forgotten.
+    """
+
+    def __init__(
+        self,
+        bounds: Bounds,
+        is_own: Callable[[str], bool],
+        group_ended: Callable[[str], object],
+        queue_ended: Callable[[Queue], object],
+    ) -> None:
+        # The collector may end an abandoned reader on a thread that holds it.
+        self.lock = threading.RLock()
+        self.bounds = bounds
+        self._is_own, self._group_ended, self._queue_ended = is_own, group_ended, queue_ended
+        self._queues: dict[str, Queue] = {}
+        self._groups: dict[str, dict[str, Membership]] = {}
+        self._next_sweep = 0.0
+
+    def find(self, channel: str) -> Queue | None:
+        return self._queues.get(channel[: channel.find("!") + 1] or channel)
+
+    def of(self, channel: str) -> Queue:
+        """The lock is held."""
+        self.sweep(time.monotonic())
+        if (queue := self.find(channel)) is None:
+            name = channel[: channel.find("!") + 1] or channel
+            queue = self._queues[name] = Queue(name, self.bounds.capacity_of(channel), is_own=self._is_own(name))
+        return queue
+
+    def put(self, channel: str, body: bytes, lifetime: float) -> tuple[Queue, bool]:
+        """Return the channel's queue, and whether it had room."""
+        woken: list[Waiter] = []
+        with self.lock:
+            queue, now = self.of(channel), time.monotonic()
+            had_room = queue.put((now + lifetime, channel, body), now, woken)
+        if woken:
+            wake_all(woken)
+        return queue, had_room
+
+    def put_in_group(self, group: str, body: bytes) -> list[Queue]:
+        """Return the queues that got it and have no reader here."""
+        woken: list[Waiter] = []
+        unread: list[Queue] = []
+        if group not in self._groups:
+            return unread
+        with self.lock:
+            self.sweep(now := time.monotonic())
+            expires = now + self.bounds.expiry
+            for channel, (queue, deadline, _) in self._groups.get(group, {}).items():
+                if deadline <= now:
+                    continue
+                if not queue.put((expires, channel, body), now, woken):
+                    queue.report_drop()
+                elif not queue.is_wanted:
+                    unread.append(queue)
+        if woken:
+            wake_all(woken)
+        return unread
+
+    def add(self, group: str, channel: str, added: float) -> None:
+        """The lock is held."""
+        membership = Membership(self.of(channel), time.monotonic() + self.bounds.group_expiry, added)
+        self._groups.setdefault(group, {})[channel] = membership
+
+    def discard(self, group: str, channel: str, added_before: float = float("inf")) -> None:
+        with self.lock:
+            members = self._groups.get(group, {})
+            if channel in members and members[channel].added < added_before:
+                del members[channel]
+                if not members:
+                    del self._groups[group]
+                    self._group_ended(group)
+
+    def clear(self) -> None:
+        with self.lock:
+            for queue in self._queues.values():
+                queue.expire(float("inf"))
+            while self._groups:
+                self._group_ended(self._groups.popitem()[0])
+
+    def wake_readers(self) -> None:
+        with self.lock:
+            waiters = [waiter for queue in self._queues.values() for waiter in queue.waiters]
+        wake_all(waiters)
+
+    def sweep(self, now: float) -> None:
+        """Free what has expired, if that is due. The lock is held.
+
+        A channel that let a message expire, and was not read meanwhile, leaves its groups.
+        """
+        if now < self._next_sweep:
+            return
+        self._next_sweep = now + min(self.bounds.expiry, self.bounds.group_expiry, 10)
+        idle = {q for q in self._queues.values() if not q.waiters and q.read_at <= now - self.bounds.expiry}
+        abandoned = idle & {queue for queue in self._queues.values() if queue.expire(now)}
+        in_groups = set()
+        for group, members in list(self._groups.items()):
+            for channel, (queue, deadline, _) in list(members.items()):
+                if deadline <= now or queue in abandoned:
+                    self.discard(group, channel)
+                else:
+                    in_groups.add(queue)
+        for queue in idle:
+            queue.is_wanted = queue.is_own
+            if not queue.entries and queue not in in_groups:
+                self._queue_ended(self._queues.pop(queue.name))

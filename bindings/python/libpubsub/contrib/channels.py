@@ -1,0 +1,175 @@
+"""A channel layer for Django Channels.
+
+CHANNEL_LAYERS = {
+    "default": {"BACKEND": "libpubsub.contrib.channels.ChannelLayer", "CONFIG": {"url": "ipc://chat"}},
+}
+"""
+
+# It must also pass where Channels is not installed.
+# mypy: disable-error-code="import-untyped, unused-ignore", allow-subclassing-any
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import secrets
+import threading
+from typing import Any
+
+from channels.exceptions import ChannelFull, MessageTooLarge
+from channels.layers import BaseChannelLayer
+
+from .. import _checks
+from .._process import logger
+from ._connection import Connection, checked_options, start_afresh_in_each_process
+from ._layer import Layer
+from ._queues import Bounds
+
+__all__ = ["ChannelLayer"]
+
+# Well under what makes a Redis server drop its subscribers.
+_MAX_MESSAGE_BYTES = 8 << 20
+
+_KEY_LENGTH = 32
+
+
+class _HoldsBytes(Exception):
+    pass
+
+
+def _require_bytes(value: object) -> bytes | bytearray:
+    if not isinstance(value, (bytes, bytearray)):
+        raise TypeError(f"a message cannot hold a {type(value).__name__}")
+    return value
+
+
+def _stop_at_bytes(value: object) -> None:
+    _require_bytes(value)
+    raise _HoldsBytes
+
+
+_to_json = json.JSONEncoder(separators=(",", ":"), default=_stop_at_bytes).encode
+_from_json = json.JSONDecoder().decode
+
+
+def _encode(message: dict[str, Any]) -> bytes:
+    """JSON. Bytes become {key: base64}, under a key that comes first and is random, so that no dict passes for them."""
+    if not isinstance(message, dict):
+        raise _checks.wrong_type("message", "a dict", message)
+    try:
+        text = _to_json(message)
+    except _HoldsBytes:
+        key = secrets.token_hex(_KEY_LENGTH // 2)
+        text = key + json.dumps(message, default=lambda value: {key: base64.b64encode(_require_bytes(value)).decode()})
+    if len(text) > _MAX_MESSAGE_BYTES:
+        raise MessageTooLarge(f"the message is {len(text)} bytes as JSON, and the limit is {_MAX_MESSAGE_BYTES}")
+    return text.encode()
+
+
+def _decode(body: bytes) -> dict[str, Any]:
+    text = body.decode()
+    if text.startswith("{"):
+        message = _from_json(text)
+    else:
+        key, text = text[:_KEY_LENGTH], text[_KEY_LENGTH:]
+        message = json.loads(text, object_hook=lambda each: base64.b64decode(each[key]) if key in each else each)
+    if not isinstance(message, dict):
+        raise ValueError("it is not a dict")
+    return message
+
+
+class ChannelLayer(BaseChannelLayer):
+    """Channels and groups across all the processes that have the same url and prefix. Any loop or thread may call it.
+
+    A message waits for up to expiry seconds, among at most capacity others, or what channel_capacity gives for
+    a glob or a regular expression of names. A membership lasts for group_expiry seconds. Other options are
+    Broker.connect's. Each process connects when it first uses the layer.
+    """
+
+    extensions = ["groups", "flush"]  # noqa: RUF012
+    ChannelFull = ChannelFull
+    MessageTooLarge = MessageTooLarge
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        prefix: str = "asgi",
+        expiry: int = 60,
+        group_expiry: int = 86_400,
+        capacity: int = 10_000,
+        channel_capacity: dict[re.Pattern[str] | str, int] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(expiry=expiry, capacity=_checks.count("capacity", capacity))
+        capacities = {name: _checks.count("channel_capacity", most) for name, most in (channel_capacity or {}).items()}
+        self.channel_capacity = self.compile_capacities(capacities)  # type: ignore[assignment]
+        self.group_expiry = group_expiry
+        self.prefix = _checks.text("prefix", prefix)
+        self._url, self._options = _checks.text("url", url), checked_options(options)
+        lifetimes = _checks.period("expiry", expiry), _checks.period("group_expiry", group_expiry)
+        self._bounds = Bounds(*lifetimes, self.get_capacity)
+        start_afresh_in_each_process(self)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._layer: Layer | None = None
+
+    def _joined(self) -> Layer:
+        if (layer := self._layer) is None:
+            with self._lock:
+                layer = self._layer or Layer(Connection(self._url, self._options), self.prefix, self._bounds)
+                self._layer = layer
+        return layer
+
+    async def new_channel(self, prefix: str = "specific") -> str:
+        """Name a new channel of this process. What any process sends to it from now on is received."""
+        channel = await self._joined().new_channel(prefix)
+        self.require_valid_channel_name(channel)
+        return channel
+
+    async def send(self, channel: str, message: dict[str, Any]) -> None:
+        """Send to a channel. Raise ChannelFull if the message would wait in this process, and there is no room."""
+        self.require_valid_channel_name(channel)
+        if not await self._joined().send(channel, _encode(message)):
+            raise ChannelFull(channel)
+
+    async def receive(self, channel: str) -> dict[str, Any]:
+        """Take the channel's next message. Cancelling it loses no message and no membership."""
+        self.require_valid_channel_name(channel)
+        layer = self._joined()
+        while True:
+            if (body := layer.take(channel)) is None:
+                body = await layer.receive(channel)
+            try:
+                return _decode(body)
+            except (ValueError, TypeError, RecursionError) as error:
+                logger.error("skipped a message for %r that cannot be decoded: %r", channel, error)
+
+    async def group_add(self, group: str, channel: str) -> None:
+        """Add any process's channel to a group. What is sent to the group from now on reaches it."""
+        self.require_valid_group_name(group)
+        self.require_valid_channel_name(channel)
+        await self._joined().group_add(group, channel)
+
+    async def group_discard(self, group: str, channel: str) -> None:
+        """Take any process's channel out of a group, if it is in it."""
+        self.require_valid_group_name(group)
+        self.require_valid_channel_name(channel)
+        await self._joined().group_discard(group, channel)
+
+    async def group_send(self, group: str, message: dict[str, Any]) -> None:
+        """Send to each channel of a group. One that is full goes without."""
+        self.require_valid_group_name(group)
+        await self._joined().group_send(group, _encode(message))
+
+    async def flush(self) -> None:
+        """Empty the channels and groups of every process."""
+        await self._joined().flush()
+
+    async def close(self) -> None:
+        """Leave the bus, and forget this process's channels. A later call joins anew."""
+        layer, self._layer = self._layer, None
+        if layer is not None:
+            await layer.close()
