@@ -1,6 +1,7 @@
 """What only the machine bus does."""
 
 import asyncio
+import contextlib
 import signal
 import subprocess
 import sys
@@ -63,9 +64,18 @@ def test_a_publisher_runs_its_own_callbacks_and_waits_for_a_slow_member_without_
         reader = in_thread(lambda: [box.get(PATIENCE) for _ in range(300)])
         for number in range(300):
             getattr(broker, call)("a", f"{number:500}")
-        assert reader.result(PATIENCE) == list(range(300))
-    eventually(lambda: len(threads) == 300)
-    assert {thread.name for thread in threads} == {"MainThread" if call == "publish" else "pubsub-delivery"}
+        assert (reader.result(PATIENCE), threads) == (list(range(300)), [threading.current_thread()] * 300)
+
+
+def test_a_confirmed_publish_that_finds_no_room_ends_at_its_timeout(broker: Broker, url: str) -> None:
+    with Broker.connect(url) as other:
+        box = other.topic("a").mailbox(max_messages=1, overflow="block", block_timeout=None)
+        box.flush()
+        for _ in range(20):
+            with contextlib.suppress(libpubsub.TimeoutError):
+                broker.publish_confirmed("a", bytes(500), timeout=0.01)
+        with pytest.raises(libpubsub.TimeoutError, match="it was not sent"):
+            asyncio.run(broker.apublish_confirmed("a", bytes(500), timeout=0.01))
 
 
 @pytest.mark.asyncio

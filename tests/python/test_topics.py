@@ -83,6 +83,24 @@ def test_nested_publishes_keep_their_own_objects_and_their_turn(broker: Broker) 
     assert heard == ["go", values[0], b"x", values[1]]
 
 
+def test_a_nested_value_outlasts_a_destructor_that_publishes_between_two_handlers(broker: Broker) -> None:
+    class Leaves:
+        def __call__(self, _: object) -> None:
+            first.close()
+
+        def __del__(self) -> None:
+            other.publish("outer", b"")
+
+    heard, value, things, other = [], object(), broker.topic("things"), Broker()
+    other.subscribe("outer", lambda _: other.publish("inner", b""))
+    other.subscribe("inner", lambda _: heard.append("destructor"))
+    first = things.subscribe(Leaves())
+    things.subscribe(heard.append)
+    broker.subscribe("go", lambda _: things.publish(value))
+    broker.publish("go", b"")
+    assert heard == ["destructor", value]
+
+
 def test_if_encode_raises_nobody_receives(broker: Broker) -> None:
     heard, things = [], broker.topic("things")
     things.subscribe(heard.append)

@@ -68,10 +68,13 @@ class _Outermost:
         self.interrupt: BaseException | None = None
         self.is_from_backlog = is_from_backlog
 
+    def check(self) -> None:
+        """Refuse a nested publish before anybody has received it."""
+        if self.count >= _native.MAX_NESTED_PUBLISHES or self.size >= _native.MAX_NESTED_BYTES:
+            raise FeedbackLoopError("feedback loop: callbacks have queued too much under one publish")
+
     def add(self, calls: list[Call], own: Own | None) -> None:
         size = len(calls[0].message.channel) + len(calls[0].message.data) + 64 * len(calls)
-        if self.count >= _native.MAX_NESTED_PUBLISHES or self.size + size > _native.MAX_NESTED_BYTES:
-            raise FeedbackLoopError("feedback loop: callbacks have queued too much under one publish")
         self.count, self.size = self.count + 1, self.size + size
         self.nested.append((calls, own, contextvars.copy_context(), size))
 
@@ -114,9 +117,12 @@ def offer(broker: Owner, channel: object, data: object, own: Own | None, trying_
     if not _green.may_switch():
         return broker._offer(channel, data, own, trying_for, None)
     calls: list[Call] = []
-    count, key = broker._offer(channel, data, own, trying_for, collector(calls)), (_green.current(), broker._id)
-    if calls and key in _outermost:
-        _outermost[key].add(calls, own)
+    key = _green.current(), broker._id
+    if (outermost := _outermost.get(key)) is not None:
+        outermost.check()
+    count = broker._offer(channel, data, own, trying_for, collector(calls))
+    if calls and outermost is not None:
+        outermost.add(calls, own)
     elif calls:
         _Outermost(is_from_backlog=False).run(key, calls, own)
     return count

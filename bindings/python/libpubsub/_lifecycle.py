@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import sys
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from . import _checks, _green, _native, _options, _process, _tasks, _waiting
@@ -21,9 +19,6 @@ from ._server import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self, Unpack
-
-# How long a confirmed publish on a bus waits for a backlog that others keep busy, or that its caller is running.
-BACKLOG_PATIENCE = 0.1
 
 # The tasks that are in drain, and so must not be waited for by it.
 _draining: set[object] = set()
@@ -182,35 +177,30 @@ class ManagedBroker(PublishingBroker):
         timeout = _checks.seconds("timeout", timeout)
         if self.status == "embedded":
             return super().publish(channel, data)
-        ask = functools.partial(_native.Answer.to_publish, self._handle, channel, data, timeout)
-        if self.members is None or _green.for_waiting() is None:
-            return int(_waiting.answer_of(ask()))
-        answer = _green.blocking(ask)
-        for pause in self._pauses_until_delivered():
-            _green.sleep(pause)
-        return int(_waiting.answer_of(answer))
+        if self.members is None:
+            return int(_waiting.answer_of(_native.Answer.to_publish(self._handle, channel, data, timeout)))
+        # On a bus it is an ordinary publish, so that this thread runs its own callbacks.
+        deadline = time.monotonic() + timeout
+        count: int = _waiting.answer_of(_native.Answer.to_count(self._handle, channel, timeout))
+        self._keep_trying(self._attempts_until(deadline, channel, data))
+        _waiting.answer_of(self._when_idle(deadline))
+        return count
 
     async def apublish_confirmed(self, channel: Name, data: str | Buffer, timeout: float | None = 10.0) -> int:
         """As publish_confirmed, on an event loop."""
         timeout = _checks.seconds("timeout", timeout)
         if self.status == "embedded":
             return await ManagedBroker.apublish(self, channel, data)
-        ask = functools.partial(_native.Answer.to_publish, self._handle, channel, data, timeout)
         if self.members is None:
-            return int(await _waiting.answered(ask()))
-        # On a bus, asking can wait for room.
-        async with self._line(channel):
-            answer = await asyncio.to_thread(ask)
-            for pause in self._pauses_until_delivered():
-                await asyncio.sleep(pause)
-        return int(await _waiting.answered(answer))
+            return int(await _waiting.answered(_native.Answer.to_publish(self._handle, channel, data, timeout)))
+        deadline = time.monotonic() + timeout
+        count: int = await _waiting.answered(_native.Answer.to_count(self._handle, channel, timeout))
+        await self._apublish(channel, self._attempts_until(deadline, channel, data))
+        await _waiting.answered(self._when_idle(deadline))
+        return count
 
-    def _pauses_until_delivered(self) -> Iterator[float]:
-        """Another thread has published for the caller, whose next publish should not overtake that in the backlog."""
-        if self._clients and (delivery := self._delivery) is not None:
-            asked, deadline, pauses = delivery.ask(), time.monotonic() + BACKLOG_PATIENCE, _waiting.pauses(0.005)
-            while delivery.answered < asked and time.monotonic() < deadline:
-                yield next(pauses)
+    def _when_idle(self, deadline: float) -> _native.Answer:
+        return _native.Answer.when_idle(self._handle, max(0, deadline - time.monotonic()))
 
     def listen(self, address: int | str, **options: Unpack[ListenOptions]) -> Server:
         """Serve this broker over Redis's protocol, so that any Redis client can join it.

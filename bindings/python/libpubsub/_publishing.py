@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from . import _collected, _green, _tasks, _waiting
 from ._checks import Name
+from ._errors import TimeoutError
 from ._owner import Owner
 
 if TYPE_CHECKING:
@@ -52,14 +53,11 @@ class PublishingBroker(Owner):
             await asyncio.sleep(0)
         return count
 
-    def _line(self, channel: Name) -> asyncio.Lock:
+    async def _wait_for_room(self, channel: Name, attempt: Attempt, held: list[asyncio.Future[None]]) -> int:
         if self._lines is None:
             self._lines = weakref.WeakValueDictionary()
-        return self._lines.setdefault((asyncio.get_running_loop(), channel), asyncio.Lock())
-
-    async def _wait_for_room(self, channel: Name, attempt: Attempt, held: list[asyncio.Future[None]]) -> int:
         start, pauses = time.monotonic(), _pauses()
-        async with self._line(channel):
+        async with self._lines.setdefault((asyncio.get_running_loop(), channel), asyncio.Lock()):
             while (count := _tasks.holding_in(held, attempt, time.monotonic() - start)) is None:  # noqa: ASYNC110
                 await asyncio.sleep(next(pauses))
         return count
@@ -71,8 +69,21 @@ class PublishingBroker(Owner):
         if (count := attempt(0.0)) is not None:
             return count
         # A publish to a server never waits, but fails when the buffer is full.
-        green = _green.for_waiting() if self.members is not None else None
+        if self.members is None or _green.for_waiting() is None:
+            return attempt(None) or 0
+        return self._keep_trying(attempt)
+
+    def _keep_trying(self, attempt: Attempt) -> int:
         start, pauses = time.monotonic(), _pauses()
-        while (count := attempt(None if green is None else time.monotonic() - start)) is None:
+        while (count := attempt(time.monotonic() - start)) is None:
             _green.sleep(next(pauses))
         return count
+
+    def _attempts_until(self, deadline: float, channel: Name, data: str | Buffer) -> Attempt:
+        def attempt(waited: float | None) -> int | None:
+            count = _collected.offer(self, channel, data, None, waited)
+            if count is None and time.monotonic() >= deadline:
+                raise TimeoutError("there was no room for the message in the time allowed, so it was not sent")
+            return count
+
+        return attempt

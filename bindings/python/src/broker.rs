@@ -95,11 +95,17 @@ fn send_with(
         }
         published => published,
     };
-    let published = local.run(py, true, || local.collecting(collector, publish))?.or_raise(py)?;
-    if matches!(published, Published::Sent { queued: true, .. }) && local.is_running() {
-        local.keep_nested(queued_note, context::copy_current(py)?, objects.own.as_ref().map(|own| own.clone_ref(py)));
-    }
-    Ok(published)
+    let is_inside_a_run = local.is_running();
+    // The note is kept before the run ends, since that may raise.
+    local.run(py, true, || {
+        let published = local.collecting(collector, publish).or_raise(py)?;
+        if matches!(published, Published::Sent { queued: true, .. }) && is_inside_a_run {
+            local.stop_deferring();
+            let own = objects.own.as_ref().map(|own| own.clone_ref(py));
+            local.keep_nested(queued_note, context::copy_current(py)?, own);
+        }
+        Ok(published)
+    })?
 }
 
 /// How many subscriptions a publish matched, or `None` if it was not made.

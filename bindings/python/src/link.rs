@@ -88,6 +88,12 @@ impl Answer {
     }
 
     #[staticmethod]
+    fn to_count(py: Python<'_>, handle: &Handle, channel: &Bound<'_, PyAny>, timeout: f64) -> PyResult<Self> {
+        let (channel, broker) = (Bytes::name(channel, "channel")?, handle.broker(py)?);
+        Ok(Self::of(|done| broker.count_then(channel.get(), duration(timeout), done)))
+    }
+
+    #[staticmethod]
     fn to_publish(
         handle: &Handle,
         channel: &Bound<'_, PyAny>,
@@ -96,10 +102,7 @@ impl Answer {
     ) -> PyResult<Self> {
         let py = channel.py();
         let (channel, data, broker) = (Bytes::name(channel, "channel")?, Bytes::payload(data)?, handle.broker(py)?);
-        let (channel, data) = (channel.get(), data.get());
-        let ask = || Self::of(|done| broker.publish_confirmed_then(channel, data, duration(timeout), done));
-        // On a bus it may wait for room.
-        Ok(if broker.members() == Ok(None) { ask() } else { py.detach(ask) })
+        Ok(Self::of(|done| broker.publish_confirmed_then(channel.get(), data.get(), duration(timeout), done)))
     }
 
     /// Waits on this thread until `poll` has something to give.

@@ -30,6 +30,8 @@ static MAIN: Lock<Option<ThreadId>> = Lock::new(None);
 #[derive(Default)]
 struct Queued {
     note: usize,
+    /// That of the run that delivers it.
+    depth: usize,
     objects: Objects,
     /// The publisher's, if it was a nested publish from Python.
     context: Option<Object>,
@@ -101,12 +103,13 @@ impl Local {
     fn tidy(&self, py: Python<'_>, outer: Option<Object>) -> PyResult<()> {
         self.untidy.set(self.is_running());
         let interrupt = self.interrupt.replace(outer);
-        self.queued.take();
         if !self.is_running() {
+            self.queued.take();
             self.nested.take();
         }
         let answered = self.due.take().map_or(Ok(()), |waker| waker.answer_now(py));
-        let reported = self.cut_offs.take().iter().try_for_each(|(owner, loss)| report_loss(py, *owner, loss));
+        let reported =
+            self.cut_offs.take().iter().map(|(owner, loss)| report_loss(py, *owner, loss)).fold(Ok(()), Result::and);
         interrupt.map_or(answered.and(reported), |interrupt| Err(PyErr::from_value(interrupt.bind(py).clone())))
     }
 
@@ -162,8 +165,13 @@ impl Local {
         if note.load(Relaxed) != queued.note || queued.note == 0 {
             let (context, own) = self.nested.borrow_mut().remove(&note.load(Relaxed)).unzip();
             let objects = Objects { own: own.flatten(), ..Objects::default() };
-            *queued = Queued { note: self.new_note(), objects, context };
+            let new = Queued { note: self.new_note(), depth: self.depth.get(), objects, context };
+            let mut old = std::mem::replace(&mut *queued, new);
             note.store(queued.note, Relaxed);
+            // This run began between two callbacks of an outer run's message, which the later ones still need.
+            if let Some(context) = old.context.take().filter(|_| old.depth < queued.depth) {
+                self.keep_nested(old.note, context, old.objects.own.take());
+            }
         }
         call(&queued.objects, queued.context.as_deref());
         self.queued.set(Some(queued));
