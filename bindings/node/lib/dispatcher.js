@@ -83,7 +83,8 @@ class Dispatcher {
   constructor(handle) {
     this.#brokerId = addon.brokerId(handle);
     this.native = own(this, addon.newDispatcher(handle, loop.native, this.#id));
-    this.pendingPublishes = addon.brokerQueries.status(handle) === 'embedded' ? null : new PendingPublishes(this.handles);
+    const isEmbedded = addon.brokerQueries.status(handle) === 'embedded';
+    this.pendingPublishes = isEmbedded ? null : new PendingPublishes(this.handles);
   }
 
   /** @param {NativeHandle} handle */
@@ -217,7 +218,7 @@ class Dispatcher {
    */
   #publishPayload(channel, data, ms) {
     const route = this.#isPrivate && !this.#busy && data.length <= SURELY_ALLOWED ? this.#route(channel) : null;
-    if (route === null || route.subscriptions === null) return this.#publishThroughCore(channel, data, 0, null, null, ms);
+    if (!route?.subscriptions) return this.#publishThroughCore(channel, data, 0, null, null, ms);
     // The publisher may reuse its array, so listeners get a copy.
     const bytes = route.wantsBytes || (route.wantsText && typeof data !== 'string') ? Buffer.from(data) : '';
     const text = route.wantsText ? asText(typeof data === 'string' ? data : bytes) : '';

@@ -251,7 +251,7 @@ export class Broker implements Disposable, AsyncDisposable {
   static shared(name: string, options?: BrokerOptions): Broker;
   /** A handle to the broker behind a `broker.handle`, or an external from `pubsub_node_wrap`. */
   static attach(handle: object, options?: BrokerOptions): Broker;
-  /** A broker on a Redis or Valkey server, or on the bus `ipc://NAME`. `memory://` is private, `memory://NAME` shared. */
+  /** A broker on Redis or Valkey, or on the bus `ipc://NAME`. `memory://` is private, and `memory://NAME` shared. */
   static connect(url: string, options?: ConnectOptions): Promise<Broker>;
 
   /** An external for a native addon or another copy of this package. The broker stays open while it is reachable. */
@@ -265,7 +265,7 @@ export class Broker implements Disposable, AsyncDisposable {
   publishConfirmed(channel: Name, data: Data, options?: WaitOptions): Promise<number>;
   /** Resolves once the server has acknowledged every earlier publish and subscription, or rejects with what failed. */
   flush(options?: WaitOptions): Promise<void>;
-  /** Resolves once this handle's listeners have had what waits for them, and the promises that they returned have settled. */
+  /** Resolves once this handle's listeners have had what waits for them, and their promises have settled. */
   drain(options?: DrainOptions): Promise<void>;
 
   /** A channel of values, by default as JSON. */

@@ -70,7 +70,7 @@ export interface Addon extends Record<'bounds' | `${'connect' | 'listen'}Options
   canonicalName(name: Name): string;
 
   /** `dispatch` is called outside every `AsyncLocalStorage` store. */
-  newLoop(dispatch: (id: number, error: CodedError | undefined, value: unknown) => void, resource: object): NativeLoop;
+  newLoop(dispatch: (id: number, ...answer: Parameters<Callback>) => void, resource: object): NativeLoop;
   /** Adds a reason to keep the loop alive, or takes one away. */
   hold(loop: NativeLoop, more: boolean): void;
 

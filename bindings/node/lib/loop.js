@@ -12,8 +12,9 @@ const callbacks = new Map();
 const holders = new Set();
 let lastId = 0;
 
-// The addon's id 0 brings those that were woken. `hasRef` tells tools, such as jest, whether the handle is in their way.
+// Callback 0 is given the ids of those that were woken.
 callbacks.set(0, (_, ids) => ids.forEach((/** @type {number} */ id) => callbacks.get(id)?.(undefined, undefined)));
+// `hasRef` tells tools such as jest whether this keeps the process alive.
 const native = addon.newLoop((id, error, value) => callbacks.get(id)?.(adopt(error), value), {
   hasRef: () => holders.size > 0,
 });
