@@ -84,6 +84,20 @@ fn what_cannot_be_queued_dooms_the_transaction_and_not_the_connection() {
 }
 
 #[test]
+fn empty_commands_count_towards_a_transactions_limit() {
+    let bus = Bus::with(ListenOptions::new().max_bytes(100).max_frame_bytes(150));
+    let mut connection = bus.connect();
+    let aborted = error("EXECABORT Transaction discarded because of previous errors.");
+    for empty in ["\r\n", "*0\r\n", "*-1\r\n"] {
+        for (times, reply) in [(10, &Reply::Array(vec![])), (100, &aborted)] {
+            assert_eq!(connection.call(&["MULTI"]), status("OK"));
+            connection.send_raw(empty.repeat(times).as_bytes());
+            assert_eq!(connection.call(&["EXEC"]), *reply);
+        }
+    }
+}
+
+#[test]
 fn a_publisher_that_wants_no_replies_can_send_and_leave() {
     let bus = Bus::new();
     let commands = [encode(&["CLIENT", "REPLY", "OFF"]), encode(&["PUBLISH", "a", "b"]).repeat(20_000)];

@@ -29,6 +29,9 @@ pub(super) fn run(peer: &mut Peer, pace: &mut Pace, words: Words<'_>, bytes: usi
             Ok((command, _)) if is_queueing(peer) && command.after_multi == AfterMulti::Queued => queue(peer),
             Ok((command, arguments)) => work = execute(peer, pace, command, arguments)?,
         }
+    } else if is_queueing(peer) && bytes > most_in_transaction(peer) {
+        // An empty command has no reply, but it waits in the input like any other.
+        peer.transaction = Transaction::Spoiled;
     }
     if peer.transaction == Transaction::Running {
         pace.transaction = Some(peer.id);
@@ -69,7 +72,7 @@ fn check(peer: &Peer, command: &Command, words: usize, bytes: usize) -> Outcome 
         )));
     }
     if is_queueing(peer) {
-        let most = peer.server.options.max_frame_bytes.max(peer.server.options.max_bytes);
+        let most = most_in_transaction(peer);
         if command.after_multi == AfterMulti::Refused {
             return Err("ERR Command not allowed inside a transaction".into());
         } else if bytes > most && !is_end_of_transaction(command) {
@@ -77,6 +80,10 @@ fn check(peer: &Peer, command: &Command, words: usize, bytes: usize) -> Outcome 
         }
     }
     Ok(())
+}
+
+fn most_in_transaction(peer: &Peer) -> usize {
+    peer.server.options.max_frame_bytes.max(peer.server.options.max_bytes)
 }
 
 fn is_end_of_transaction(command: &Command) -> bool {
