@@ -75,7 +75,7 @@ impl Address {
 
 /// A listening socket that never blocks. Dropping it frees the address.
 pub(super) struct Listener {
-    /// Dropped first: while the socket is open, no other file can be given its inode.
+    /// Dropped first: while the socket listens, nobody takes the file for abandoned and puts another in its place.
     file: Option<SocketFile>,
     socket: CloseOnFork<Socket>,
 }
@@ -138,6 +138,7 @@ impl AsRawFd for Listener {
 impl Drop for Listener {
     /// Closing is not enough while a child that runs no fork handlers, as after `vfork`, holds the descriptor too.
     fn drop(&mut self) {
+        self.file = None;
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 }
