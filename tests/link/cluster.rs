@@ -107,3 +107,20 @@ fn a_user_who_may_not_list_the_nodes_is_told_once_and_served() {
     assert_works(&broker);
     assert_eq!((admin.call(&["ACL", "LOG"]).items().len(), broker.failures.try_recv().ok()), (0, None));
 }
+
+#[test]
+#[ignore = "slow"]
+fn other_nodes_that_turn_the_link_away_do_not_keep_it_from_the_urls() {
+    let files = Scratch::new("turned-away");
+    let nodes = three_nodes(&files);
+    join(&nodes);
+    let (broker, mut admin) = (Watched::connect(&nodes[0].url()), nodes[0].connect());
+    let mailbox = subscribed(&broker, "a");
+    broker.flush(PATIENCE).unwrap();
+    // Users and passwords are each node's own.
+    nodes[1..].iter().for_each(|node| drop(node.connect().call(&["CONFIG", "SET", "requirepass", "sesame"])));
+    admin.call(&["CLIENT", "KILL", "TYPE", "pubsub"]);
+    broker.expect_status(Status::Disconnected);
+    assert!(broker.expect_status(Status::Connected).contains(&nodes[0].address()));
+    assert_hears(&mailbox, &nodes[0]);
+}

@@ -12,7 +12,7 @@ pub(super) struct Locator {
     endpoint: Arc<Endpoint>,
     sentinels: Option<Sentinels>,
     pub cluster: Cluster,
-    /// The server of the latest connection.
+    /// The server of the latest connection, until the next attempt.
     last: Option<Address>,
 }
 
@@ -41,7 +41,12 @@ impl Locator {
         let (own, nodes) = (&endpoint.target.addresses[0], endpoint.nodes.lock().clone());
         let mut addresses = vec![own];
         addresses.extend(nodes.iter().filter(|node| *node != own));
-        addresses.sort_by_key(|address| Some(*address) == self.last.as_ref());
+        // An attempt can end before it has tried them all, as when a node refuses the login or several are silent.
+        // So the next starts with the URL's, and takes the rest in another order.
+        match self.last.take() {
+            Some(last) => addresses.sort_by_key(|address| **address == last),
+            None => fastrand::shuffle(&mut addresses[1..]),
+        }
         let open_one = async |address: &Address| {
             let opened = endpoint.open(address, &endpoint.target.logins, time).await?;
             if address != own && !opened.greeting.is_cluster_node {
