@@ -33,6 +33,25 @@ fn changes_that_a_busy_server_refuses_are_retried_until_they_hold() {
 }
 
 #[test]
+fn subscriptions_that_come_and_go_while_the_server_refuses_them_are_forgotten() {
+    let server = RedisServer::start(&[]);
+    let broker = Watched::connect(&server.url());
+    let earlier = subscribed(&broker, "0");
+    broker.flush(PATIENCE).unwrap();
+    earlier.close();
+    broker.flush(PATIENCE).unwrap();
+
+    let _busy = Busy::begin(&server);
+    for round in 0..20 {
+        let mailbox = subscribed(&broker, &round.to_string());
+        assert_failure(&broker.flush(PATIENCE).unwrap_err(), Error::Refused, "BUSY");
+        mailbox.close();
+    }
+    // It would fail for any name that is still being retried.
+    assert_eq!(broker.flush(PATIENCE), Ok(()));
+}
+
+#[test]
 fn a_flush_asks_again_at_once() {
     let server = RedisServer::start(&[]);
     let (broker, mut admin) = (Watched::connect(&server.url()), server.connect());

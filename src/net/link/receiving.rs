@@ -123,11 +123,12 @@ impl Conversation {
             Purpose::Subscribe(name, occasion) => self.settle_subscribe(name, occasion, error, around.mirror),
             Purpose::Unsubscribe(name) => match error {
                 // Nobody is harmed: what the server goes on sending reaches no client.
-                Some(error) if !around.mirror.has(&name) => {
+                Some(error) if !around.mirror.has(&name) && self.refusals.is_held(&name) => {
                     let text = format!("the server refused to end the subscription to {name}: {}", words(error));
                     self.refusals.add(name, error, Failure::new(Error::Refused, text), u64::MAX);
                 }
-                Some(_) | None => self.refusals.remove(&name),
+                Some(_) => self.refusals.remove(&name),
+                None => self.refusals.release(&name),
             },
             Purpose::Counted(count, caller) => drop(caller.send(Ok(count))),
             Purpose::Wait(Wait::Flush(place), caller) => self.answer_flush(place, caller),
@@ -175,7 +176,7 @@ impl Conversation {
         }
         let Some(error) = error else {
             self.has_subscriptions = true;
-            return self.refusals.remove(&name);
+            return self.refusals.hold(name);
         };
         let failure =
             Failure::new(Error::Refused, format!("the server refused a subscription to {name}: {}", words(error)));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
@@ -44,6 +44,8 @@ pub(super) struct Refusals {
     passing: Group,
     /// Slow, because each try is an entry in the server's ACL log.
     lasting: Group,
+    /// The names that the server holds. Its refusal to end any other leaves nothing to disagree on.
+    held: HashSet<Name>,
 }
 
 impl Default for Refusals {
@@ -51,6 +53,7 @@ impl Default for Refusals {
         Self {
             passing: Group::new(Duration::from_millis(50), Duration::from_secs(1)),
             lasting: Group::new(Duration::from_secs(2), Duration::from_secs(30)),
+            held: HashSet::new(),
         }
     }
 }
@@ -58,13 +61,32 @@ impl Default for Refusals {
 impl Refusals {
     /// The server answered the command for `name` with `error`.
     pub fn add(&mut self, name: Name, error: &[u8], failure: Failure, ticket: Ticket) {
-        let Self { passing, lasting } = self;
+        let Self { passing, lasting, .. } = self;
         let (group, other) = if PASSING.contains(&code(error)) { (passing, lasting) } else { (lasting, passing) };
         let earlier =
             group.names.get(&name).map(|it| it.since).or_else(|| other.names.remove(&name).map(|it| it.since));
         let since = earlier.map_or(ticket, |since| since.min(ticket));
         group.names.insert(name, Refusal { failure, since, is_being_retried: false });
         group.due.get_or_insert_with(|| Instant::now() + group.backoff.pause());
+    }
+
+    /// The server has accepted a subscription to `name`.
+    pub fn hold(&mut self, name: Name) {
+        self.remove(&name);
+        self.held.insert(name);
+    }
+
+    /// The server has ended it.
+    pub fn release(&mut self, name: &Name) {
+        self.remove(name);
+        self.held.remove(name);
+        if self.held.len() < self.held.capacity() / 8 {
+            self.held.shrink_to(self.held.len() * 2);
+        }
+    }
+
+    pub fn is_held(&self, name: &Name) -> bool {
+        self.held.contains(name)
     }
 
     /// The server agrees now, or is being told something else.
