@@ -1,0 +1,17 @@
+import type { Adapter } from 'socket.io-adapter';
+import type { Broker } from '../index';
+
+/** Times are in milliseconds. */
+export interface AdapterOptions {
+  /** Starts the name of each channel. `'socket.io'` by default, and it cannot contain `#`. */
+  prefix?: string | undefined;
+  /** How often a server tells the others that it is there. 5,000 by default. */
+  heartbeatInterval?: number | undefined;
+  /** How long a silent server is still asked, unless the broker shows that it has gone. 10,000 by default. */
+  heartbeatTimeout?: number | undefined;
+  /** How much may wait for a namespace in each direction, before messages are dropped and reported. 32 MiB by default. */
+  maxBytes?: number | undefined;
+}
+
+/** What `io.adapter()` and the option `adapter` take. Close the Socket.IO server first, and then the broker. */
+export function createAdapter(broker: Broker, options?: AdapterOptions): (namespace: any) => Adapter;

@@ -1,0 +1,373 @@
+'use strict';
+// An adapter for Socket.IO. `socket.io.d.ts` documents it.
+//
+// A namespace has one channel, so a server's broadcasts keep their order whatever their rooms, and a join holds at
+// once. Each of its servers has one more, for the answers to its requests.
+
+const { addon } = require('../addon');
+const { Buffer } = require('node:buffer');
+const { createHash, randomUUID } = require('node:crypto');
+const { Adapter, ClusterAdapterWithHeartbeat, MessageType } = require('socket.io-adapter');
+const { handleOf } = require('../broker');
+const check = require('../check');
+const { CHANNEL, canonical } = require('../names');
+const { SEPARATOR, checkPrefix } = require('./prefix');
+const { Roster, TICK } = require('./roster');
+const wire = require('./wire');
+
+/** @import { BroadcastOptions, ClusterMessage, ClusterResponse, Room } from 'socket.io-adapter' */
+/** @import { Broker } from '../index' */
+/** @import { AdapterOptions } from './socket.io' */
+/**
+ * A broadcast that waits for acknowledgements.
+ * @typedef {object} AckRequest
+ * @property {(uid: string, clientCount: number) => void} counted
+ * @property {(uid: string, answer: unknown) => void} acknowledged
+ */
+
+if (!ClusterAdapterWithHeartbeat) throw new Error('libpubsub/socket.io needs socket.io-adapter 2.5.5 or later');
+
+const OPTIONS = {
+  prefix: checkPrefix,
+  ...check.fromTable({ heartbeatInterval: 'period', heartbeatTimeout: 'period', maxBytes: addon.bounds.maxBytes }),
+};
+const DEFAULTS = { prefix: 'socket.io', heartbeatInterval: 5000, heartbeatTimeout: 10_000, maxBytes: 32 << 20 };
+/** The id of a sender that answers no requests, as the base class knows it. */
+const EMITTER = 'emitter';
+/** A longer namespace is known by its hash. Clients name the dynamic ones, and a channel's length is limited. */
+const LONGEST_NAME = 1024;
+const LONGEST_TIMER = 2 ** 31;
+
+class BrokerAdapter extends ClusterAdapterWithHeartbeat {
+  #broker;
+  #handle;
+  #options;
+  #channel;
+  #client;
+  #roster;
+  #ticker;
+  /** Resolves once the servers that were there first are known. */
+  #met;
+  #hasMet = false;
+  #gaps = 0;
+  /** @type {Map<string, AckRequest>} */
+  #ackRequests = new Map();
+  #waitingBytes = 0;
+  #dropped = 0;
+
+  /**
+   * @param {any} namespace
+   * @param {Broker} broker
+   * @param {typeof DEFAULTS} options
+   */
+  constructor(namespace, broker, options) {
+    const handle = handleOf(broker);
+    // The roster says when a server has gone.
+    super(namespace, { heartbeatInterval: options.heartbeatInterval, heartbeatTimeout: Infinity });
+    this.#broker = broker;
+    this.#handle = handle;
+    this.#options = options;
+    const { name } = namespace;
+    const fits = name.length <= LONGEST_NAME && name.isWellFormed();
+    this.#channel = this.#channelOf(fits ? name : createHash('sha256').update(name).digest('hex'));
+
+    /** @param {string} uid */
+    const countSubscribers = (uid) => this.#countSubscribers(this.#channelOf(uid));
+    this.#roster = new Roster(options.heartbeatTimeout, countSubscribers, (uid) => this.#forget(uid));
+    this.#ticker = setInterval(() => this.#tick(), TICK).unref();
+
+    const own = wire.signature(this.uid);
+    const decode = (/** @type {string} */ text) => (text === '' || text.startsWith(own) ? null : wire.decode(text));
+    const topic = broker.topic(this.#channel, { decode });
+    this.#client = topic.subscribe((message) => this.#receive(message), { maxBytes: options.maxBytes });
+    this.#client.subscribe(this.#channelOf(this.uid));
+
+    this.publish({ type: MessageType.INITIAL_HEARTBEAT });
+    const others = this.#countSubscribers(this.#channel).then((count) => count - 1);
+    this.#met = this.#roster.answered(others).then(() => void (this.#hasMet = true));
+  }
+
+  /** @param {string} name of a namespace, which starts with a slash, or a server's id */
+  #channelOf(name) {
+    return this.#options.prefix + SEPARATOR + name;
+  }
+
+  /**
+   * Servers ignore the empty message that this takes.
+   * @param {string} channel
+   */
+  #countSubscribers(channel) {
+    return this.#broker.publishConfirmed(channel, '');
+  }
+
+  /**
+   * The constructor has done the work, because only the latest releases of Socket.IO call this.
+   * @override
+   */
+  init() {
+    return this.#met;
+  }
+
+  /** @override */
+  close() {
+    super.close();
+    clearInterval(this.#ticker);
+    this.#client.close();
+  }
+
+  #tick() {
+    if (this.#client.closed) return this.close();
+    this.#roster.tick();
+    if (this.#client.gaps === this.#gaps || this.#broker.status === 'disconnected') return;
+    // The others may have given this server up meanwhile, and new ones may have come.
+    this.#gaps = this.#client.gaps;
+    this.publish({ type: MessageType.INITIAL_HEARTBEAT });
+  }
+
+  /** @param {wire.Message | null} message */
+  #receive(message) {
+    if (message === null || message.nsp !== this.nsp.name) return;
+    if (message.type === MessageType.ADAPTER_CLOSE) return this.#roster.remove(message.uid);
+    if (message.uid !== EMITTER) this.#roster.heard(message.uid);
+    this.onMessage(/** @type {ClusterMessage} */ (message));
+  }
+
+  /**
+   * Lets the requests that wait for a server go on without it.
+   * @param {string} uid
+   */
+  #forget(uid) {
+    this.onMessage({ type: MessageType.ADAPTER_CLOSE, uid, nsp: this.nsp.name });
+    for (const request of this.#ackRequests.values()) request.counted(uid, 0);
+  }
+
+  /**
+   * @override
+   * @param {ClusterMessage} message
+   */
+  async doPublish(message) {
+    this.#send(this.#channel, message);
+    return '';
+  }
+
+  /**
+   * @override
+   * @param {string} uid
+   * @param {ClusterResponse} response
+   */
+  async doPublishResponse(uid, response) {
+    this.#send(this.#channelOf(uid), response);
+  }
+
+  /**
+   * Socket.IO neither waits for a publish nor hears of its failure, so this bounds the one and reports the other.
+   * @param {string} channel
+   * @param {wire.Message} message
+   */
+  #send(channel, message) {
+    const handle = this.#handle;
+    if (handle.closed && message.type === MessageType.ADAPTER_CLOSE) return;
+    try {
+      // An emptied dynamic namespace is closed before its last `disconnect` handler runs.
+      const data = wire.encode(this.#client.closed ? EMITTER : this.uid, message);
+      if (this.#waitingBytes > this.#options.maxBytes) return this.#drop();
+      const sent = handle.publishAsync({ channel: canonical(channel, CHANNEL), data, value: null, codec: null });
+      if (typeof sent !== 'number') this.#wait(sent, Buffer.byteLength(data));
+    } catch (error) {
+      handle.report(error);
+    }
+  }
+
+  /**
+   * @param {Promise<number>} sent
+   * @param {number} bytes
+   */
+  async #wait(sent, bytes) {
+    this.#waitingBytes += bytes;
+    await sent.catch((error) => this.#handle.closed || this.#handle.report(error));
+    this.#waitingBytes -= bytes;
+    if (this.#waitingBytes > 0 || this.#dropped === 0) return;
+    this.#reportDrops(`dropped ${this.#dropped} messages for other servers`);
+    this.#dropped = 0;
+  }
+
+  #drop() {
+    if (this.#dropped++ === 0) this.#reportDrops('is dropping messages for other servers');
+  }
+
+  /** @param {string} what */
+  #reportDrops(what) {
+    const [name, bound] = [JSON.stringify(this.nsp.name), this.#options.maxBytes];
+    const text = `the namespace ${name} ${what}, with over ${bound} bytes unsent`;
+    this.#handle.report(check.coded(Error, 'ERR_PUBSUB_BUFFER_FULL', text));
+  }
+
+  /**
+   * Has the other servers do to their sockets what the caller then does to this one's. The base class would do that
+   * after a wait, by when the program may have emitted something else or changed the rooms.
+   * @param {MessageType} type
+   * @param {BroadcastOptions} selection
+   * @param {Record<string, unknown>} data
+   */
+  #tellOthers(type, { rooms, except, flags }, data) {
+    if (flags?.local) return;
+    data.opts = { rooms: [...rooms], except: except ? [...except] : [], flags };
+    this.#send(this.#channel, /** @type {ClusterMessage} */ ({ uid: this.uid, nsp: this.nsp.name, type, data }));
+  }
+
+  /**
+   * It throws for a packet that cannot be encoded, as the default adapter does.
+   * @override
+   * @param {unknown} packet
+   * @param {BroadcastOptions} selection
+   * @returns {any} nothing that Socket.IO looks at
+   */
+  broadcast(packet, selection) {
+    this.#tellOthers(MessageType.BROADCAST, selection, { packet });
+    Adapter.prototype.broadcast.call(this, packet, selection);
+  }
+
+  /**
+   * @override
+   * @param {BroadcastOptions} selection
+   * @param {Room[]} rooms
+   */
+  async addSockets(selection, rooms) {
+    this.#tellOthers(MessageType.SOCKETS_JOIN, selection, { rooms });
+    Adapter.prototype.addSockets.call(this, selection, rooms);
+  }
+
+  /**
+   * @override
+   * @param {BroadcastOptions} selection
+   * @param {Room[]} rooms
+   */
+  async delSockets(selection, rooms) {
+    this.#tellOthers(MessageType.SOCKETS_LEAVE, selection, { rooms });
+    Adapter.prototype.delSockets.call(this, selection, rooms);
+  }
+
+  /**
+   * @override
+   * @param {BroadcastOptions} selection
+   * @param {boolean} close
+   */
+  async disconnectSockets(selection, close) {
+    this.#tellOthers(MessageType.DISCONNECT_SOCKETS, selection, { close });
+    Adapter.prototype.disconnectSockets.call(this, selection, close);
+  }
+
+  /**
+   * Socket.IO waits for as many counts of clients as `serverCount` then says. So a server that is not asked, or has
+   * gone, counts none, and one that has come since is not heard.
+   * @override
+   * @param {unknown} packet
+   * @param {BroadcastOptions} selection
+   * @param {(clientCount: number) => void} onCount
+   * @param {(answer: unknown) => void} onAck
+   */
+  broadcastWithAck(packet, selection, onCount, onAck) {
+    const requestId = randomUUID();
+    /** @type {Set<string>} */
+    const counted = new Set();
+    /** @type {Set<string> | undefined} */
+    let asked;
+    let acksDue = 0;
+    const stopWatching = this.#roster.watch();
+    const end = () => {
+      stopWatching();
+      clearTimeout(timer);
+      this.#ackRequests.delete(requestId);
+    };
+    const timer = setTimeout(end, selection.flags?.timeout).unref();
+    const endIfComplete = () => {
+      if (!asked || counted.size < asked.size) return;
+      if (acksDue === 0) end();
+      else stopWatching();
+    };
+    /** @type {AckRequest} */
+    const request = {
+      counted(uid, clientCount) {
+        if (counted.has(uid) || asked?.has(uid) === false) return;
+        counted.add(uid);
+        acksDue += clientCount;
+        endIfComplete();
+        onCount(clientCount);
+      },
+      acknowledged(uid, answer) {
+        if (!counted.has(uid)) return;
+        acksDue--;
+        endIfComplete();
+        onAck(answer);
+      },
+    };
+    this.#ackRequests.set(requestId, request);
+    this.#met.then(() => {
+      asked = new Set(this.#roster.present);
+      if (selection.flags?.local) for (const uid of asked) request.counted(uid, 0);
+      endIfComplete();
+    });
+    this.#tellOthers(MessageType.BROADCAST, selection, { packet, requestId });
+    Adapter.prototype.broadcastWithAck.call(this, packet, selection, onCount, onAck);
+  }
+
+  /**
+   * @override
+   * @param {ClusterResponse} response
+   */
+  onResponse(response) {
+    const request = this.#ackRequests.get(response.data.requestId);
+    if (response.type === MessageType.BROADCAST_CLIENT_COUNT) request?.counted(response.uid, response.data.clientCount);
+    else if (response.type === MessageType.BROADCAST_ACK) request?.acknowledged(response.uid, response.data.packet);
+    else super.onResponse(response);
+  }
+
+  /** @override */
+  serverCount() {
+    return this.#met.then(() => 1 + this.#roster.present.size);
+  }
+
+  /**
+   * @override
+   * @param {BroadcastOptions} selection
+   */
+  fetchSockets(selection) {
+    if (selection.flags?.local) return Adapter.prototype.fetchSockets.call(this, selection);
+    return super.fetchSockets(selection).finally(this.#roster.watch());
+  }
+
+  /**
+   * @override
+   * @param {any[]} packet
+   */
+  async serverSideEmit(packet) {
+    const onAnswers = packet.at(-1);
+    if (typeof onAnswers !== 'function') return super.serverSideEmit(packet);
+    if (!this.#hasMet) await this.#met;
+    const stopWatching = this.#roster.watch();
+    const end = (/** @type {unknown[]} */ ...outcome) => (stopWatching(), onAnswers(...outcome));
+    return super.serverSideEmit(packet.with(-1, end));
+  }
+}
+
+/**
+ * @param {Broker} broker
+ * @param {AdapterOptions} [options]
+ */
+function createAdapter(broker, options) {
+  handleOf(broker);
+  const given = Object.entries(check.options(options, OPTIONS)).filter(([, value]) => value !== undefined);
+  const settings = { ...DEFAULTS, ...Object.fromEntries(given) };
+  if (settings.heartbeatInterval >= Math.min(settings.heartbeatTimeout, LONGEST_TIMER)) {
+    const rule = `must be less than heartbeatTimeout, and than ${LONGEST_TIMER}`;
+    throw check.coded(RangeError, 'ERR_OUT_OF_RANGE', `options.heartbeatInterval ${rule}`);
+  }
+  // Socket.IO calls it with `new`, which an arrow function refuses.
+  return function (/** @type {any} */ namespace) {
+    if (!namespace.server.opts?.connectionStateRecovery) return new BrokerAdapter(namespace, broker, settings);
+    const cause = 'connectionStateRecovery needs stored messages, and a broker keeps none';
+    throw check.coded(Error, 'ERR_PUBSUB_UNSUPPORTED', cause);
+  };
+}
+
+module.exports = { createAdapter };

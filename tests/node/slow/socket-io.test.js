@@ -1,0 +1,255 @@
+'use strict';
+// The Socket.IO adapter's rules, with each server on a broker of its own in this process.
+
+const assert = require('node:assert/strict');
+const { once } = require('node:events');
+const http = require('node:http');
+const { describe, it } = require('node:test');
+const { Broker } = require('libpubsub');
+const { createAdapter } = require('libpubsub/socket.io');
+const { Server } = require('socket.io');
+const { URLS, atEnd, connect, socketTo, startRedis, startWorker } = require('../frameworks/support');
+const { code, inProcess, prints, ROOT, until } = require('../support');
+
+async function serve(t, url, options, brokerOptions) {
+  const broker = await connect(t, url, brokerOptions);
+  const server = http.createServer();
+  const io = new Server(server, { adapter: createAdapter(broker, options), cleanupEmptyChildNamespaces: true });
+  io.on('connection', (socket) => socket.join(socket.handshake.auth.rooms ?? []));
+  await Promise.all([once(server.listen(0, '127.0.0.1'), 'listening'), io.of('/').adapter.init()]);
+  atEnd(t, () => io.close());
+  const count = () => io.of('/').adapter.serverCount();
+  return { io, broker, count, join: (auth) => socketTo(t, server.address().port, auth) };
+}
+
+async function pair(t, url, options) {
+  const servers = [await serve(t, url, options), await serve(t, url, options)];
+  for (const { count } of servers) await until(async () => (await count()) === 2);
+  return servers;
+}
+
+/** What each socket has heard before an event that `io` now sends to all. */
+async function heardBy(io, ...sockets) {
+  const ended = sockets.map((socket) => once(socket, 'end'));
+  io.emit('end');
+  await Promise.all(ended);
+  return sockets.map(({ heard }) => heard.splice(0).slice(0, -1));
+}
+
+for (const scheme of Object.keys(URLS)) {
+  describe(`on ${scheme}://`, () => {
+    it('rooms select the same sockets on each server, and their names are data', async (t) => {
+      const [a, b] = await pair(t, await URLS[scheme](t));
+      const rooms = [['tea'], ['t*'], ['tea', 7]];
+      const sockets = await Promise.all([a, b].flatMap(({ join }) => rooms.map((rooms) => join({ rooms }))));
+      a.io.to('tea').emit('tea');
+      a.io.to('t*').emit('star');
+      a.io.to(['tea', 7]).emit('once');
+      a.io.except(7).emit('except');
+      a.io.to('7').emit('nobody');
+      const each = [['tea', 'once', 'except'], ['star', 'except'], ['tea', 'once']];
+      assert.deepEqual((await heardBy(a.io, ...sockets)).map((heard) => heard.flat()), [...each, ...each]);
+      a.io.local.emit('local');
+      a.io.to(sockets[3].id).emit('private');
+      assert.deepEqual(await heardBy(a.io, sockets[0], sockets[3]), [[['local']], [['private']]]);
+    });
+
+    it('joins, leaves and disconnections take effect in the order of their calls', async (t) => {
+      const [a, b] = await pair(t, await URLS[scheme](t));
+      const sockets = [await a.join(), await b.join()];
+      const payload = { step: 1 };
+      a.io.socketsJoin('new');
+      a.io.to('new').emit('in', payload);
+      payload.step = 2;
+      a.io.sockets.sockets.get(sockets[0].id).emit('direct');
+      a.io.socketsLeave('new');
+      a.io.to('new').emit('out');
+      assert.deepEqual(await heardBy(a.io, ...sockets), [[['in', { step: 1 }], ['direct']], [['in', { step: 1 }]]]);
+      const gone = Promise.all(sockets.map((socket) => once(socket, 'disconnect')));
+      a.io.emit('bye');
+      a.io.disconnectSockets();
+      await gone;
+      assert.deepEqual(sockets.map(({ heard }) => heard), [[['bye']], [['bye']]]);
+    });
+
+    it('acknowledgements come from every server, or from this one alone', async (t) => {
+      const [a, b] = await pair(t, await URLS[scheme](t));
+      const [here, there] = [await a.join(), await b.join()];
+      here.on('ask', (answer) => answer('here'));
+      there.on('ask', (answer) => answer(Buffer.from('there')));
+      const patient = a.io.timeout(60_000);
+      assert.deepEqual((await patient.emitWithAck('ask')).sort(), ['here', Buffer.from('there')]);
+      assert.deepEqual(await patient.local.emitWithAck('ask'), ['here']);
+      assert.deepEqual(await patient.to('empty').emitWithAck('ask'), []);
+      const [remote] = await a.io.in(there.id).fetchSockets();
+      assert.deepEqual([...remote.rooms], [there.id]);
+      assert.deepEqual(await remote.timeout(60_000).emitWithAck('ask'), Buffer.from('there'));
+      await assert.rejects(a.io.to(there.id).timeout(50).emitWithAck('unanswered'), /timed out/);
+    });
+
+    it('a new dynamic namespace knows the other servers, and an emptied one can say goodbye', async (t) => {
+      const [a, b] = await pair(t, await URLS[scheme](t));
+      for (const { io } of [a, b]) {
+        io.of(/^\/team/).on('connection', async (socket) => {
+          socket.on('disconnect', () => socket.nsp.emit('left'));
+          socket.emit('count', (await socket.nsp.fetchSockets()).length);
+        });
+      }
+      for (const namespace of ['/team*', '/team'.padEnd(70_000, 's')]) {
+        const first = await a.join({ namespace });
+        await until(() => first.heard.length === 1);
+        const second = await b.join({ namespace });
+        await until(() => second.heard.length === 1);
+        second.close();
+        await until(() => first.heard.length === 2);
+        assert.deepEqual([first.heard, second.heard], [[['count', 1], ['left']], [['count', 2]]]);
+        assert.equal(await a.io.of(namespace).adapter.serverCount(), 1);
+      }
+      assert.deepEqual([a.broker.errors, b.broker.errors], [[], []]);
+      await a.io.close();
+      assert.equal(b.broker.totals().clients, 1);
+    });
+  });
+}
+
+it("a remote client gets what a local one does, whatever the payload's shape", async (t) => {
+  const [a, b] = await pair(t, await URLS.ipc(t));
+  const sockets = [await a.join(), await b.join()];
+  const bytes = Uint8Array.from({ length: 256 }, (_, at) => at);
+  const payloads = [
+    [Buffer.from(bytes), Buffer.alloc(0), bytes.buffer, bytes.subarray(9, 12), Buffer.alloc(1 << 20, 'x\n')],
+    [{ 'a\n"': [null, { file: Buffer.of(1), when: new Date(0) }], constructor: 1 }, undefined, NaN],
+    [{ type: 'Buffer', data: [1] }, 'line\nline', '\ud800é', { toJSON: () => ({ inner: Buffer.of(2) }) }],
+    [],
+  ];
+  for (const payload of payloads) a.io.emit('event', ...payload);
+  const [local, remote] = await heardBy(a.io, ...sockets);
+  assert.deepEqual(remote, local);
+  assert.deepEqual([remote.length, remote[0][4]], [4, Buffer.of(9, 10, 11)]);
+});
+
+it('a payload that cannot be sent is thrown or reported', async (t) => {
+  const [a] = await pair(t, await URLS.ipc(t));
+  assert.throws(() => a.io.emit('event', 1n), /BigInt/);
+  a.broker.errors.length = 0;
+  a.io.serverSideEmit('event', 1n);
+  assert.match(String(a.broker.errors), /BigInt/);
+});
+
+it('applications with different prefixes do not meet', async (t) => {
+  const url = await URLS.ipc(t);
+  const [a, b] = [await serve(t, url, { prefix: 'sho*' }), await serve(t, url, { prefix: 'shop' })];
+  const sockets = [await a.join(), await b.join()];
+  b.io.emit('b');
+  await b.broker.flush();
+  await a.broker.drain();
+  assert.deepEqual([await heardBy(a.io, sockets[0]), await heardBy(b.io, sockets[1])], [[[]], [[['b']]]]);
+  assert.deepEqual([await a.count(), await b.count()], [1, 1]);
+});
+
+it('a message that cannot be decoded is reported and skipped', async (t) => {
+  const [a, b] = await pair(t, await URLS.ipc(t));
+  const socket = await b.join();
+  const message = (type, data) => JSON.stringify({ uid: 'emitter', nsp: '/', type, data });
+  const broadcast = message(3, { packet: { type: 2, data: ['event', null] }, opts: { rooms: [], except: [] } });
+  const bad = ['{', 'null', '[]', Buffer.of(255), message('3'), `${broadcast}\n[]\nAA==`, `${broadcast}\n["data"]`];
+  bad.push(`${broadcast}\n["__proto__","__proto__"]\nAA==`, `${broadcast}\n["data","packet","data","length"]\nAA==`);
+  for (let type = 3; type <= 12; type++) bad.push(message(type), message(type, 1));
+  for (const payload of [...bad, message(99), broadcast]) a.broker.publish('socket.io#/', payload);
+  assert.deepEqual(await heardBy(a.io, socket), [[['event', null]]]);
+  assert.deepEqual([b.broker.errors.length, await b.count()], [bad.length, 2]);
+});
+
+it('with no error hook that is a warning, and a program that closes its server ends', () => {
+  const program = async ({ Broker, ROOT }) => {
+    const load = require('node:module').createRequire(`${ROOT}/`);
+    process.removeAllListeners('warning').on('warning', ({ message }) => console.log(message));
+    const broker = Broker.shared('chat');
+    const io = new (load('socket.io').Server)(require('node:http').createServer());
+    io.adapter(load('libpubsub/socket.io').createAdapter(broker));
+    broker.publish('socket.io#/', '{}');
+    await io.timeout(1e6).emitWithAck('nobody');
+    await io.close();
+  };
+  const warning = 'a message on "socket.io#/" was skipped: it is not a message of a Socket.IO server\n';
+  return prints(inProcess(program, { ROOT }), warning);
+});
+
+for (const scheme of ['ipc', 'redis']) {
+  it(`a script emits and exits, on ${scheme}://`, async (t) => {
+    const url = await URLS[scheme](t);
+    const a = await serve(t, url, { heartbeatTimeout: Infinity });
+    const socket = await a.join();
+    const script = async ({ Broker, ROOT, url }) => {
+      const load = require('node:module').createRequire(`${ROOT}/`);
+      const broker = await Broker.connect(url);
+      const adapter = load('libpubsub/socket.io').createAdapter(broker);
+      const io = new (load('socket.io').Server)(require('node:http').createServer(), { adapter });
+      io.emit('news');
+      await io.close();
+      await broker[Symbol.asyncDispose]();
+    };
+    await prints(inProcess(script, { ROOT, url }), '');
+    await until(async () => socket.heard.length > 0 && (await a.count()) === 1);
+    assert.deepEqual(socket.heard, [['news']]);
+  });
+}
+
+it('a death that a watcher of every channel hides is found by the heartbeat', async (t) => {
+  const url = await URLS.ipc(t);
+  await (await connect(t, url)).psubscribe('*', () => {}).flush();
+  const doomed = await startWorker(t, 'socket-io-worker.js', url);
+  await socketTo(t, doomed.port);
+  const a = await serve(t, url, { heartbeatInterval: 100, heartbeatTimeout: 1500 });
+  await doomed.kill();
+  assert.deepEqual([await a.io.timeout(60_000).fetchSockets(), await a.count()], [[], 1]);
+});
+
+it('a frozen server is given up after the heartbeat timeout, and asked again when it wakes', async (t) => {
+  const url = await URLS.redis(t);
+  const frozen = await startWorker(t, 'socket-io-worker.js', url);
+  await socketTo(t, frozen.port);
+  const a = await serve(t, url, { heartbeatInterval: 100, heartbeatTimeout: 900 });
+  await until(async () => (await a.count()) === 2);
+  frozen.signal('SIGSTOP');
+  await assert.rejects(a.io.timeout(50).fetchSockets(), /timeout/);
+  assert.deepEqual(await a.io.timeout(60_000).fetchSockets(), []);
+  frozen.signal('SIGCONT');
+  await until(async () => (await a.io.fetchSockets()).length === 1);
+});
+
+it('in an outage local clients are served, what waits is bounded, and the servers meet again', async (t) => {
+  const redis = await startRedis(t);
+  const options = { maxBytes: 10_000, heartbeatInterval: 1e6, heartbeatTimeout: 2e6 };
+  const a = await serve(t, redis.url, options, { maxBufferedBytes: 1000 });
+  const local = await a.join();
+  await redis.stop();
+  await until(() => a.broker.status === 'disconnected');
+  for (let count = 0; count < 100; count++) a.io.emit('event', 'x'.repeat(1000));
+  assert.equal((await heardBy(a.io, local))[0].length, 100);
+  const reports = () => a.broker.errors.filter((error) => error.code === 'ERR_PUBSUB_BUFFER_FULL').map(String);
+  assert.match(reports().join(), /^Error: the namespace "\/" is dropping messages[^:]*$/);
+
+  await redis.restart();
+  await until(() => reports().length === 2);
+  assert.match(reports()[1], /dropped 9\d messages/);
+  const b = await serve(t, redis.url, options);
+  const remote = await b.join();
+  await until(async () => (await a.io.fetchSockets()).length === 2);
+  assert.deepEqual(await heardBy(a.io, remote), [[]]);
+});
+
+it('wrong arguments are refused with their cause', () => {
+  const broker = new Broker();
+  assert.throws(() => createAdapter('ipc://chat'), /broker must be a Broker/);
+  assert.throws(() => createAdapter(Promise.resolve(broker)), /broker must be a Broker, not .*Promise/);
+  assert.throws(() => createAdapter(broker, { key: 'chat' }), /there is no option 'key', only prefix/);
+  assert.throws(() => createAdapter(broker, { prefix: 'a#b' }), /prefix must not contain '#'/);
+  assert.throws(() => createAdapter(broker, { heartbeatTimeout: 5000 }), /must be less than heartbeatTimeout/);
+  const never = { heartbeatInterval: 2 ** 31, heartbeatTimeout: Infinity };
+  assert.throws(() => createAdapter(broker, never), /heartbeatInterval must be/);
+  assert.throws(() => new Server({ adapter: createAdapter(broker), connectionStateRecovery: {} }), code('UNSUPPORTED'));
+  assert.throws(() => createAdapter(broker, { prefix: 'p'.repeat(1025) }), /longer than 1024/);
+  broker.close();
+  assert.throws(() => createAdapter(broker), code('CLOSED'));
+});
