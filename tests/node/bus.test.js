@@ -90,6 +90,22 @@ it('publishAsync waits for a slow member while the loop runs, and loses nothing'
   assert.equal(broker.linkTotals().possiblyLost, 0);
 });
 
+it('publishConfirmed runs own listeners at once, and waits for room up to its timeout', async (t) => {
+  const [url, heard] = [newBus(), []];
+  const broker = await member(t, url, { maxBufferedBytes: 1000 });
+  const { reader } = await reluctantReader(t, url);
+  broker.subscribe('c', (data) => void heard.push(data));
+  const first = broker.publishConfirmed('c', '0'.padEnd(100));
+  assert.deepEqual([heard.length, await first], [1, 2]);
+  const counts = Array.from({ length: 50 }, (_, at) =>
+    broker.publishConfirmed('c', `${at + 1}`.padEnd(100), { timeout: Infinity }),
+  );
+  await assert.rejects(broker.publishConfirmed('c', 'end', { timeout: 20 }), code('TIMEOUT'));
+  reader.child.stdin.write('\n');
+  assert.deepEqual(await Promise.all(counts), Array(50).fill(2));
+  await prints(reader, 'ready\n51\n');
+});
+
 it('a worker whose publish waits for a slow member can be terminated', async (t) => {
   const url = newBus();
   await reluctantReader(t, url);

@@ -144,6 +144,7 @@ class Broker {
     const timeout = check.waitTimeout(options);
     if (this.#dispatcher.pendingPublishes === null) return this.publish(channel, data);
     const [{ native }, name, payload] = [this.#open, canonical(channel, CHANNEL), check.data(data, 'data')];
+    if (addon.isBus(native)) return this.#handle.publishConfirmedOnBus(name, payload, timeout);
     const answer = loop.request((id) => addon.publishConfirmed(native, name, payload, timeout, loop.native, id));
     // The message may still be on its way after the timeout.
     this.#dispatcher.pendingPublishes.published();

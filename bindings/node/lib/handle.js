@@ -10,7 +10,7 @@ const loop = require('./loop');
 const { wait } = require('./timer');
 
 /** @import { BrokerOptions } from './index' */
-/** @import { AnyMessage, Child, NativeHandle, Outgoing } from './internal' */
+/** @import { AnyMessage, Bytes, Child, NativeHandle, Outgoing } from './internal' */
 
 class Handle {
   closed = false;
@@ -102,6 +102,30 @@ class Handle {
     const { dispatcher } = this;
     this.checkOpen();
     return dispatcher.roomQueue.publish(outgoing, (ms) => (this.checkOpen(), dispatcher.send(outgoing, ms)));
+  }
+
+  /**
+   * A publish of this thread's own, which runs its listeners and never blocks, between a count and a flush.
+   * @param {string} channel
+   * @param {Bytes} data
+   * @param {number} timeout
+   * @returns {Promise<number>}
+   */
+  publishConfirmedOnBus(channel, data, timeout) {
+    const send = async () => {
+      await this.publishAsync({ channel, data, value: null, codec: null });
+      await loop.request((id) => addon.whenIdle(this.native, timeout, loop.native, id));
+    };
+    const counted = loop.request((id) => addon.countReceivers(this.native, channel, timeout, loop.native, id));
+    const confirmed = Promise.all([counted, send()]);
+    return wait(
+      { timeout },
+      (waiter) => {
+        confirmed.then(([count]) => waiter.resolve(count), waiter.reject);
+        return () => {};
+      },
+      (waiter) => waiter.reject(coded(Error, 'ERR_PUBSUB_TIMEOUT', `not every member had it after ${timeout} ms`)),
+    );
   }
 
   taskBegan() {

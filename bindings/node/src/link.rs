@@ -21,6 +21,12 @@ pub const FUNCTIONS: &[Function] = functions! {
         js.unwrap::<Broker>(handle)?.when_idle(js.to_duration(timeout)?, answer_to(js, event_loop, id)?);
         js.undefined()
     },
+    c"countReceivers" => |js, [handle, channel, timeout, event_loop, id]| {
+        let (channel, timeout) = (js.to_name_vec(channel)?, js.to_duration(timeout)?);
+        js.unwrap::<Broker>(handle)?.count_then(&channel, timeout, answer_to(js, event_loop, id)?);
+        js.undefined()
+    },
+    c"isBus" => |js, [handle]| js.boolean(matches!(js.unwrap::<Broker>(handle)?.members(), Ok(Some(_)))),
     c"publishConfirmed" => publish_confirmed,
 };
 
