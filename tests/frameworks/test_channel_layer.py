@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import re
+import types
 import uuid
 
 import pytest
@@ -13,6 +14,7 @@ from asgiref.sync import async_to_sync
 from channels.exceptions import ChannelFull, MessageTooLarge
 
 import libpubsub
+from libpubsub.contrib import _layer, _queues
 from libpubsub.contrib.channels import ChannelLayer
 from redis_server import RedisServer
 from servers import PATIENCE, eventually
@@ -26,8 +28,9 @@ def prefix():
 
 
 @pytest_asyncio.fixture
-async def layers(url, prefix):
+async def layers(url, prefix, monkeypatch):
     """Makes layers, and closes them."""
+    monkeypatch.setattr(_layer, "PATIENCE", PATIENCE)
     made = []
 
     def make(**config):
@@ -37,6 +40,14 @@ async def layers(url, prefix):
     yield make
     for layer in made:
         await layer.close()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock by which things expire. It moves only when a test sets it."""
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(_queues, "time", clock)
+    return clock
 
 
 @pytest.fixture(autouse=True)
@@ -165,9 +176,9 @@ async def test_any_process_may_change_a_channels_groups(layers):
         await sender.group_send(f"g{number}", {"n": "late"})
     assert await waiting(layer, channel, sender) == []
     await layer.group_discard("never", channel)
-    await layer.close()
-    await manager.flush()
-    await manager.send(channel, {})
+    of_a_dead_process = re.sub("-[0-9a-f]+-", f"-{'0' * 16}-", channel)
+    await manager.group_add("g", of_a_dead_process)
+    await manager.send(of_a_dead_process, {})
 
 
 async def test_a_full_channel_raises_for_its_own_process_and_otherwise_drops(layers, caplog):
@@ -204,32 +215,34 @@ async def test_names_that_agree_up_to_the_mark_share_a_capacity_and_can_be_read_
     assert [await receive(layer, name) for name in ("x!b", "x!", "x!")] == numbered([1, 0, 2])
 
 
-async def test_messages_expire_and_an_abandoned_channel_leaves_its_groups(layers):
-    layer = layers(expiry=0.2, capacity=1)
+async def test_messages_expire_and_an_abandoned_channel_leaves_its_groups(layers, clock):
+    layer = layers(expiry=5, capacity=1)
     abandoned, quiet = await layer.new_channel(), await layer.new_channel()
     await layer.group_add("g", abandoned)
     await layer.group_add("g", quiet)
     await layer.send(abandoned, {"n": 0})
-    await asyncio.sleep(0.3)
+    clock.now = 6
     await layer.group_send("g", {"n": 1})
-    assert await layer.receive(quiet) == {"n": 1}
+    assert await receive(layer, quiet) == {"n": 1}
     assert await waiting(layer, abandoned) == []
 
 
-async def test_a_membership_expires(layers):
-    layer = layers(group_expiry=0.1)
+async def test_a_membership_expires(layers, clock):
+    layer = layers(group_expiry=5)
     await layer.group_add("g", channel := await layer.new_channel())
-    await asyncio.sleep(0.15)
-    await layer.group_send("g", {})
-    assert await waiting(layer, channel) == []
+    clock.now = 4
+    await layer.group_add("g", channel)
+    for clock.now in 8, 10:
+        await layer.group_send("g", {"n": clock.now})
+    assert await waiting(layer, channel) == [{"n": 8}]
 
 
-async def test_consumers_that_ended_leave_nothing(layers):
-    layer = layers(expiry=0.1)
+async def test_consumers_that_ended_leave_nothing(layers, clock):
+    layer = layers()
     for number in range(50):
         await layer.group_add(f"g{number}", channel := await layer.new_channel())
         await layer.group_send(f"g{number}", {})
-    await asyncio.sleep(0.2)
+    clock.now = 61
     await layer.send(channel, {})
     assert len(layer._layer._queues._queues) == 1
     assert layer._layer._broker.channels("*:group:*") == []

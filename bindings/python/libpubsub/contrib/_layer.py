@@ -189,7 +189,7 @@ class Layer:
 
     async def _tell(self, address: str, verb: str, *arguments: object) -> None:
         if not await self._ask(address, verb, *arguments):
-            logger.warning("a subscriber of %r has not confirmed a %s within %g s", address, verb, PATIENCE)
+            logger.warning("a subscriber of %r has not answered %r within %g s", address, verb, PATIENCE)
 
     async def _offer(self, queue: Queue) -> None:
         """Wait for a reader to take the messages if there is one, since this process may be about to exit."""

@@ -128,7 +128,7 @@ class _BaseManager:
 
 
 class Manager(_BaseManager, PubSubManager):  # type: ignore[misc]
-    """The client_manager of a socketio.Server, under threads, gevent or eventlet. Other options are Broker.connect's.
+    """The client_manager of a socketio.Server, under threads or gevent. Other options are Broker.connect's.
 
     Servers with the same url and channel share their clients. With write_only it only emits, and needs no server.
     """
