@@ -1,7 +1,7 @@
 """Runs every whole program that the README and the C and C++ pages show.
 
 A snippet says what it prints in comments that start with "prints:". Python's and Node's are
-files under examples/, which the install tests run. Rust's is a doctest.
+files under examples/, which their own tests run. Rust's is a doctest.
 """
 
 import os
@@ -13,7 +13,10 @@ import tempfile
 from pathlib import Path
 
 COMPILERS = {"c": f"{os.environ['CC']} -std=c99", "cpp": f"{os.environ['CXX']} -std=c++17"}
-EXAMPLES = {"python": "examples/python/hello.py", "js": "examples/node/hello.js"}
+EXAMPLES = {
+    "python": ["examples/python/listen.py", "examples/python/say.py", "examples/python/hello.py"],
+    "js": ["examples/node/hello.js"],
+}
 
 
 def snippets(page, language):
@@ -36,10 +39,9 @@ def main(*link):
             promised = re.findall(r"prints: (.*?)(?: \*/)?$", source, re.MULTILINE)
             printed = output_of(source, language, link)
             assert printed == promised, f"{page}: {printed} is not {promised}"
-    for language, example in EXAMPLES.items():
-        assert snippets("README.md", language) == [Path(example).read_text("utf-8")], (
-            f"README.md differs from {example}"
-        )
+    for language, examples in EXAMPLES.items():
+        shown = [Path(example).read_text("utf-8") for example in examples]
+        assert snippets("README.md", language) == shown, f"README.md differs from {examples}"
     print("the snippets hold")
 
 

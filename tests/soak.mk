@@ -4,3 +4,4 @@
 
 soak:
 	SOAK_SECONDS=$(or $(SOAK_SECONDS),60) cargo test --locked --release --features ipc,redis,server --test soak -- --nocapture
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),60) cargo test --locked --release --features ipc,redis,server --test bus memory_stays_flat -- --ignored

@@ -74,7 +74,7 @@ errors! {
     Unsupported = -19, c"the copy of libpubsub that made this broker is too old for the call, or was built without it";
     /// A callback panicked or threw. Only the error hook sees this.
     Callback = -20, c"a callback failed";
-    /// Messages that waited for a callback were dropped. Only the error hook sees this.
+    /// Messages that waited for a callback, or for a stalled member of a bus, were dropped. Only the error hook sees this.
     Dropped = -21, c"a callback fell behind and messages for it were dropped";
     /// The system refused a descriptor or a thread.
     System = -22, c"the system refused a descriptor or a thread";

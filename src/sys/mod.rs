@@ -1,4 +1,4 @@
-//! Every system call that the standard library does not wrap. Each of Linux's own is beside its portable alternative.
+//! Every system call that the standard library does not wrap.
 
 #[cfg(feature = "napi")]
 mod clock;
