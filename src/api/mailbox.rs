@@ -78,6 +78,7 @@ impl Mailbox {
     ///
     /// It lets an event loop wait on any number of mailboxes with no descriptor or thread for each.
     /// It is woken on the publishing thread, in mid delivery, so it must not block or publish.
+    /// A realtime mailbox's waker must not drop that mailbox or replace itself either.
     pub fn set_waker(&self, waker: Option<Waker>) {
         self.queue().set_waker(waker);
     }

@@ -31,6 +31,8 @@ pub(crate) struct BrokerState {
     handles: CachePadded<AtomicUsize>,
     /// The open clients, each of which knows its position. `None` once the broker has closed.
     clients: CachePadded<Lock<Option<Vec<Arc<ClientState>>>>>,
+    /// The realtime mailboxes that are not freed, closed ones too, for a forked child to repair.
+    rings: Lock<Vec<Arc<ClientState>>>,
 }
 
 /// A broker's counts. While others publish, they are not taken at one instant.
@@ -70,6 +72,7 @@ impl BrokerState {
             dropped: CachePadded::default(),
             handles: CachePadded(AtomicUsize::new(1)),
             clients: CachePadded(Lock::new(Some(Vec::new()))),
+            rings: Lock::default(),
         });
         BROKERS.lock().insert(Arc::as_ptr(&broker).expose_provenance());
         broker
@@ -161,6 +164,7 @@ impl BrokerState {
         let client = Arc::new(client);
         if client.options.realtime {
             self.has_realtime.store(true, Relaxed);
+            self.rings.lock().push(client.clone());
         }
         let is_open = self.clients.lock().as_mut().is_some_and(|clients| {
             client.position.store(clients.len(), Relaxed);
@@ -217,6 +221,7 @@ impl BrokerState {
 
     /// A closed realtime mailbox goes with its old subscriptions, so those are worth freeing soon.
     pub fn release_ring(&self, client: &Arc<ClientState>) {
+        self.rings.lock().retain(|other| !Arc::ptr_eq(other, client));
         self.write_routes().retire(client.clone(), client.options.max_bytes);
     }
 
@@ -301,14 +306,13 @@ fn repair_after_fork() {
         let broker = unsafe { &*std::ptr::with_exposed_provenance::<BrokerState>(address) };
         broker.lanes.all.forget_other_threads(&thread);
         broker.lanes.existing(&thread).inspect(|lane| drop(lane.goals.take()));
-        if broker.has_realtime.load(Relaxed) {
-            for client in broker.clients() {
-                let Inbox::Mailbox(queue) = &client.inbox else { continue };
-                // SAFETY: `fork` has yet to return here, and a child of a signal handler can only exec.
-                let lost = unsafe { queue.forget_other_threads() } as u64;
-                client.dropped.fetch_add(lost, Relaxed);
-                broker.dropped.fetch_add(lost, Relaxed);
-            }
+        let rings = broker.rings.lock().clone();
+        for client in rings {
+            let Inbox::Mailbox(queue) = &client.inbox else { continue };
+            // SAFETY: `fork` has yet to return here, and a child of a signal handler can only exec.
+            let lost = unsafe { queue.forget_other_threads() } as u64;
+            client.dropped.fetch_add(lost, Relaxed);
+            broker.dropped.fetch_add(lost, Relaxed);
         }
         if broker.has_transport() {
             broker.clients().iter().for_each(|client| broker.end_if_orphaned(client));

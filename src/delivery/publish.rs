@@ -31,7 +31,7 @@ pub(crate) fn publish(broker: &Arc<BrokerState>, origin: &Origin<'_>, channel: &
         let call = PublishCall { broker, lane, origin };
         if broker.has_transport() {
             rare();
-            if let Some(count) = (PublishCall { ..call }).send(&thread, channel, data)? {
+            if let Some(count) = call.send(&thread, channel, data)? {
                 return Ok(count);
             }
         }
@@ -65,14 +65,15 @@ struct Rest {
 
 impl PublishCall<'_> {
     /// Gives the message to the transport. Returns the count, if a server is going to send it back to this broker.
-    #[inline(never)]
+    #[inline(always)]
     fn send(&self, thread: &Thread, channel: &[u8], data: &[u8]) -> Result<Option<usize>> {
         let Some(transport) = self.broker.transport() else { return Ok(None) };
-        if self.is_nested() && !transport.echoes() {
-            self.check_nested_publish(channel, data)?;
+        let echoes = transport.echoes();
+        if self.is_nested() && !echoes {
+            Self { ..*self }.check_nested_publish(channel, data)?;
         }
         transport.publish(thread, self.origin, channel, data)?;
-        Ok(transport.echoes().then(|| self.count_sent(channel)))
+        Ok(echoes.then(|| Self { ..*self }.count_sent(channel)))
     }
 
     /// Other members must not get a message that is then refused here.
@@ -104,7 +105,10 @@ impl PublishCall<'_> {
         let count = receivers.count();
         if !self.is_nested() && receivers.all_at(|destination| self.may_call(destination)) {
             self.lane.count(1, count as u64);
-            self.call_all(channel, data, &receivers);
+            // Marking the lane can take a lock, which a realtime publisher that nobody hears must not.
+            if count > 0 {
+                self.call_all(channel, data, &receivers);
+            }
             drop(receivers);
             drop(pin);
             *keep_alive = self.finish(count > 0);

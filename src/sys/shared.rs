@@ -8,6 +8,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+pub(crate) use rustix::param::page_size;
+
 /// Makes empty memory that can grow and that nobody can shrink.
 pub(crate) fn create() -> io::Result<OwnedFd> {
     let fd = rustix::fs::memfd_create("libpubsub", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

@@ -129,12 +129,12 @@ impl Connection {
                 Ok(Heard::Nothing)
             }
             (Stage::Dialled | Stage::Offered, Some(first_block), Some(fd)) => {
-                let view = View::new(fd)?;
+                let view = View::new(fd, first_block)?;
                 if self.offered.is_none() {
                     self.offer(own, memory)?;
                 }
                 let offered = self.offered.clone().expect("the offer is made");
-                Ok(Heard::Rings(Box::new(ring::open(offered, view, first_block)?)))
+                Ok(Heard::Rings(Box::new(ring::open(offered, view))))
             }
             _ => Err(Nonsense("sent a greeting out of turn").into()),
         }

@@ -264,33 +264,43 @@ const OUTSIDE: Nonsense = Nonsense("pointed outside its memory");
 /// Another member's memory, which may change at any moment.
 pub(super) struct View {
     fd: CloseOnFork<OwnedFd>,
+    /// At first only the first block, because the system would fill in every page near one that is read. With 64
+    /// idle members those would be most of the resident size. Once the ring leaves that block, the whole.
     mapping: Arc<Mapping>,
+    /// The offset at which the mapping starts.
+    start: usize,
+    pub first_block: usize,
+    pub sleeps: Words<Sleeps>,
+    pub positions: Words<Positions>,
 }
 
 impl View {
-    pub fn new(fd: CloseOnFork<OwnedFd>) -> Result<Self, Fault> {
-        match shared::lasting_len(fd.as_fd()) {
-            0 => Err(Nonsense("offered memory that is empty, or could shrink").into()),
-            len => Ok(Self { mapping: map(fd.as_fd(), 0, len, false)?, fd }),
-        }
-    }
-
-    pub fn sleeps(&self) -> Result<Words<Sleeps>, Nonsense> {
-        Words::at(&self.mapping, 0).ok_or(OUTSIDE)
-    }
-
-    pub fn positions(&self, first_block: usize) -> Result<Words<Positions>, Nonsense> {
-        Words::at(&self.mapping, first_block).ok_or(OUTSIDE)
+    pub fn new(fd: CloseOnFork<OwnedFd>, first_block: u64) -> Result<Self, Fault> {
+        let first_block = usize::try_from(first_block).unwrap_or(usize::MAX);
+        let end = match shared::lasting_len(fd.as_fd()) {
+            0 => Err(Nonsense("offered memory that is empty, or could shrink")),
+            len => first_block.checked_add(FIRST_BLOCK).filter(|&end| end <= len).ok_or(OUTSIDE),
+        }?;
+        let start = first_block - first_block % shared::page_size();
+        let mapping = map(fd.as_fd(), start, end - start, false)?;
+        let positions = Words::at(&mapping, first_block - start).ok_or(OUTSIDE)?;
+        let sleeps = Words::at(&map(fd.as_fd(), 0, size_of::<Sleeps>(), false)?, 0).ok_or(OUTSIDE)?;
+        Ok(Self { fd, mapping, start, first_block, sleeps, positions })
     }
 
     /// Sees to it that the range is mapped, if the memory has grown to hold it.
-    #[inline]
+    #[inline(always)]
     pub fn reach(&mut self, offset: usize, len: usize) -> Result<(), Fault> {
-        if self.mapping.range(offset, len).is_none() {
-            let whole = shared::lasting_len(self.fd.as_fd());
-            offset.checked_add(len).filter(|&end| end <= whole).ok_or(OUTSIDE)?;
-            self.mapping = map(self.fd.as_fd(), 0, whole, false)?;
+        match self.mapping.range(offset.wrapping_sub(self.start), len) {
+            Some(_) => Ok(()),
+            None => self.map_whole(offset.checked_add(len).ok_or(OUTSIDE)?),
         }
+    }
+
+    #[cold]
+    fn map_whole(&mut self, at_least: usize) -> Result<(), Fault> {
+        let whole = Some(shared::lasting_len(self.fd.as_fd())).filter(|&whole| at_least <= whole).ok_or(OUTSIDE)?;
+        (self.mapping, self.start) = (map(self.fd.as_fd(), 0, whole, false)?, 0);
         Ok(())
     }
 
@@ -298,14 +308,16 @@ impl View {
     #[inline(always)]
     pub fn word(&self, offset: usize) -> Result<u64, Nonsense> {
         // SAFETY: it is mapped and aligned.
-        words_at::<u64>(&self.mapping, offset).map(|word| unsafe { word.read_volatile() }).ok_or(OUTSIDE)
+        words_at::<u64>(&self.mapping, offset.wrapping_sub(self.start))
+            .map(|word| unsafe { word.read_volatile() })
+            .ok_or(OUTSIDE)
     }
 
     /// Bytes that are only to be copied, never looked at in place: a member that breaks the protocol can change them
     /// meanwhile, and must then spoil no more than its own message.
     #[inline(always)]
     pub fn bytes_to_copy(&self, offset: usize, len: usize) -> Result<&[u8], Nonsense> {
-        let start = self.mapping.range(offset, len).ok_or(OUTSIDE)?;
+        let start = self.mapping.range(offset.wrapping_sub(self.start), len).ok_or(OUTSIDE)?;
         // SAFETY: the range stays mapped while `self` is borrowed, and the memory behind it cannot shrink.
         Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), len) })
     }

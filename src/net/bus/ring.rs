@@ -58,9 +58,8 @@ pub(super) fn first_block(memory: &Arc<Memory>) -> io::Result<Arc<Block>> {
 }
 
 /// The two ends that a member has of its connection with another, from the offers of both.
-pub(super) fn open(own: Arc<Block>, view: View, their_first_block: u64) -> Result<(Writer, Reader), Nonsense> {
-    let start = usize::try_from(their_first_block).unwrap_or(usize::MAX);
-    let (theirs, their_sleeps) = (view.positions(start)?, view.sleeps()?);
+pub(super) fn open(own: Arc<Block>, view: View) -> (Writer, Reader) {
+    let (start, theirs, their_sleeps) = (view.first_block, view.positions.clone(), view.sleeps.clone());
     let sides = || Sides { own: own.positions(), theirs: theirs.clone(), _block: own.clone() };
     let writer = Writer {
         sides: sides(),
@@ -73,7 +72,7 @@ pub(super) fn open(own: Arc<Block>, view: View, their_first_block: u64) -> Resul
         kept: VecDeque::new(),
     };
     let (at, end) = (start + FIRST_SEGMENT_AT, start + FIRST_BLOCK);
-    Ok((writer, Reader { sides: sides(), view, at, end, written: 0, taken: 0, name: Vec::new() }))
+    (writer, Reader { sides: sides(), view, at, end, written: 0, taken: 0, name: Vec::new() })
 }
 
 pub(super) struct Sides {

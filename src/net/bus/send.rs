@@ -11,7 +11,7 @@ use super::protocol::Tag;
 use super::ring::Record;
 use super::state::{MAX_INDEXES, Member, State};
 use crate::delivery::{Origin, Receivers, select};
-use crate::ground::fork::ForkGeneration;
+use crate::ground::fork::{ForkGeneration, ForkGuard};
 use crate::ground::{Deadline, Parker, Thread};
 use crate::{Error, Result};
 
@@ -46,31 +46,35 @@ impl State {
         select::<_, true>(&self.routes, channel, &pin, lane.own()).count()
     }
 
+    /// Most publishes concern no other member, and this much is all that they cost.
     #[inline(always)]
     pub fn publish(&self, thread: &Thread, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
+        if let Some(lane) = self.lanes.existing(thread).filter(|_| self.has_joined() && !self.routes.has_patterns()) {
+            let pin = lane.pin();
+            let receivers = select::<_, false>(&self.routes, channel, &pin, lane.own());
+            if receivers.count() == 0 || self.send(&receivers.in_general(), channel, data).is_ok() {
+                return Ok(());
+            }
+        }
+        self.publish_in_general(thread, origin, channel, data)
+    }
+
+    #[inline(never)]
+    fn publish_in_general(&self, thread: &Thread, origin: &Origin<'_>, channel: &[u8], data: &[u8]) -> Result<()> {
         match self.try_publish(thread, channel, data) {
             Err(Error::BufferFull) if origin.may_wait() => self.wait_and_publish(thread, origin, channel, data),
             result => result,
         }
     }
 
-    #[inline(always)]
     fn try_publish(&self, thread: &Thread, channel: &[u8], data: &[u8]) -> Result<()> {
         if !self.has_joined() {
             return Err(if self.is_closed.load(Relaxed) { Error::Closed } else { Error::BufferFull });
         }
-        match self.routes.has_patterns() {
-            true => self.send_if_wanted::<true>(thread, channel, data),
-            false => self.send_if_wanted::<false>(thread, channel, data),
-        }
-    }
-
-    #[inline(always)]
-    fn send_if_wanted<const ANY_PATTERNS: bool>(&self, thread: &Thread, channel: &[u8], data: &[u8]) -> Result<()> {
         let lane = self.lanes.own(thread);
         let pin = lane.pin();
-        let receivers = select::<_, ANY_PATTERNS>(&self.routes, channel, &pin, lane.own());
-        if receivers.count() == 0 { Ok(()) } else { self.send(&receivers.in_general(), channel, data) }
+        let receivers = select::<_, true>(&self.routes, channel, &pin, lane.own());
+        if receivers.count() == 0 { Ok(()) } else { self.send(&receivers, channel, data) }
     }
 
     #[cold]
@@ -110,6 +114,8 @@ impl State {
         if let Some(memory) = memory.filter(|_| is_large) {
             record.store(&memory).map_err(|_| Error::OutOfMemory)?;
         }
+        // The members' locks then share one guard, which halves their cost.
+        let _guard = (receivers.count() > 1).then(ForkGuard::enter);
         for_each_member(receivers, |member| {
             self.with_outbound(member, |outbound| outbound.send(&mut record));
         });
