@@ -136,6 +136,19 @@ it('a payload that cannot be sent is thrown or reported', async (t) => {
   assert.match(String(a.broker.errors), /BigInt/);
 });
 
+it('a burst arrives whole and in order, past a handler that throws', async (t) => {
+  const [a, b] = await pair(t, await URLS.ipc(t));
+  const socket = await b.join();
+  b.io.on('fail', () => assert.fail('mine'));
+  const events = Array.from({ length: 500 }, (_, at) => ['event', at, '\x1e'.repeat(at % 100 ? 1 : 5000)]);
+  for (const event of events) {
+    a.io.emit(...event);
+    if (event[1] === 250) a.io.serverSideEmit('fail');
+  }
+  assert.deepEqual(await heardBy(a.io, socket), [events]);
+  assert.deepEqual(b.broker.errors.map(({ message }) => message), ['mine']);
+});
+
 it('applications with different prefixes do not meet', async (t) => {
   const url = await URLS.ipc(t);
   const [a, b] = [await serve(t, url, { prefix: 'sho*' }), await serve(t, url, { prefix: 'shop' })];
@@ -232,7 +245,7 @@ it('in an outage local clients are served, what waits is bounded, and the server
 
   await redis.restart();
   await until(() => reports().length === 2);
-  assert.match(reports()[1], /dropped 9\d messages/);
+  assert.match(reports()[1], /dropped [89]\d messages/);
   const b = await serve(t, redis.url, options);
   const remote = await b.join();
   await until(async () => (await a.io.fetchSockets()).length === 2);

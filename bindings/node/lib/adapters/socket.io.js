@@ -5,12 +5,11 @@
 // once. Each of its servers has one more, for the answers to its requests.
 
 const { addon } = require('../addon');
-const { Buffer } = require('node:buffer');
 const { createHash, randomUUID } = require('node:crypto');
 const { Adapter, ClusterAdapterWithHeartbeat, MessageType } = require('socket.io-adapter');
 const { handleOf } = require('../broker');
 const check = require('../check');
-const { CHANNEL, canonical } = require('../names');
+const { BETWEEN, Outbox } = require('./outbox');
 const { SEPARATOR, checkPrefix } = require('./prefix');
 const { Roster, TICK } = require('./roster');
 const wire = require('./wire');
@@ -44,6 +43,7 @@ class BrokerAdapter extends ClusterAdapterWithHeartbeat {
   #options;
   #channel;
   #client;
+  #outbox;
   #roster;
   #ticker;
   /** Resolves once the servers that were there first are known. */
@@ -52,8 +52,6 @@ class BrokerAdapter extends ClusterAdapterWithHeartbeat {
   #gaps = 0;
   /** @type {Map<string, AckRequest>} */
   #ackRequests = new Map();
-  #waitingBytes = 0;
-  #dropped = 0;
 
   /**
    * @param {any} namespace
@@ -76,10 +74,13 @@ class BrokerAdapter extends ClusterAdapterWithHeartbeat {
     this.#roster = new Roster(options.heartbeatTimeout, countSubscribers, (uid) => this.#forget(uid));
     this.#ticker = setInterval(() => this.#tick(), TICK).unref();
 
+    this.#outbox = new Outbox(handle, name, options.maxBytes);
     const own = wire.signature(this.uid);
-    const decode = (/** @type {string} */ text) => (text === '' || text.startsWith(own) ? null : wire.decode(text));
-    const topic = broker.topic(this.#channel, { decode });
-    this.#client = topic.subscribe((message) => this.#receive(message), { maxBytes: options.maxBytes });
+    /** @type {(data: string, channel: string) => void} */
+    const listener = (data, channel) => {
+      if (data !== '' && !data.startsWith(own)) for (const text of data.split(BETWEEN)) this.#read(text, channel);
+    };
+    this.#client = broker.subscribe(this.#channel, listener, { maxBytes: options.maxBytes });
     this.#client.subscribe(this.#channelOf(this.uid));
 
     this.publish({ type: MessageType.INITIAL_HEARTBEAT });
@@ -111,6 +112,7 @@ class BrokerAdapter extends ClusterAdapterWithHeartbeat {
   /** @override */
   close() {
     super.close();
+    this.#outbox.flush();
     clearInterval(this.#ticker);
     this.#client.close();
   }
@@ -124,9 +126,24 @@ class BrokerAdapter extends ClusterAdapterWithHeartbeat {
     this.publish({ type: MessageType.INITIAL_HEARTBEAT });
   }
 
-  /** @param {wire.Message | null} message */
+  /**
+   * A failure costs only this message of its payload. A handler's exception counts as a listener's.
+   * @param {string} data
+   * @param {string} channel
+   */
+  #read(data, channel) {
+    let message;
+    try {
+      this.#receive((message = wire.decode(data)));
+    } catch (error) {
+      if (message) this.#handle.fail(error, { channel, data, pattern: undefined });
+      else this.#handle.report(error, { channel, data, pattern: undefined });
+    }
+  }
+
+  /** @param {wire.Message} message */
   #receive(message) {
-    if (message === null || message.nsp !== this.nsp.name) return;
+    if (this.#client.closed || message.nsp !== this.nsp.name) return;
     if (message.type === MessageType.ADAPTER_CLOSE) return this.#roster.remove(message.uid);
     if (message.uid !== EMITTER) this.#roster.heard(message.uid);
     this.onMessage(/** @type {ClusterMessage} */ (message));
@@ -160,46 +177,17 @@ class BrokerAdapter extends ClusterAdapterWithHeartbeat {
   }
 
   /**
-   * Socket.IO neither waits for a publish nor hears of its failure, so this bounds the one and reports the other.
    * @param {string} channel
    * @param {wire.Message} message
    */
   #send(channel, message) {
-    const handle = this.#handle;
-    if (handle.closed && message.type === MessageType.ADAPTER_CLOSE) return;
+    if (this.#handle.closed && message.type === MessageType.ADAPTER_CLOSE) return;
     try {
       // An emptied dynamic namespace is closed before its last `disconnect` handler runs.
-      const data = wire.encode(this.#client.closed ? EMITTER : this.uid, message);
-      if (this.#waitingBytes > this.#options.maxBytes) return this.#drop();
-      const sent = handle.publishAsync({ channel: canonical(channel, CHANNEL), data, value: null, codec: null });
-      if (typeof sent !== 'number') this.#wait(sent, Buffer.byteLength(data));
+      this.#outbox.send(channel, wire.encode(this.#client.closed ? EMITTER : this.uid, message));
     } catch (error) {
-      handle.report(error);
+      this.#handle.report(error);
     }
-  }
-
-  /**
-   * @param {Promise<number>} sent
-   * @param {number} bytes
-   */
-  async #wait(sent, bytes) {
-    this.#waitingBytes += bytes;
-    await sent.catch((error) => this.#handle.closed || this.#handle.report(error));
-    this.#waitingBytes -= bytes;
-    if (this.#waitingBytes > 0 || this.#dropped === 0) return;
-    this.#reportDrops(`dropped ${this.#dropped} messages for other servers`);
-    this.#dropped = 0;
-  }
-
-  #drop() {
-    if (this.#dropped++ === 0) this.#reportDrops('is dropping messages for other servers');
-  }
-
-  /** @param {string} what */
-  #reportDrops(what) {
-    const [name, bound] = [JSON.stringify(this.nsp.name), this.#options.maxBytes];
-    const text = `the namespace ${name} ${what}, with over ${bound} bytes unsent`;
-    this.#handle.report(check.coded(Error, 'ERR_PUBSUB_BUFFER_FULL', text));
   }
 
   /**

@@ -1,0 +1,107 @@
+'use strict';
+// What a Socket.IO namespace sends to other servers. Socket.IO neither waits for a publish nor hears of its failure,
+// so this bounds the one and reports the other.
+//
+// A message is published at once. Those that follow it before the running code returns share payloads, since each
+// publish may have to wake every other worker.
+
+const { Buffer } = require('node:buffer');
+const { coded } = require('../check');
+const { CHANNEL, canonical } = require('../names');
+
+/** @import { Handle } from '../handle' */
+
+/** Stands between the messages of one payload. JSON and base64 never hold it. */
+const BETWEEN = '\x1e';
+/** In characters. A longer message goes alone. */
+const LONGEST_BATCH = 4000;
+
+class Outbox {
+  #handle;
+  #namespace;
+  #maxBytes;
+  #isGathering = false;
+  #channel = '';
+  /** @type {string[]} */
+  #batch = [];
+  #length = 0;
+  /** Of the publishes that wait for room. */
+  #waitingBytes = 0;
+  #dropped = 0;
+
+  /**
+   * @param {Handle} handle
+   * @param {string} namespace for reports
+   * @param {number} maxBytes
+   */
+  constructor(handle, namespace, maxBytes) {
+    this.#handle = handle;
+    this.#namespace = namespace;
+    this.#maxBytes = maxBytes;
+  }
+
+  /**
+   * @param {string} channel
+   * @param {string} text
+   */
+  send(channel, text) {
+    while (this.#length > 0 && (channel !== this.#channel || this.#length + text.length > LONGEST_BATCH)) this.flush();
+    this.#channel = channel;
+    this.#batch.push(text);
+    this.#length += text.length + BETWEEN.length;
+    if (this.#isGathering) return;
+    this.#isGathering = true;
+    queueMicrotask(this.#endGathering);
+    this.flush();
+  }
+
+  #endGathering = () => {
+    this.#isGathering = false;
+    this.flush();
+  };
+
+  /** Publishes what has gathered. That can run another server's handlers, which may send more. */
+  flush() {
+    const batch = this.#batch;
+    if (batch.length === 0) return;
+    this.#batch = [];
+    this.#length = 0;
+    if (this.#waitingBytes > this.#maxBytes) return this.#drop(batch.length);
+    try {
+      const [channel, data] = [canonical(this.#channel, CHANNEL), batch.join(BETWEEN)];
+      const sent = this.#handle.publishAsync({ channel, data, value: null, codec: null });
+      if (typeof sent !== 'number') this.#wait(sent, Buffer.byteLength(data));
+    } catch (error) {
+      this.#handle.report(error);
+    }
+  }
+
+  /**
+   * @param {Promise<number>} sent
+   * @param {number} bytes
+   */
+  async #wait(sent, bytes) {
+    this.#waitingBytes += bytes;
+    await sent.catch((error) => this.#handle.closed || this.#handle.report(error));
+    this.#waitingBytes -= bytes;
+    const dropped = this.#dropped;
+    if (this.#waitingBytes > 0 || dropped === 0) return;
+    this.#dropped = 0;
+    this.#reportDrops(`dropped ${dropped} messages`);
+  }
+
+  /** @param {number} count */
+  #drop(count) {
+    this.#dropped += count;
+    if (this.#dropped === count) this.#reportDrops('is dropping messages');
+  }
+
+  /** @param {string} what */
+  #reportDrops(what) {
+    const name = JSON.stringify(this.#namespace);
+    const text = `the namespace ${name} ${what} for other servers, with over ${this.#maxBytes} bytes unsent`;
+    this.#handle.report(coded(Error, 'ERR_PUBSUB_BUFFER_FULL', text));
+  }
+}
+
+module.exports = { BETWEEN, Outbox };
