@@ -7,7 +7,7 @@
 const { execFileSync } = require('node:child_process');
 const { median } = require('./harness');
 
-const FIGURES = ['./emitters', './workers', './native', './bus', './redis'].flatMap((file) => require(file));
+const FIGURES = ['./emitters', './workers', './native', './bus', './redis', './frameworks'].flatMap((file) => require(file));
 const UNITS = { ns: 1, MiB: 1 << 20 };
 
 function report({ id, what, peer, target, unit = 'ns', processes = 5 }) {
