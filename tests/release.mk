@@ -14,11 +14,13 @@ SLOW_TESTS += test-releases
 
 test-releases: $(RELEASE_TESTS)
 
-# A release's source, with a debug build of its library where its own Makefile looks for one.
+# A release's source, with a debug build of its library where its own Makefile looks for one. Where one of its tests
+# expects what has since been added or corrected, a patch gives it the right expectation.
 $(RELEASES:%=$(RELEASE_DIR)/%/ready): $(RELEASE_DIR)/%/ready: | target/%/debug
 	@git cat-file -e $* || { echo "Release $* is not in the history: run git fetch --unshallow"; exit 1; }
 	@mkdir -p $(@D)/build/lib
 	git archive $* | tar -x -C $(@D)
+	$(if $(wildcard tests/release/$*.patch),patch -s -p1 -d $(@D) <tests/release/$*.patch)
 	cargo rustc --locked --lib --crate-type cdylib --features redis,server --manifest-path $(@D)/Cargo.toml --target-dir target/$*
 	@install target/$*/debug/libpubsub.so $(@D)/build/lib
 	@ln -sf libpubsub.so $(@D)/build/lib/$(SONAME)
@@ -28,7 +30,7 @@ $(call for-releases,c): test-release-c-%: $(RELEASE_DIR)/%/ready lib libuv redis
 	tests/release/c $(<D) "$(abspath $(LIB_DIR))" "$(TOOLS)"
 
 $(call for-releases,python): test-release-python-%: $(RELEASE_DIR)/%/ready python-debug redis-server
-	cd $(<D) && PUBSUB_LIB_DIR="$$PWD/build/lib" CC="$(CC)" "$(VENV)/bin/python" -m pytest -q \
+	cd $(<D) && PUBSUB_LIB_DIR="$$PWD/build/lib" CC="$(CC)" "$(VENV)/bin/python" -m pytest -q -p no:asyncio \
 		$(addprefix --deselect tests/python/,$(shell sed -n 's/^$*//p' $(RELEASE_LIST)))
 
 $(call for-releases,node): test-release-node-%: $(RELEASE_DIR)/%/ready node-debug $(NODE_TOOLS) redis-server openssl

@@ -133,8 +133,9 @@ test-c: $(C_TESTS)
 test-c-slow: $(C_SLOW_TESTS)
 	$(if $^,@tests/c/run $^)
 
-test-c-valgrind: $(C_TESTS) | valgrind
-	@tests/c/run --valgrind $^
+# On the optimised library, because the debug one is too slow under valgrind.
+test-c-valgrind: $(C_TESTS) | valgrind lib
+	@LD_LIBRARY_PATH="$(abspath $(LIB_DIR))" tests/c/run --valgrind $^
 
 test-c-abi: lib-debug
 	@CC="$(CC)" CXX="$(CXX)" tests/c/abi.sh $(DEBUG_DIR)/libpubsub.so $(SONAME)
