@@ -155,6 +155,13 @@ def test_a_callbacks_copy_that_does_not_fit_in_memory_is_a_memory_error() -> Non
         broker.subscribe("a", lambda message: print(len(message.data)), decode=True)
         used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20),) * 2)
+        # A free-threaded Python's allocator has reserved room of its own, which this uses up.
+        ballast = []
+        try:
+            while True:
+                ballast.append(bytes(200 << 20))
+        except MemoryError:
+            pass
         broker.publish("a", data)
         try:
             broker.publish("a", memoryview(data))

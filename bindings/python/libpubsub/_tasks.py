@@ -121,14 +121,17 @@ class Job(Coroutine[Any, Any, Any]):
         _launched[self] = None
         if len(_launched) > _prune_at:
             prune()
-        is_here = self.loop is asyncio._get_running_loop()
-        if is_here and not delay:
+        is_here, last = self.loop is asyncio._get_running_loop(), self.tasks.last_scheduled
+        # It must not overtake one that another thread has given to the loop.
+        if is_here and not delay and (last is None or last() is None):
             self.context.run(self._start, None)
             return True
         token = _Token()
         self._guard = weakref.ref(token, self._forgotten)
+        if self.tasks.has_limit:
+            self.tasks.last_scheduled = weakref.ref(token)
         try:
-            if is_here:
+            if is_here and delay:
                 self.loop.call_later(delay, self._start, token, context=self.context)
             else:
                 self.loop.call_soon_threadsafe(self._start, token, context=self.context)
@@ -137,9 +140,11 @@ class Job(Coroutine[Any, Any, Any]):
             return False
         return True
 
-    def _forgotten(self, _: object) -> None:
-        self._abandon("closed before it could start")
-        self.tasks.replace(self)
+    def _forgotten(self, guard: object) -> None:
+        # With no GIL, a guard that another thread has let go of can live on for a while, and still call this.
+        if guard is self._guard:
+            self._abandon("closed before it could start")
+            self.tasks.replace(self)
 
     def _abandon(self, cause: str) -> None:
         self._guard = None
@@ -205,6 +210,8 @@ class Tasks:
 
     dropped = queued_bytes = 0
     overflowed = has_limit = False
+    # Alive while the last job that did not start at once waits for its turn on the loop.
+    last_scheduled: weakref.ref[_Token] | None = None
 
     def __init__(self, client: TaskClient) -> None:
         self.client = client
