@@ -177,7 +177,7 @@ class ManagedBroker(PublishingBroker):
         timeout = _checks.seconds("timeout", timeout)
         if self.status == "embedded":
             return super().publish(channel, data)
-        if self.members is None:
+        if self._is_on_a_server():
             return int(_waiting.answer_of(_native.Answer.to_publish(self._handle, channel, data, timeout)))
         # On a bus it is an ordinary publish, so that this thread runs its own callbacks.
         deadline = time.monotonic() + timeout
@@ -191,7 +191,7 @@ class ManagedBroker(PublishingBroker):
         timeout = _checks.seconds("timeout", timeout)
         if self.status == "embedded":
             return await ManagedBroker.apublish(self, channel, data)
-        if self.members is None:
+        if self._is_on_a_server():
             return int(await _waiting.answered(_native.Answer.to_publish(self._handle, channel, data, timeout)))
         deadline = time.monotonic() + timeout
         count: int = await _waiting.answered(_native.Answer.to_count(self._handle, channel, timeout))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from . import _collected, _green, _tasks, _waiting
 from ._checks import Name
-from ._errors import TimeoutError
+from ._errors import TimeoutError, UnsupportedError
 from ._owner import Owner
 
 if TYPE_CHECKING:
@@ -69,9 +69,16 @@ class PublishingBroker(Owner):
         if (count := attempt(0.0)) is not None:
             return count
         # A publish to a server never waits, but fails when the buffer is full.
-        if self.members is None or _green.for_waiting() is None:
+        if self._is_on_a_server() or _green.for_waiting() is None:
             return attempt(None) or 0
         return self._keep_trying(attempt)
+
+    def _is_on_a_server(self) -> bool:
+        try:
+            return self.members is None
+        except UnsupportedError:
+            # The copy of libpubsub that made this broker has no buses.
+            return self.status != "embedded"
 
     def _keep_trying(self, attempt: Attempt) -> int:
         start, pauses = time.monotonic(), _pauses()
