@@ -16,7 +16,7 @@ test-releases: $(RELEASE_TESTS)
 
 # A release's source, with a debug build of its library where its own Makefile looks for one. Where one of its tests
 # expects what has since been added or corrected, a patch gives it the right expectation.
-$(RELEASES:%=$(RELEASE_DIR)/%/ready): $(RELEASE_DIR)/%/ready: | target/%/debug
+$(RELEASES:%=$(RELEASE_DIR)/%/ready): $(RELEASE_DIR)/%/ready: $(wildcard tests/release/*.patch) | target/%/debug
 	@git cat-file -e $* || { echo "Release $* is not in the history: run git fetch --unshallow"; exit 1; }
 	@mkdir -p $(@D)/build/lib
 	git archive $* | tar -x -C $(@D)
