@@ -14,7 +14,7 @@ from pathlib import Path
 
 COMPILERS = {"c": f"{os.environ['CC']} -std=c99", "cpp": f"{os.environ['CXX']} -std=c++17"}
 EXAMPLES = {
-    "python": ["examples/python/listen.py", "examples/python/say.py", "examples/python/hello.py"],
+    "python": ["examples/python/hello.py", "examples/python/listen.py", "examples/python/say.py"],
     "js": ["examples/node/hello.js"],
 }
 
