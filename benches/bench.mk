@@ -29,19 +29,26 @@ iceoryx2-peer:
 bench-native: $(BENCH_DIR)/native redis-server iceoryx2-peer
 	ICEORYX2_PEER=target/iceoryx2/release/iceoryx2-peer $< $(ONLY) > $(BENCH_DIR)/native.tsv
 
-CROSSBEAM_PEER := $(CURDIR)/target/crossbeam/release/libcrossbeam_peer.so
+CHANNEL_PEERS := $(CURDIR)/target/channels/release/libchannel_peers.so
 
-$(CROSSBEAM_PEER): $(wildcard benches/crossbeam/*)
-	cargo build --locked --release --manifest-path benches/crossbeam/Cargo.toml --target-dir target/crossbeam
+$(CHANNEL_PEERS): $(wildcard benches/channels/*)
+	cargo build --locked --release --manifest-path benches/channels/Cargo.toml --target-dir target/channels
 
-$(BENCH_DIR)/native: $(NATIVE_BENCH_OBJECTS) $(CROSSBEAM_PEER) | lib
-	$(CXX) $(CXXFLAGS) $^ -o $@ $(LINK_PUBSUB) $(LINK_TOOLS) -lzmq
+$(BENCH_DIR)/native: $(NATIVE_BENCH_OBJECTS) $(CHANNEL_PEERS) | lib
+	$(CXX) $(CXXFLAGS) $^ -o $@ $(LINK_PUBSUB) $(LINK_TOOLS) -lzmq -lzenohc -lsigc-3.0
+
+# libsigc++ keeps its headers in two directories of its own, in the system's prefix or in the unpacked package.
+SIGC_INCLUDES = $(foreach prefix,/usr $(TOOLS)/packages/sigcpp-3.0/usr,$(foreach directory, \
+	include/sigc++-3.0 lib/sigc++-3.0/include lib/$(shell $(CXX) -print-multiarch)/sigc++-3.0/include,-isystem "$(prefix)/$(directory)"))
 
 # NDEBUG, as in a release build, so that Boost runs without its assertions.
 $(BENCH_DIR)/%.o: benches/native/%.cpp $(wildcard benches/native/*.hpp) include/pubsub.h | bench-peers
 	@mkdir -p $(@D)
-	$(CXX) -std=c++17 -Wall -Wextra -DNDEBUG -pthread -Iinclude -isystem "$(TOOLS)/include" $(CXXFLAGS) -c $< -o $@
+	$(CXX) -std=c++17 -Wall -Wextra -DNDEBUG -pthread -Iinclude -isystem "$(TOOLS)/include" $(SIGC_INCLUDES) $(CXXFLAGS) -c $< -o $@
 
 bench-peers:
 	@$(NEED) libboost-dev libboost-headers boost/signals2/signal.hpp
 	@$(NEED) libzmq3-dev zeromq zmq.h
+	@CXX='$(CXX) $(subst ",,$(SIGC_INCLUDES))' $(NEED) "libsigc++-3.0-dev libsigc++-3.0-0" sigcpp-3.0 sigc++/sigc++.h
+	@$(NEED) "" entt entt/signal/sigh.hpp
+	@$(NEED) "" libzenohc zenoh.h

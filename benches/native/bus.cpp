@@ -1,50 +1,20 @@
-// The machine bus between processes, against ZeroMQ's ipc transport and iceoryx2.
+// The machine bus between processes, against ZeroMQ's ipc transport, Zenoh and iceoryx2.
 
 #include <sys/resource.h>
 #include <unistd.h>
 #include <zmq.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <list>
 #include <thread>
 
+#include "places.hpp"
 #include "workload.hpp"
+#include "zenoh.hpp"
 
 namespace bench {
 namespace {
-
-// A directory for one measurement.
-class Place {
-public:
-    Place() { require(mkdtemp(path_.data()) != nullptr, "cannot make a directory"); }
-    Place(const Place &) = delete;
-    ~Place() { std::filesystem::remove_all(path_); }
-    std::string url(const std::string &file = "") const { return "ipc://" + path_ + "/" + file; }
-
-private:
-    std::string path_ = "/tmp/pubsub-bench-XXXXXX";
-};
-
-// A semaphore for processes that are forked after it is made.
-class Gate {
-public:
-    Gate() { require(pipe(ends_) == 0, "cannot make a pipe"); }
-    Gate(const Gate &) = delete;
-    ~Gate() { std::for_each(ends_, ends_ + 2, close); }
-
-    void open(size_t times = 1) const {
-        while (times-- > 0) require(write(ends_[1], "", 1) == 1, "cannot open a gate");
-    }
-
-    void pass(size_t times = 1) const {
-        for (char byte; times-- > 0;) require(read(ends_[0], &byte, 1) == 1, "cannot pass a gate");
-    }
-
-private:
-    int ends_[2];
-};
 
 // One process's end of the bus. Nothing is lost, because a full mailbox makes the publisher wait.
 class Member {
@@ -130,8 +100,6 @@ private:
 
 const std::string zeromq_ipc = "ZeroMQ ipc";
 
-double now_ns() { return ns_since(Clock::time_point{}); }
-
 double cpu_ns() {
     timespec time;
     clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
@@ -164,9 +132,10 @@ std::vector<double> fan_out(size_t readers, const Names &topics, const std::stri
     return results;
 }
 
+constexpr size_t rounds = 500;
+
 // From the first publish until the last reader has the last message.
 template <typename End> double ns_per_message(size_t readers) {
-    constexpr size_t rounds = 500;
     const size_t messages = rounds * channels.size();
     double start = 0;
     const auto write = [&](const End &end) {
@@ -190,6 +159,11 @@ void streams() {
                compare([&] { return ns_per_message<Member>(readers); },
                        [&] { return ns_per_message<ZeroMqEnd>(readers); }, 5),
                speedup(">=3"));
+    }
+    if (wanted("bus.stream.zenoh")) {
+        report("bus.stream.zenoh", "a message to another process", "Zenoh",
+               compare([] { return ns_per_message<Member>(1); }, [] { return zenoh_ns_per_message(rounds); }, 5),
+               speedup(">=2"));
     }
 }
 
@@ -226,8 +200,6 @@ void frames() {
            compare(cpu_per_frame<Member>, cpu_per_frame<ZeroMqEnd>, 3), relative_cost("<=0.2"));
 }
 
-constexpr size_t warm_up_trips = 500, trips = 3000;
-
 // Both processes wait in a blocking receive.
 template <typename End> double median_round_trip() {
     const Place place;
@@ -241,7 +213,7 @@ template <typename End> double median_round_trip() {
     Process echo([&] {
         End end(place, {"ping"}, {"pong"});
         meet(end, there, here);
-        for (size_t trip = 0; trip < warm_up_trips + trips; ++trip) {
+        for (size_t trip = 0; trip < round_trips; ++trip) {
             require_count(end.receive(), payload.size(), "bytes received");
             end.publish_to_each();
         }
@@ -249,16 +221,12 @@ template <typename End> double median_round_trip() {
     });
     End end(place, {"pong"}, {"ping"});
     meet(end, here, there);
-    std::vector<double> times(warm_up_trips + trips);
-    for (double &time : times) {
-        const auto start = Clock::now();
+    const double median = median_time_of([&] {
         end.publish_to_each();
         require_count(end.receive(), payload.size(), "bytes received");
-        time = ns_since(start);
-    }
+    });
     echo.join();
-    std::sort(times.begin() + warm_up_trips, times.end());
-    return times[warm_up_trips + trips / 2];
+    return median;
 }
 
 double iceoryx2_round_trip() {
@@ -270,11 +238,15 @@ double iceoryx2_round_trip() {
     return median;
 }
 
-void round_trips() {
+void latency() {
     const char *what = "round trip between two processes, median";
     if (wanted("bus.round-trip.zeromq")) {
         report("bus.round-trip.zeromq", what, zeromq_ipc,
                compare(median_round_trip<Member>, median_round_trip<ZeroMqEnd>, 5), speedup(">=10"));
+    }
+    if (wanted("bus.round-trip.zenoh")) {
+        report("bus.round-trip.zenoh", what, "Zenoh", compare(median_round_trip<Member>, zenoh_median_round_trip, 5),
+               speedup(">=2"));
     }
     if (wanted("bus.round-trip.iceoryx2")) {
         report("bus.round-trip.iceoryx2", what, "iceoryx2, busy-waiting",
@@ -373,7 +345,7 @@ void idle() {
 } // namespace
 
 Benchmarks bus_benchmarks() {
-    return {{"bus.stream", streams}, {"bus.round-trip", round_trips}, {"bus.frames", frames},
+    return {{"bus.stream", streams}, {"bus.round-trip", latency}, {"bus.frames", frames},
             {"bus.unwanted", unwanted}, {"bus.idle", idle}};
 }
 

@@ -1,6 +1,9 @@
 // One thread publishing to callbacks, round robin over 1,000 channels. Every subscriber is on every channel.
 
+#include <sigc++/sigc++.h>
+
 #include <boost/signals2/signal.hpp>
+#include <entt/signal/sigh.hpp>
 #include <utility>
 
 #include "zeromq.hpp"
@@ -24,12 +27,33 @@ Pair compare_with(std::vector<size_t> &deliveries, const std::function<void()> &
                    [&] { return ns_per_publish(deliveries, peer_publish_to_each); });
 }
 
-// Boost has no names to look up: a channel is a signal, picked by index.
-Pair compare_with_boost(size_t subscribers) {
+// EnTT's signal, with the calls of the other two. Its listeners are functions, and not closures.
+class EnttSignal {
+public:
+    void connect(size_t &count) { entt::sink{signal_}.connect<&add_one>(count); }
+    void operator()(std::string_view data) const { signal_.publish(data); }
+
+private:
+    static void add_one(size_t &count, std::string_view) { ++count; }
+
+    entt::sigh<void(std::string_view)> signal_;
+};
+
+void connect(EnttSignal &signal, size_t &count) { signal.connect(count); }
+
+template <typename Signal> void connect(Signal &signal, size_t &count) {
+    signal.connect([&count](std::string_view) { ++count; });
+}
+
+using BoostSignal = boost::signals2::signal<void(std::string_view)>;
+using SigcSignal = sigc::signal<void(std::string_view)>;
+
+// Signals have no names to look up: a channel is a signal, picked by index.
+template <typename Signal, size_t subscribers> Pair compare_with_signals() {
     std::vector<size_t> deliveries(subscribers);
-    std::vector<boost::signals2::signal<void(std::string_view)>> signals(channels.size());
+    std::vector<Signal> signals(channels.size());
     for (auto &signal : signals) {
-        for (size_t &count : deliveries) signal.connect([&count](std::string_view) { ++count; });
+        for (size_t &count : deliveries) connect(signal, count);
     }
     return compare_with(deliveries, [&] {
         for (auto &signal : signals) signal(payload);
@@ -53,12 +77,21 @@ Benchmark figure(const char *id, const char *what, const std::string &peer, Targ
 } // namespace
 
 Benchmarks callback_benchmarks() {
+    const std::string sigc_name = "libsigc++, not thread-safe", entt_name = "EnTT, not thread-safe";
     return {
-        figure("callback.one.boost", "publish to one subscriber", "Boost.Signals2", speedup(">=2.5"),
-               [] { return compare_with_boost(1); }),
+        figure("callback.one.boost", "publish to one subscriber", "Boost.Signals2", speedup(">=3"),
+               compare_with_signals<BoostSignal, 1>),
+        figure("callback.one.sigc", "publish to one subscriber", sigc_name, relative_cost(),
+               compare_with_signals<SigcSignal, 1>),
+        figure("callback.one.entt", "publish to one subscriber", entt_name, relative_cost(),
+               compare_with_signals<EnttSignal, 1>),
         figure("callback.one.zeromq", "publish to one subscriber", zeromq_name, speedup(">=6"), compare_with_zeromq),
-        figure("callback.hundred.boost", "publish to 100 subscribers", "Boost.Signals2", speedup(">=6"),
-               [] { return compare_with_boost(100); }),
+        figure("callback.hundred.boost", "publish to 100 subscribers", "Boost.Signals2", speedup(">=12"),
+               compare_with_signals<BoostSignal, 100>),
+        figure("callback.hundred.sigc", "publish to 100 subscribers", sigc_name, relative_cost("<=1.5"),
+               compare_with_signals<SigcSignal, 100>),
+        figure("callback.hundred.entt", "publish to 100 subscribers", entt_name, relative_cost("<=1.5"),
+               compare_with_signals<EnttSignal, 100>),
     };
 }
 

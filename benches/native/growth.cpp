@@ -41,7 +41,7 @@ void measure(const std::string &id, const std::string &what, const std::function
         freeing.push_back({large.at(1), small.at(1)});
     }
     const std::string many = grouped(size) + " " + what, tenth = "a tenth as many";
-    report(id + ".subscribe", "subscribe " + many, tenth, median(subscribing), relative_cost("<=15"));
+    report(id + ".subscribe", "subscribe " + many, tenth, median(subscribing), relative_cost("<=12"));
     report(id + ".free", "free " + many, tenth, median(freeing), relative_cost("<=15"));
 }
 

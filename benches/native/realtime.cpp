@@ -9,7 +9,7 @@
 #include "stream.hpp"
 #include "zeromq.hpp"
 
-// benches/crossbeam
+// benches/channels
 extern "C" {
 void *crossbeam_new(size_t capacity);
 void crossbeam_free(void *channel);
