@@ -1,0 +1,89 @@
+"""The programs of docs/guide.md do what it says."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from libpubsub import Broker
+from support import PATIENCE, ROOT, eventually, run
+
+PROGRAMS = ROOT / "examples/guide"
+GUIDE = (ROOT / "docs/guide.md").read_text()
+
+
+def promised(name: str) -> list[str]:
+    return re.findall(r"# prints: (.*)", (PROGRAMS / name).read_text())
+
+
+@contextmanager
+def started(name: str, directory: Path, **environment: str) -> Iterator[subprocess.Popen[str]]:
+    command, pipe = [sys.executable, PROGRAMS / name], subprocess.PIPE
+    with subprocess.Popen(
+        command, cwd=directory, env=os.environ | environment, stdout=pipe, stderr=pipe, text=True
+    ) as program:
+        try:
+            yield program
+        finally:
+            program.kill()
+
+
+def test_the_guide_shows_each_program_as_it_is() -> None:
+    shown = re.findall(r"^```python\n(.*?)^```", GUIDE, re.MULTILINE | re.DOTALL)
+    assert sorted(shown) == sorted(path.read_text() for path in PROGRAMS.glob("*.py"))
+
+
+def test_one_program_serves_every_url(url: str) -> None:
+    assert run(sys.executable, PROGRAMS / "url.py", BROKER_URL=url).splitlines() == promised("url.py")
+
+
+@pytest.mark.parametrize("name", ["receive.py", "loss.py"])
+def test_a_program_prints_what_its_comments_say(name: str) -> None:
+    assert run(sys.executable, PROGRAMS / name).splitlines() == promised(name)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_the_shop_ships_what_it_has_taken_before_it_stops(stop: signal.Signals, tmp_path: Path) -> None:
+    url = f"ipc://{tmp_path}"
+    with started("shop.py", tmp_path, BROKER_URL=url) as shop, Broker.connect(url) as broker:
+        assert shop.stdout.readline() == "open\n"
+        for number in range(5):
+            broker.topic("orders").publish(number)
+        broker.flush(PATIENCE)
+        shop.send_signal(stop)
+        assert shop.communicate(timeout=PATIENCE) == ("".join(f"shipped {number}\n" for number in range(5)), "")
+        assert shop.returncode == 0
+
+
+def test_the_guides_test_passes_and_shows_a_handlers_exception(tmp_path: Path) -> None:
+    def outcome(source: str) -> tuple[int, bool]:
+        (tmp_path / "test_shipping.py").write_text(source)
+        done = subprocess.run([sys.executable, "-B", "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+        return done.returncode, "- KeyError" in done.stdout
+
+    source = (PROGRAMS / "test_shipping.py").read_text()
+    assert outcome(source) == (0, False)
+    assert outcome(source.replace('{"number": 1}', "{}")) == (1, True)
+
+
+def test_redis_cli_looks_inside(tmp_path: Path) -> None:
+    cli = ["redis-cli", "-s", "app.sock"]
+
+    def ask(*words: str) -> bytes:
+        return subprocess.run([*cli, *words], cwd=tmp_path, capture_output=True).stdout
+
+    with started("look.py", tmp_path) as program:
+        eventually(lambda: ask("pubsub", "channels") == b"command\n")
+        assert ask("publish", "command", "go") == b"1\n"
+        assert program.stdout.readline().startswith("Totals(")
+        with subprocess.Popen([*cli, "psubscribe", "*"], cwd=tmp_path, stdout=subprocess.PIPE) as watcher:
+            try:
+                assert b"tick\n" in watcher.stdout
+            finally:
+                watcher.kill()
