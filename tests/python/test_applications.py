@@ -67,6 +67,21 @@ def test_leaving_async_with_drains_what_handlers_start_in_turn(run: Run, url: st
     assert (run(main()).closed, heard) == (True, list(range(10, -1, -1)))
 
 
+def test_drain_waits_for_a_message_that_the_server_has_acknowledged_and_is_still_sending(errors: Errors) -> None:
+    async def main(url: str) -> None:
+        async with await Broker.aconnect(url, on_error=errors) as broker:
+            heard: list[int] = []
+            broker.subscribe("a", lambda message: heard.append(len(message.data)))
+            broker.publish("a", bytes(24 << 20))
+            eventually(lambda: broker.link_totals().buffered_bytes == 0)
+            await broker.drain(PATIENCE)
+            assert heard == [24 << 20]
+
+    # Like Redis from 7.2, the listener answers first.
+    with Broker() as far:
+        asyncio.run(main(f"redis://127.0.0.1:{far.listen(0).port}"))
+
+
 def test_drain_and_aclose_give_up_in_time_and_say_so(run: Run, errors: Errors) -> None:
     async def main() -> None:
         async with Broker(errors, close_timeout=0.01) as broker:

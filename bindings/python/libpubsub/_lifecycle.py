@@ -53,6 +53,8 @@ def _check_on_error(on_error: object) -> None:
 class ManagedBroker(PublishingBroker):
     _close_timeout = _native.CLOSE_TIMEOUT
     _in_child: str | None = None
+    # How many of its publishes are known to have come back from the server.
+    _came_back = 0
 
     def __init__(self, on_error: OnError = None, *, close_timeout: float | None = _native.CLOSE_TIMEOUT) -> None:
         _check_on_error(on_error)
@@ -285,8 +287,8 @@ class ManagedBroker(PublishingBroker):
         """Return whether any handler ran meanwhile, and so may have published."""
         loop, delivery, pauses = asyncio.get_running_loop(), self._delivery, _waiting.pauses(0.01)
         batches, had_tasks = delivery and delivery.batches, _tasks.any_running(self, _draining)
-        if delivery is not None and self._handle.pending():
-            await _waiting.answered(_native.Answer.when_idle(self._handle, max(0, deadline - loop.time())))
+        if delivery is not None:
+            await self._await_own_messages(max(0, deadline - loop.time()))
         asked = 0 if delivery is None else delivery.ask()
         await asyncio.sleep(0)
         while (is_busy := _tasks.any_running(self, _draining)) or (delivery and delivery.answered < asked):
@@ -296,6 +298,14 @@ class ManagedBroker(PublishingBroker):
             had_tasks |= is_busy
             await asyncio.sleep(next(pauses))
         return had_tasks or batches != (delivery and delivery.batches)
+
+    async def _await_own_messages(self, timeout: float) -> None:
+        """A server may acknowledge a publish before it sends the message back, so that takes a further round trip."""
+        is_owed = bool(self._clients) and self.status == "connected" and self._is_on_a_server()
+        published = self.totals().published if is_owed else self._came_back
+        if self._handle.pending() or published != self._came_back:
+            await _waiting.answered(_native.Answer.when_idle(self._handle, timeout))
+            self._came_back = published
 
     @property
     def closed(self) -> bool:
