@@ -12,6 +12,8 @@ template <class T>
 constexpr bool is_move_only = std::is_nothrow_move_constructible_v<T> && std::is_nothrow_move_assignable_v<T> &&
                               !std::is_copy_constructible_v<T> && !std::is_copy_assignable_v<T>;
 static_assert(is_move_only<Broker> && is_move_only<Client> && is_move_only<Mailbox> && is_move_only<Message>);
+static_assert(is_move_only<pubsub::Topic<int>> && is_move_only<pubsub::TopicMailbox<int>>);
+static_assert(is_move_only<pubsub::Server>);
 
 template <class Call> static int code_thrown_by(Call call) {
     try {

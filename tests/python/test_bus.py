@@ -105,3 +105,21 @@ def test_a_frozen_member_holds_nobody_up_and_its_loss_is_told(broker: Broker, ur
     broker.close()
     assert set(errors.types()) == {libpubsub.DroppedError}
     errors.clear()
+
+
+@pytest.mark.parametrize("end", ["unsubscribe", "close"])
+def test_what_waits_for_a_callback_that_ends_is_discarded_with_no_report(broker: Broker, url: str, end: str) -> None:
+    entered, release, heard = threading.Event(), threading.Event(), []
+    broker.subscribe("stall", lambda _: (entered.set(), release.wait(PATIENCE)))
+    client = broker.subscribe("a", heard.append)
+    with Broker.connect(url) as other:
+        other.publish("stall", b"")
+        assert entered.wait(PATIENCE)
+        other.publish("a", b"")
+        other.flush(PATIENCE)
+    assert client.queued_messages == 1
+    getattr(client, end)()
+    release.set()
+    asyncio.run(broker.drain(PATIENCE))
+    totals = broker.totals()
+    assert (heard, totals.published, totals.delivered, totals.dropped) == ([], 0, 2, 0)

@@ -136,3 +136,12 @@ def test_a_program_ends_cleanly_while_it_serves_its_own_publishing_daemon() -> N
         heard.wait()
     """
     assert run_script(script) == ""
+
+
+def test_a_server_is_one_client_and_so_is_a_connection_while_it_subscribes(broker: Broker) -> None:
+    with Broker.connect(f"redis://127.0.0.1:{broker.listen(0).port}") as other:
+        assert broker.totals().clients == 1
+        with other.subscribe("a", ignore) as client:
+            client.flush(PATIENCE)
+            assert broker.totals().clients == 2
+        eventually(lambda: broker.totals().clients == 1)

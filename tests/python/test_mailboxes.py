@@ -104,3 +104,13 @@ def test_a_mailbox_that_nothing_refers_to_is_closed(broker: Broker) -> None:
     broker.mailbox().subscribe("a")
     gc.collect()
     assert (broker.numsub("a"), broker.totals().clients) == (0, 0)
+
+
+def test_a_mailbox_that_was_cut_off_counts_no_later_message_and_cannot_subscribe_again() -> None:
+    with Broker(on_error=lambda *_: None) as broker:
+        box = broker.mailbox(max_messages=1)
+        box.subscribe("a")
+        assert [broker.publish("a", b"") for _ in range(4)] == [1, 1, 0, 0]
+        assert box.dropped == 1
+        with pytest.raises(libpubsub.OverflowError):
+            box.subscribe("a")
