@@ -22,7 +22,20 @@ string(REPLACE ";" "," features "${PUBSUB_FEATURES}")
 string(REGEX REPLACE "^dev$" debug profile_dir "${PUBSUB_PROFILE}")
 set(cargo_dir "${CMAKE_CURRENT_BINARY_DIR}/cargo")
 set(lib_dir "${CMAKE_CURRENT_BINARY_DIR}/lib")
-set(soname libpubsub.so.${PROJECT_VERSION_MAJOR})
+if(APPLE)
+  set(shared libpubsub.dylib)
+  set(soname libpubsub.${PROJECT_VERSION_MAJOR}.dylib)
+  set(loader_name @rpath/${soname})
+  set(static_libs iconv -Wl,-framework,Security -Wl,-framework,CoreFoundation)
+  set(static_options "")
+else()
+  set(shared libpubsub.so)
+  set(soname libpubsub.so.${PROJECT_VERSION_MAJOR})
+  set(loader_name ${soname})
+  set(static_libs pthread dl m rt util)
+  # A shared object that embeds the library must stay mapped, as libpubsub.so does.
+  set(static_options "LINKER:-z,nodelete")
+endif()
 file(MAKE_DIRECTORY "${lib_dir}")
 
 # It runs on every build, because only Cargo knows what is stale. A library that is unchanged relinks nothing.
@@ -31,7 +44,7 @@ add_custom_target(pubsub_cargo
     "${PUBSUB_CARGO}" rustc --locked --lib --crate-type cdylib,staticlib
     --profile ${PUBSUB_PROFILE} "--features=${features}" --target-dir "${cargo_dir}"
   COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${cargo_dir}/${profile_dir}/libpubsub.a" "${lib_dir}/libpubsub.a"
-  COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${cargo_dir}/${profile_dir}/libpubsub.so" "${lib_dir}/${soname}"
+  COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${cargo_dir}/${profile_dir}/${shared}" "${lib_dir}/${soname}"
   BYPRODUCTS "${lib_dir}/libpubsub.a" "${lib_dir}/${soname}"
   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
   USES_TERMINAL VERBATIM)
@@ -44,13 +57,12 @@ function(pubsub_library name kind)
   add_dependencies(${name} pubsub_cargo)
   set_target_properties(${name} PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/include")
   if(kind STREQUAL "SHARED")
-    set_target_properties(${name} PROPERTIES IMPORTED_LOCATION "${lib_dir}/${soname}" IMPORTED_SONAME ${soname})
+    set_target_properties(${name} PROPERTIES IMPORTED_LOCATION "${lib_dir}/${soname}" IMPORTED_SONAME ${loader_name})
   else()
-    # A shared object that embeds the library must stay mapped, as libpubsub.so does.
     set_target_properties(${name} PROPERTIES
       IMPORTED_LOCATION "${lib_dir}/libpubsub.a"
-      INTERFACE_LINK_LIBRARIES "pthread;dl;m;rt;util"
-      INTERFACE_LINK_OPTIONS "LINKER:-z,nodelete")
+      INTERFACE_LINK_LIBRARIES "${static_libs}"
+      INTERFACE_LINK_OPTIONS "${static_options}")
   endif()
 endfunction()
 

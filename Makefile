@@ -8,6 +8,10 @@
 # make header     regenerate include/pubsub.h
 # make install    honours PREFIX, LIBDIR and DESTDIR
 
+ifneq ($(filter 3.%,$(MAKE_VERSION)),)
+$(error This takes GNU make 4. On macOS, run `brew install make` and then `gmake`)
+endif
+
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 FEATURES ?= ipc redis server
@@ -15,7 +19,22 @@ CFLAGS ?= -O2 -g
 CXXFLAGS ?= -O2 -g
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1)
-SONAME := libpubsub.so.$(firstword $(subst ., ,$(VERSION)))
+
+# The shared library's names: for the linker, for the loader, and of its file. And what the static one needs.
+SYSTEM ?= $(shell uname -s)
+ifeq ($(SYSTEM),Darwin)
+shared-name = libpubsub$(1).dylib
+STATIC_LIBS := -liconv -Wl,-framework,Security -Wl,-framework,CoreFoundation
+STATIC_OPTIONS :=
+else
+shared-name = libpubsub.so$(1)
+STATIC_LIBS := -lpthread -ldl -lm -lrt -lutil
+STATIC_OPTIONS := LINKER:-z,nodelete
+endif
+SHARED := $(call shared-name,)
+SONAME := $(call shared-name,.$(firstword $(subst ., ,$(VERSION))))
+SHARED_FILE := $(call shared-name,.$(VERSION))
+
 BUILD := build
 LIB_DIR := $(BUILD)/lib
 DEBUG_DIR := $(BUILD)/debug
@@ -62,21 +81,23 @@ test-python-free-threaded: | $(filter test-python-install,$(RUNNING))
 lib:
 	cargo rustc --locked --release --lib --crate-type cdylib,staticlib --features "$(FEATURES)" --target-dir target/c
 	@mkdir -p $(LIB_DIR)
-	@install -C target/c/release/libpubsub.so $(LIB_DIR)
+	@install -C target/c/release/$(SHARED) $(LIB_DIR)
 	@install -C -m 644 target/c/release/libpubsub.a $(LIB_DIR)
-	@ln -sf libpubsub.so $(LIB_DIR)/$(SONAME)
+	@ln -sf $(SHARED) $(LIB_DIR)/$(SONAME)
 
 # The library that tests link. `cargo test` makes the very same build, so one of the two is free.
 lib-debug:
 	cargo build --locked --lib --features "$(FEATURES)" --target-dir target
-	@install -C -D target/debug/libpubsub.so $(DEBUG_DIR)/libpubsub.so
-	@ln -sf libpubsub.so $(DEBUG_DIR)/$(SONAME)
+	@mkdir -p $(DEBUG_DIR)
+	@install -C target/debug/$(SHARED) $(DEBUG_DIR)
+	@ln -sf $(SHARED) $(DEBUG_DIR)/$(SONAME)
 
 # Every build of the crate is called libpubsub.so, so each set of features needs a target directory of its own.
 # A new one starts as a copy, taken under Cargo's lock, and compiles only the dependencies whose features differ.
 target/%/debug: | lib-debug
 	@mkdir -p $@
-	@cd target/debug && flock .cargo-lock tar -c --format=posix --exclude='*pubsub*' .fingerprint build deps | tar -x -C "$(abspath $@)"
+	@cd target/debug && $(if $(shell command -v flock),flock .cargo-lock) \
+		tar -c --format=posix --exclude='*pubsub*' .fingerprint build deps | tar -x -C "$(abspath $@)"
 
 test-rust: redis-server | lib-debug
 	cargo test --locked --features "$(FEATURES)"

@@ -29,7 +29,9 @@ lint-header: cbindgen
 # Installation. The templates find the headers by a relative path, so the installed tree can be moved.
 
 FILL_TEMPLATE = sed -e 's|@VERSION@|$(VERSION)|' -e 's|@SONAME@|$(SONAME)|' \
-	-e "s|@LIB_TO_PREFIX@|$$(realpath -ms --relative-to="$(LIBDIR)" "$(PREFIX)/")|"
+	-e 's|@SHARED_FILE@|$(SHARED_FILE)|' -e 's|@LOADER_DIR@|$(if $(filter Darwin,$(SYSTEM)),@rpath/)|' \
+	-e 's|@STATIC_LIBS@|$(STATIC_LIBS)|' -e 's|@STATIC_OPTIONS@|$(STATIC_OPTIONS)|' \
+	-e "s|@LIB_TO_PREFIX@|$$(scripts/relative-path "$(LIBDIR)" "$(PREFIX)/")|"
 
 # Under sudo there is often no cargo; what `make` built is installed then.
 install: $(if $(shell command -v cargo),lib)
@@ -37,9 +39,9 @@ install: $(if $(shell command -v cargo),lib)
 	install -m 644 include/*.h include/*.hpp "$(DESTDIR)$(PREFIX)/include"
 	install -m 644 include/pubsub/*.hpp "$(DESTDIR)$(PREFIX)/include/pubsub"
 	install -m 644 $(LIB_DIR)/libpubsub.a "$(DESTDIR)$(LIBDIR)"
-	install -m 755 $(LIB_DIR)/libpubsub.so "$(DESTDIR)$(LIBDIR)/libpubsub.so.$(VERSION)"
-	ln -sf libpubsub.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
-	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libpubsub.so"
+	install -m 755 $(LIB_DIR)/$(SHARED) "$(DESTDIR)$(LIBDIR)/$(SHARED_FILE)"
+	ln -sf $(SHARED_FILE) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
+	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/$(SHARED)"
 	for file in pkgconfig/pubsub.pc cmake/pubsub/pubsub-config.cmake cmake/pubsub/pubsub-config-version.cmake; do \
 		$(FILL_TEMPLATE) bindings/c/$${file##*/}.in >"$(DESTDIR)$(LIBDIR)/$$file" && \
 		chmod 644 "$(DESTDIR)$(LIBDIR)/$$file" || exit 1; \
