@@ -1,9 +1,9 @@
 //! Threads publish numbered messages while clients of every kind come and go, for `SOAK_SECONDS`.
 //!
 //! In a [`round`] the readers are there from the first message to the last, so their counts must be
-//! exact. The [`visits`] join and leave feeds in mid stream. All share one broker.
+//! exact. The [`visits`] join and leave feeds in mid stream. All share one broker, but for the rounds on a bus.
 
-#![cfg(all(target_os = "linux", feature = "redis", feature = "server"))]
+#![cfg(all(target_os = "linux", feature = "ipc", feature = "redis", feature = "server"))]
 
 mod round;
 #[path = "../support/mod.rs"]

@@ -15,8 +15,9 @@ use crate::support::Connection;
 use crate::tally::{Tally, numbered};
 use crate::{PATIENCE, relay, subscribe, wait_until};
 
-/// The broker, its listener, and a second broker that stays connected to that.
+/// The broker, its listener, and a second broker that stays connected to that. Beside them, the members of a bus.
 pub struct Site {
+    members: [Broker; 3],
     far: Broker,
     server: Server,
     pub home: Broker,
@@ -27,7 +28,13 @@ impl Site {
         let home = Broker::new();
         home.on_error(expect_loss);
         let server = home.listen("0").unwrap();
-        Self { far: connect(&server), server, home }
+        let members = [(); 3].map(|()| Broker::connect(format!("ipc://soak-{}", std::process::id())).unwrap());
+        members.iter().for_each(|member| member.on_error(expect_loss));
+        Self { members, far: connect(&server), server, home }
+    }
+
+    fn member(&self, rng: &mut Rng) -> Broker {
+        rng.choice(&self.members).unwrap().clone()
     }
 
     fn connection(&self) -> Connection {
@@ -59,6 +66,8 @@ struct Round<'a> {
     each: u64,
     /// Whether some of them go through the listener.
     is_networked: bool,
+    /// Whether instead they and the readers are all spread over the bus.
+    is_on_bus: bool,
 }
 
 /// Called once everything is published: it reads the rest, checks, and leaves.
@@ -72,6 +81,7 @@ pub fn play(site: &Site, rng: &mut Rng) {
         publishers: rng.usize(1..=3),
         each: rng.u64(1..200),
         is_networked: rng.u8(..3) == 0,
+        is_on_bus: rng.u8(..4) == 0,
     };
     let readers: Vec<_> = (0..rng.u8(1..=6)).map(|_| round.reader(rng)).collect();
     thread::scope(|scope| {
@@ -88,10 +98,16 @@ impl Round<'_> {
         self.publishers as u64 * self.each
     }
 
+    /// A broker whose messages cross a transport.
+    fn far(&self, rng: &mut Rng) -> Broker {
+        if self.is_on_bus { self.site.member(rng) } else { self.site.connected(rng) }
+    }
+
     fn publish(&self, publisher: usize, rng: &mut Rng) {
         let (home, news) = (&self.site.home, format!("{}/news", self.place));
         let messages = (0..self.each).map(|number| numbered(publisher, number));
-        match rng.u8(..if self.is_networked { 4 } else { 2 }) {
+        let ways = if self.is_on_bus { 3..4 } else { 0..if self.is_networked { 4 } else { 2 } };
+        match rng.u8(ways) {
             0 => messages.for_each(|data| _ = home.publish(&news, data).unwrap()),
             1 => {
                 let channel = format!("relay/{publisher}/{}", self.place);
@@ -104,7 +120,7 @@ impl Round<'_> {
                 (0..self.each).for_each(|_| _ = connection.read().integer());
             }
             _ => {
-                let far = self.site.connected(rng);
+                let far = self.far(rng);
                 messages.for_each(|data| _ = far.publish(&news, data).unwrap());
                 far.flush(PATIENCE).unwrap();
             }
@@ -112,10 +128,10 @@ impl Round<'_> {
     }
 
     fn reader(&self, rng: &mut Rng) -> Reader<'_> {
-        let is_far = rng.u8(..8) == 0;
-        let broker = if is_far { self.site.connected(rng) } else { self.site.home.clone() };
+        let is_far = self.is_on_bus || rng.u8(..8) == 0;
+        let broker = if is_far { self.far(rng) } else { self.site.home.clone() };
         match rng.u8(..12) {
-            0 => self.connection(rng),
+            0 if !self.is_on_bus => self.connection(rng),
             1..=4 => self.callback(broker, is_far, rng),
             _ => self.mailbox(broker, is_far, rng),
         }
@@ -204,7 +220,8 @@ impl Round<'_> {
             } else {
                 assert!(end == Error::Closed && tally.received + dropped == self.sent(), "{case}");
             }
-            let is_waited_for = policy == Overflow::Block && is_prompt && !is_far && !self.is_networked;
+            let is_waited_for =
+                policy == Overflow::Block && is_prompt && (self.is_on_bus || (!is_far && !self.is_networked));
             assert!(dropped == 0 || (is_bounded && !is_waited_for), "{case}");
             assert!(policy != Overflow::DropOldest || tally.spans.values().any(|span| span.end == self.each), "{case}");
         })
