@@ -52,8 +52,12 @@ static inline int rounds(int full) {
     return reduced < 2 ? 2 : reduced;
 }
 
+/* Not with dprintf, which allocates: the signal may have come in the middle of malloc. */
 static void name_the_test_and_die(int number) {
-    dprintf(STDOUT_FILENO, "%s: %s\n", number == SIGALRM ? "HUNG" : "CRASHED", running_test);
+    const char *words[] = {number == SIGALRM ? "HUNG: " : "CRASHED: ", running_test, "\n"};
+    for (int i = 0; i < 3; i++) {
+        if (write(STDOUT_FILENO, words[i], strlen(words[i])) < 0) break;
+    }
     signal(number, SIG_DFL);
     raise(number);
 }
