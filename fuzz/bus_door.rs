@@ -30,7 +30,7 @@ impl Broker {
         written.for_each(|(offset, bytes)| theirs.write_all_at(bytes, offset).unwrap());
 
         let (own, memory) = (MemberId(1), Memory::new().unwrap());
-        let state = State::new("ipc://fuzz".into(), CloseOnFork::new(sys::PollFlag::new).unwrap());
+        let state = State::new("ipc://fuzz".into(), CloseOnFork::flag().unwrap());
         let notices = Notices::start(&self.state).unwrap();
         let mut reading = Reading { broker: self.state.clone(), notices, sleeps: memory.sleeps(), inbounds: vec![] };
         let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();

@@ -18,31 +18,43 @@
 //! # Ok::<(), pubsub::Error>(())
 //! ```
 
+// All else is for Unix alone, so that this error stands by itself.
+#[cfg(not(unix))]
+compile_error!("libpubsub needs Linux or macOS. Windows is not supported, but WSL is Linux.");
+
 // The layers, from the bottom. Each imports only those before it.
 #[cfg_attr(
     pubsub_model,
     allow(dead_code, unused_imports, reason = "the models stand in for its fence and its thread key")
 )]
+#[cfg(unix)]
 mod sys;
 
+#[cfg(unix)]
 mod ground;
 
+#[cfg(unix)]
 mod pattern;
 
+#[cfg(unix)]
 mod routes;
 
+#[cfg(unix)]
 mod delivery;
 
+#[cfg(unix)]
 mod api;
 
+#[cfg(unix)]
 mod net;
 
+#[cfg(unix)]
 mod ffi;
 
-#[cfg(feature = "napi")]
+#[cfg(all(unix, feature = "napi"))]
 #[path = "../bindings/node/src/mod.rs"]
 mod node;
-#[cfg(feature = "pyo3")]
+#[cfg(all(unix, feature = "pyo3"))]
 #[path = "../bindings/python/src/mod.rs"]
 mod python;
 
@@ -53,16 +65,19 @@ mod model;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-pub use api::broker::Broker;
-pub use api::client::Client;
-pub use api::mailbox::Mailbox;
-pub use delivery::broker::Totals;
-pub use delivery::message::{Message, OwnedMessage};
-pub use delivery::options::{MailboxOptions, Overflow, Queued};
-pub use delivery::transport::{LinkTotals, Status};
-pub use ground::error::{Error, Failure, Result};
-pub use ground::limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN};
-pub use ground::teardown::Freed;
-pub use net::options::ConnectOptions;
-#[cfg(feature = "server")]
+#[cfg(all(unix, feature = "server"))]
 pub use net::server::{ListenOptions, Server, ServerTotals};
+#[cfg(unix)]
+pub use {
+    api::broker::Broker,
+    api::client::Client,
+    api::mailbox::Mailbox,
+    delivery::broker::Totals,
+    delivery::message::{Message, OwnedMessage},
+    delivery::options::{MailboxOptions, Overflow, Queued},
+    delivery::transport::{LinkTotals, Status},
+    ground::error::{Error, Failure, Result},
+    ground::limits::{MAX_CHANNEL_LEN, MAX_PATTERN_LEN, MAX_PAYLOAD_LEN},
+    ground::teardown::Freed,
+    net::options::ConnectOptions,
+};

@@ -12,7 +12,9 @@ test-frozen: lib-debug
 freeze: lib-debug
 	@$(CHECK_FROZEN) --freeze
 
+FEATURE_SETS := "" ipc redis server pyo3 napi ipc,redis,server,pyo3,napi
+
 lint-features:
-	for features in "" ipc redis server pyo3 napi ipc,redis,server,pyo3,napi; do \
+	for features in $(FEATURE_SETS); do \
 		cargo clippy --locked --features "$$features" -- -D warnings || exit 1; \
 	done

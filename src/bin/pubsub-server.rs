@@ -123,8 +123,12 @@ fn raise_descriptor_limit() {
     // SAFETY: the pointer is to a live value.
     unsafe {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+            let before = std::mem::replace(&mut limit.rlim_cur, limit.rlim_max);
+            // macOS may refuse more than its `OPEN_MAX`, though its hard limit is infinite.
+            if libc::setrlimit(libc::RLIMIT_NOFILE, &limit) != 0 && before < 10_240 {
+                limit.rlim_cur = limit.rlim_max.min(10_240);
+                libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+            }
         }
     }
 }

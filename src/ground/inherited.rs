@@ -1,6 +1,6 @@
 //! What a forked child must leave alone, and what it must let go of.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use super::Lock;
 use super::error::{Error, Result};
 use super::fork::ForkGeneration;
+use crate::sys::PollFlag;
 
 /// A value that a forked child can neither use nor drop.
 pub(crate) struct ThisProcess<T>(ManuallyDrop<T>, ForkGeneration);
@@ -32,7 +33,8 @@ impl<T> Drop for ThisProcess<T> {
     }
 }
 
-static DESCRIPTORS: Lock<BTreeSet<RawFd>> = Lock::new(BTreeSet::new());
+/// Each with a second one that has the same owner, if there is one.
+static DESCRIPTORS: Lock<BTreeMap<RawFd, Option<RawFd>>> = Lock::new(BTreeMap::new());
 
 /// The owner of one descriptor, which a forked child closes at once, so that it keeps no socket of its parent's
 /// alive. The child must not use the value, and dropping it there does nothing.
@@ -43,7 +45,7 @@ impl<T: AsRawFd> CloseOnFork<T> {
     pub fn new(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let mut descriptors = DESCRIPTORS.lock();
         let value = open()?;
-        descriptors.insert(value.as_raw_fd());
+        descriptors.insert(value.as_raw_fd(), None);
         Ok(Self(Some(value), ForkGeneration::current()))
     }
 
@@ -53,6 +55,16 @@ impl<T: AsRawFd> CloseOnFork<T> {
         DESCRIPTORS.lock().remove(&self.as_raw_fd());
         let value = self.0.take().expect("only this and `drop` take it");
         CloseOnFork::new(|| convert(value))
+    }
+}
+
+impl CloseOnFork<PollFlag> {
+    /// A flag may be a pipe, and then a child closes both ends.
+    pub fn flag() -> io::Result<Self> {
+        let _guard = super::fork::ForkGuard::enter();
+        let flag = Self::new(PollFlag::new)?;
+        DESCRIPTORS.lock().insert(flag.fd(), flag.write_end());
+        Ok(flag)
     }
 }
 
@@ -91,7 +103,8 @@ impl<T: AsRawFd> AsRawFd for CloseOnFork<T> {
 
 /// In a forked child, closes the descriptor of each [`CloseOnFork`].
 pub(crate) fn close_descriptors() {
-    for fd in std::mem::take(&mut *DESCRIPTORS.lock()) {
+    let descriptors = std::mem::take(&mut *DESCRIPTORS.lock());
+    for fd in descriptors.into_iter().flat_map(|(first, second)| second.into_iter().chain([first])) {
         // SAFETY: its owner is of another generation, so it neither uses nor closes it.
         drop(unsafe { OwnedFd::from_raw_fd(fd) });
     }

@@ -11,6 +11,8 @@ pub(crate) mod inherited;
 pub(crate) mod lane;
 pub(crate) mod limits;
 mod lock;
+#[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
+mod one_shot;
 mod parker;
 pub(crate) mod primitives;
 pub(crate) mod reclaim;
@@ -22,6 +24,8 @@ mod thread;
 pub(crate) use arc_ref::ArcRef;
 pub(crate) use hints::{CachePadded, rare};
 pub(crate) use lock::{Lock, Locked};
+#[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
+pub(crate) use one_shot::OneShot;
 pub(crate) use parker::{Deadline, Parker, Sleepers};
 pub(crate) use replaceable::Replaceable;
 pub(crate) use thread::{Thread, ThreadId};

@@ -4,6 +4,7 @@
 //! A thread keeps its index until its pthread key destructors run, which `exit` never does: it may be
 //! called from a callback, whose lane must not pass to another thread. Other key destructors call us
 //! later than ours, so then a thread borrows an index for each outermost call.
+//! On macOS `LOCAL` starts afresh before any of those destructors, so the key holds the index too.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -29,10 +30,11 @@ thread_local! {
 static INDEXES: Lock<(usize, Vec<usize>)> = Lock::new((0, Vec::new()));
 
 #[cold]
-fn return_index() {
+fn return_index(index: usize) {
     LOCAL.with(|local| {
         local.has_ended.set(true);
-        INDEXES.lock().1.push(local.index.replace(NONE));
+        local.index.set(NONE);
+        INDEXES.lock().1.push(index);
     });
 }
 
@@ -61,10 +63,8 @@ impl Thread {
     fn register() -> Self {
         LOCAL.with(|local| {
             let (count, free) = &mut *INDEXES.lock();
-            local.index.set(free.pop().unwrap_or_else(|| std::mem::replace(count, *count + 1)));
-            if !local.has_ended.get() {
-                at_thread_end(return_index);
-            }
+            let mut take = || free.pop().unwrap_or_else(|| std::mem::replace(count, *count + 1));
+            local.index.set(if local.has_ended.get() { take() } else { at_thread_end(return_index, take) });
             Self { index: local.index.get(), is_borrower: local.has_ended.get(), _stays_here: PhantomData }
         })
     }
@@ -80,7 +80,7 @@ impl Drop for Thread {
     #[inline]
     fn drop(&mut self) {
         if self.is_borrower {
-            return_index();
+            return_index(self.index);
         }
     }
 }
@@ -99,5 +99,24 @@ impl ThreadId {
             }
             Self(local.id.get())
         })
+    }
+}
+
+#[cfg(all(test, not(pubsub_model)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_keeps_and_returns_its_index_though_its_variables_are_reset_as_on_macos() {
+        let reset = || LOCAL.with(|local| local.index.set(NONE));
+        let live = move || {
+            let index = Thread::current().index();
+            reset();
+            assert_eq!(Thread::current().index(), index);
+            reset();
+            index
+        };
+        let highest = (0..1000).map(|_| std::thread::spawn(live).join().unwrap()).max().unwrap();
+        assert!(highest < 500, "the indexes were not reused: {highest}");
     }
 }

@@ -3,9 +3,9 @@
 /// A number that changes every few milliseconds, at the kernel's tick.
 #[inline]
 pub(crate) fn tick() -> i64 {
-    #[cfg(target_os = "linux")]
+    #[cfg(not(pubsub_portable))]
     const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC_COARSE;
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(pubsub_portable)]
     const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC;
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the pointer is to a timespec.

@@ -34,6 +34,10 @@ fn dial(address: &SockAddr) -> io::Result<Socket> {
 
 /// Has a TCP socket count as readable only once it holds `bytes`, or has ended. Others take no notice.
 pub(crate) fn set_low_water(socket: RawFd, bytes: u16) {
+    // macOS would refuse a shorter read too, and wake nobody when the mark is lowered again.
+    if cfg!(pubsub_portable) {
+        return;
+    }
     let (value, size) = (libc::c_int::from(bytes), size_of::<libc::c_int>() as libc::socklen_t);
     // SAFETY: the pointer is to a live integer of that size.
     unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const value).cast(), size) };

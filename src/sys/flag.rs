@@ -14,7 +14,7 @@ pub(crate) struct PollFlag {
 }
 
 impl PollFlag {
-    #[cfg(target_os = "linux")]
+    #[cfg(not(pubsub_portable))]
     pub fn new() -> io::Result<Self> {
         use std::os::fd::FromRawFd;
         // SAFETY: eventfd takes no pointer.
@@ -26,18 +26,20 @@ impl PollFlag {
         Ok(Self { reader: unsafe { File::from_raw_fd(fd) }, writer: None, raised: false })
     }
 
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(pubsub_portable)]
     pub fn new() -> io::Result<Self> {
         Self::on_pipe()
     }
 
-    #[cfg(any(test, not(target_os = "linux")))]
+    #[cfg(any(test, pubsub_portable))]
     fn on_pipe() -> io::Result<Self> {
         use std::os::fd::OwnedFd;
         let (reader, writer) = io::pipe()?;
-        // SAFETY: the descriptor is open, and F_SETFL takes no pointer.
-        if unsafe { libc::fcntl(reader.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) } < 0 {
-            return Err(io::Error::last_os_error());
+        for fd in [reader.as_raw_fd(), writer.as_raw_fd()] {
+            // SAFETY: the descriptor is open, and F_SETFL takes no pointer.
+            if unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) } < 0 {
+                return Err(io::Error::last_os_error());
+            }
         }
         let (reader, writer) = (OwnedFd::from(reader), OwnedFd::from(writer));
         Ok(Self { reader: reader.into(), writer: Some(writer.into()), raised: false })
@@ -45,6 +47,11 @@ impl PollFlag {
 
     pub fn fd(&self) -> RawFd {
         self.reader.as_raw_fd()
+    }
+
+    /// The flag's other descriptor, if it has two.
+    pub fn write_end(&self) -> Option<RawFd> {
+        self.writer.as_ref().map(File::as_raw_fd)
     }
 
     pub fn raise(&mut self) {

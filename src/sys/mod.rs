@@ -1,4 +1,7 @@
 //! Every system call that the standard library does not wrap.
+//!
+//! Under `pubsub_portable` it does without what only Linux has. That is how macOS is built, and Linux on request, so
+//! that tests can run it. A `cfg` of the target marks what cannot be run that way.
 
 #[cfg(feature = "napi")]
 mod clock;
@@ -13,13 +16,15 @@ mod fork;
 mod futex;
 #[cfg(feature = "ipc")]
 pub(crate) mod local;
+#[cfg(feature = "ipc")]
+mod random;
 pub(crate) mod sanitizer;
 #[cfg(feature = "ipc")]
 pub(crate) mod shared;
 #[cfg(feature = "server")]
 mod socket;
 mod stderr;
-#[cfg(feature = "pyo3")]
+#[cfg(any(feature = "pyo3", all(pubsub_portable, not(pubsub_model))))]
 mod symbol;
 mod thread;
 
@@ -34,10 +39,12 @@ pub(crate) use flag::PollFlag;
 pub(crate) use fork::at_fork;
 #[cfg(not(pubsub_model))]
 pub(crate) use futex::Futex;
+#[cfg(feature = "ipc")]
+pub(crate) use random::random_word;
 #[cfg(feature = "server")]
 pub(crate) use socket::has_unsent_bytes;
 pub(crate) use stderr::warn;
-#[cfg(feature = "pyo3")]
+#[cfg(any(feature = "pyo3", all(pubsub_portable, not(pubsub_model))))]
 pub(crate) use symbol::symbol;
 pub(crate) use thread::at_thread_end;
 #[allow(unused_imports, reason = "an embedded broker starts no thread")]

@@ -2,12 +2,13 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::thread::JoinHandle;
 
 /// Starts a thread that takes none of the host's signals. Every thread of ours starts here.
 ///
-/// That includes SIGPIPE, so a write to a broken socket on such a thread only fails. Faults stay
+/// That includes SIGPIPE, so a write to a broken socket on such a thread only fails. macOS would send it to another
+/// thread, so there every socket must have `SO_NOSIGPIPE`, as those of `socket2` do. Faults stay
 /// unblocked: they belong to the thread that causes them, and the host's handlers expect them.
 #[allow(dead_code, reason = "an embedded broker starts no thread")]
 pub(crate) fn spawn<T: Send + 'static>(
@@ -33,21 +34,26 @@ pub(crate) fn spawn<T: Send + 'static>(
     started
 }
 
-/// Has this thread call `last` when it ends, unless it ends by `exit`. A second call replaces the first.
-pub(crate) fn at_thread_end(last: fn()) {
-    /// # Safety
-    /// `last` is a `fn()`.
-    unsafe extern "C" fn call(last: *mut libc::c_void) {
-        // SAFETY: the key's value is the function stored below.
-        unsafe { std::mem::transmute::<*mut libc::c_void, fn()>(last)() }
+/// Has this thread call `last` with a number when it ends, unless it ends by `exit`. Returns the number: the one that
+/// the thread is already to end with, or else what `choose` gives. `last` is the same in every call.
+///
+/// The number is kept apart from thread-local variables, which macOS resets before it calls `last`.
+pub(crate) fn at_thread_end(last: fn(usize), choose: impl FnOnce() -> usize) -> usize {
+    type Last = fn(usize);
+    static KEY: OnceLock<(Option<libc::pthread_key_t>, Last)> = OnceLock::new();
+    // A key's value is one more than the number, because null means that there is none.
+    extern "C" fn call(value: *mut libc::c_void) {
+        KEY.get().inspect(|(_, last)| last(value.addr() - 1));
     }
-    static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+    let &(key, _) = KEY.get_or_init(|| {
         let mut key = 0;
         // SAFETY: the pointer is to a key, and the library is never unloaded.
-        (unsafe { libc::pthread_key_create(&mut key, Some(call)) } == 0).then_some(key)
+        ((unsafe { libc::pthread_key_create(&mut key, Some(call)) } == 0).then_some(key), last)
     });
-    if let Some(key) = *KEY {
-        // SAFETY: the key is never deleted.
-        unsafe { libc::pthread_setspecific(key, last as *const libc::c_void) };
-    }
+    let Some(key) = key else { return choose() };
+    // SAFETY: the key is never deleted.
+    let number = unsafe { libc::pthread_getspecific(key) }.addr().checked_sub(1).unwrap_or_else(choose);
+    // SAFETY: as above, and the value is never followed.
+    unsafe { libc::pthread_setspecific(key, std::ptr::without_provenance(number + 1)) };
+    number
 }

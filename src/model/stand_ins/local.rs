@@ -28,14 +28,16 @@ impl<T: 'static> LocalKey<T> {
 }
 
 /// Stands in for a pthread key: `end` runs after the destructors of the values made from now on.
-pub(crate) fn at_thread_end(end: fn()) {
-    struct End(fn());
+pub(crate) fn at_thread_end(end: fn(usize), choose: impl FnOnce() -> usize) -> usize {
+    struct End(fn(usize), usize);
     impl Drop for End {
         fn drop(&mut self) {
-            self.0();
+            self.0(self.1);
         }
     }
-    VALUES.with(|values| values.borrow_mut().push((0, Rc::new(End(end)))));
+    let number = choose();
+    VALUES.with(|values| values.borrow_mut().push((0, Rc::new(End(end, number)))));
+    number
 }
 
 /// Drops the calling thread's values, newest first, as the C library does.

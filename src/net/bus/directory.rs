@@ -2,6 +2,7 @@
 //!
 //! Invariant: an id is never used by two members, and a socket listens before it gets its lasting name. So a file
 //! of that name which refuses a connection is a dead member's, and anybody may remove it, with no lock.
+//! On macOS a full queue refuses too. That member then puts its file back, as after any deletion.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
@@ -195,6 +196,12 @@ pub(super) struct Listener {
 }
 
 impl Listener {
+    pub fn accept(&self) -> io::Result<CloseOnFork<Socket>> {
+        let socket = CloseOnFork::new(|| Ok(self.socket.accept()?.0))?;
+        socket.set_nonblocking(true)?;
+        Ok(socket)
+    }
+
     /// What becomes readable when the file may be gone. Without it, somebody must look now and then.
     pub fn watch(&self) -> Option<RawFd> {
         self.watch.as_ref().map(AsRawFd::as_raw_fd)

@@ -142,7 +142,9 @@ impl Memory {
         let is_idle = |(extent, freed): &mut (Extent, Instant)| extent.committed > 0 && now - *freed >= KEEP;
         let idle: Vec<_> = pool.free.iter_mut().flat_map(|free| free.extract_if(.., is_idle)).collect();
         drop(pool);
-        idle.iter().for_each(|(extent, _)| shared::release(self.fd(), extent.offset, extent.committed));
+        for (extent, _) in &idle {
+            shared::release(self.fd(), extent.offset, (&extent.mapping, extent.offset_in_mapping), extent.committed);
+        }
 
         let mut pool = self.pool.lock();
         for (extent, freed) in idle {
@@ -163,7 +165,11 @@ impl Pool {
         if self.end - self.next < size {
             // By half at least, because every reader maps the whole anew.
             let len = size.max(self.end / 2).next_multiple_of(GROWTH);
-            let mapping = map(fd, self.end, len, true)?;
+            // That is how macOS refuses to map more than the memory has.
+            let mapping = map(fd, self.end, len, true).map_err(|cause| match cause.kind() {
+                io::ErrorKind::InvalidInput => io::ErrorKind::FileTooLarge.into(),
+                _ => cause,
+            })?;
             shared::grow(fd, self.end + len)?;
             (self.mapping, self.start, self.next, self.end) = (mapping, self.end, self.end, self.end + len);
         }
@@ -300,7 +306,7 @@ impl View {
     #[cold]
     fn map_whole(&mut self, at_least: usize) -> Result<(), Fault> {
         let whole = Some(shared::lasting_len(self.fd.as_fd())).filter(|&whole| at_least <= whole).ok_or(OUTSIDE)?;
-        (self.mapping, self.start) = (map(self.fd.as_fd(), 0, whole, false)?, 0);
+        (self.mapping, self.start) = (map(self.fd.as_fd(), 0, shared::len_to_map(whole, at_least), false)?, 0);
         Ok(())
     }
 

@@ -19,7 +19,7 @@ use super::outbound::Outbound;
 use super::protocol::{MAX_MEMBERS, MemberId, Nonsense};
 use super::ring::{Reader, Writer};
 use super::state::{MAX_INDEXES, Member, State};
-use crate::ground::inherited::CloseOnFork;
+use crate::sys::random_word;
 use crate::{Error, Failure, Result};
 
 const FIRST_RETRY: Duration = Duration::from_millis(1);
@@ -61,10 +61,7 @@ impl Mesh {
         readers: Arc<Readers>,
         memory: Arc<Memory>,
     ) -> Result<Self, Failure> {
-        let mut id = [0; 8];
-        getrandom::getrandom(&mut id)
-            .map_err(|cause| Failure::new(Error::System, format!("no random numbers: {cause}")))?;
-        let id = MemberId(u64::from_ne_bytes(id));
+        let id = MemberId(random_word().map_err(|cause| Failure::new(Error::System, cause.to_string()))?);
         let mut mesh = Self {
             listener: Some(directory.listen(id)?),
             state,
@@ -212,9 +209,11 @@ impl Mesh {
 
     fn accept(&mut self) {
         while let Some(listener) = &self.listener {
-            match CloseOnFork::new(|| listener.socket.accept().map(|(socket, _)| socket)) {
+            match listener.accept() {
                 Ok(socket) => self.connections.push(Connection::accepted(socket)),
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
+                // On macOS, one that has left again.
+                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
                 Err(cause) => {
                     self.accept_at = Some(Instant::now() + PAUSE);
                     return self

@@ -194,6 +194,9 @@ impl Drop for BusThread {
             let text = format!("this member has left {} for good: its thread panicked", self.mesh.state.name);
             notices.failure(crate::Failure::new(Error::Panic, text));
         }
+        if let Some(joined) = self.joined.take() {
+            joined(Err(Error::Closed.into()));
+        }
         let flushes = self.flushes.lock().take();
         flushes.into_iter().flatten().for_each(|(_, done)| notices.answer(done, Err(Error::Closed.into())));
     }

@@ -1,7 +1,7 @@
 //! A member of a bus, as its broker sees it.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::delivery::broker::BrokerState;
 use crate::delivery::transport::{Answer, Completion, Request, Transport};
 use crate::delivery::{self, Origin, PublishCall, Source, Subscription, start_delivery_thread};
 use crate::ground::inherited::{CloseOnFork, ThisProcess};
-use crate::ground::{Deadline, Lock, Parker, Thread};
+use crate::ground::{Deadline, Lock, OneShot, Parker, Thread};
 use crate::net::notices::Notices;
 use crate::{Broker, ConnectOptions, Error, Failure, LinkTotals, Result, Status, sys};
 
@@ -39,14 +39,15 @@ struct Running {
 /// `place` is what follows `ipc://`.
 pub(crate) fn connect(place: &str, options: &ConnectOptions) -> Result<Broker, Failure> {
     let (directory, broker) = (Directory::parse(place)?, Broker::new());
-    let (sender, outcome) = mpsc::channel();
-    let joined = options.wait.then(|| -> Completion { Box::new(move |answer| drop(sender.send(answer))) });
+    let outcome = Arc::new(OneShot::new());
+    let joined =
+        options.wait.then(|| outcome.clone()).map(|outcome| -> Completion { Box::new(move |it| outcome.set(it)) });
     let bus = Bus::start(&broker.state, directory, options.max_buffered_bytes, joined)?;
     bus.resume();
     broker.state.set_transport(Box::new(bus));
     if options.wait {
-        let slow = |_| Failure::new(Error::Timeout, format!("cannot join ipc://{place} within {:?}", options.timeout));
-        outcome.recv_timeout(options.timeout).map_err(slow)??;
+        let slow = || Failure::new(Error::Timeout, format!("cannot join ipc://{place} within {:?}", options.timeout));
+        outcome.wait(Deadline::after(Some(options.timeout))).ok_or_else(slow)??;
     }
     Ok(broker)
 }
@@ -60,7 +61,7 @@ impl Bus {
     ) -> Result<Self, Failure> {
         let lacks = |what, cause| failure(format_args!("cannot join {}: cannot {what}", directory.url), &cause);
         let memory = Memory::new().map_err(|cause| lacks("make shared memory", cause))?;
-        let alarm = CloseOnFork::new(sys::PollFlag::new).map_err(|cause| lacks("open a descriptor", cause))?;
+        let alarm = CloseOnFork::flag().map_err(|cause| lacks("open a descriptor", cause))?;
         let state = Arc::new(State::new(directory.url.clone(), alarm));
         let notices = Notices::start(broker)?;
         start_delivery_thread(broker)?;

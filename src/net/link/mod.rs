@@ -46,7 +46,7 @@ use crate::delivery::broker::BrokerState;
 use crate::delivery::transport::{Answer, Completion, Request, Transport};
 use crate::delivery::{Origin, PublishCall, Subscription, start_delivery_thread};
 use crate::ground::inherited::ThisProcess;
-use crate::ground::{Deadline, Lock, Parker, Thread};
+use crate::ground::{Deadline, Lock, OneShot, Thread};
 use crate::net::notices::Notices;
 use crate::net::runtime::Runtime;
 use crate::{Broker, ConnectOptions, Error, Failure, LinkTotals, Result, Status};
@@ -82,14 +82,10 @@ pub(crate) fn connect(url: &str, options: ConnectOptions) -> Result<Broker, Fail
 
 /// Starts something that answers within `timeout`, and sleeps until it has.
 fn wait(timeout: Duration, start: impl FnOnce(Completion) -> Result<()>) -> Answer {
-    let (slot, parker) = (Arc::new(Lock::new(None)), Parker::default());
-    let (filled, waker) = (slot.clone(), parker.clone());
-    start(Box::new(move |answer| {
-        *filled.lock() = Some(answer);
-        waker.wake();
-    }))?;
-    parker.sleep(Deadline::after(timeout.checked_add(GRACE)));
-    slot.lock().take().unwrap_or_else(|| Err(Error::Timeout.into()))
+    let answer = Arc::new(OneShot::new());
+    let given = answer.clone();
+    start(Box::new(move |answer| given.set(answer)))?;
+    answer.wait(Deadline::after(timeout.checked_add(GRACE))).unwrap_or_else(|| Err(Error::Timeout.into()))
 }
 
 impl Link {

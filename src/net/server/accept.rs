@@ -4,7 +4,7 @@
 
 use std::future::poll_fn;
 use std::io::ErrorKind;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use super::address::Listener;
 use super::connection::Stream;
 use super::scheduler::Scheduler;
 use super::state::ServerState;
+use crate::ground::OneShot;
 use crate::net::runtime::Runtime;
 use crate::{Error, Mailbox};
 
@@ -31,7 +32,7 @@ const NEWCOMERS: usize = 64;
 pub(super) struct Shutdown {
     /// It subscribes to nothing. Closing it, as a closing broker also does, stops the server.
     pub signal: Mailbox,
-    pub over: OnceLock<()>,
+    pub over: OneShot<()>,
 }
 
 pub(super) struct Acceptor {
@@ -76,7 +77,7 @@ impl Acceptor {
 impl Drop for Acceptor {
     fn drop(&mut self) {
         self.shutdown.signal.set_waker(None);
-        let _ = self.shutdown.over.set(());
+        self.shutdown.over.set(());
     }
 }
 

@@ -32,7 +32,7 @@ mod tests;
 mod wakes;
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -46,6 +46,7 @@ use self::address::{Address, Listener};
 use self::state::ServerState;
 use crate::delivery::start_delivery_thread;
 use crate::ground::fork::ForkGeneration;
+use crate::ground::{Deadline, OneShot};
 use crate::net::runtime::Runtime;
 use crate::{Broker, Error, Failure, MailboxOptions};
 
@@ -85,7 +86,7 @@ impl Broker {
         start_delivery_thread(&self.state)?;
 
         let state = Arc::new(ServerState::new(self.state.clone(), options, port));
-        let shutdown = Arc::new(Shutdown { signal: self.mailbox(MailboxOptions::new()), over: OnceLock::new() });
+        let shutdown = Arc::new(Shutdown { signal: self.mailbox(MailboxOptions::new()), over: OneShot::new() });
         handle.spawn(Acceptor { server: state.clone(), shutdown: shutdown.clone(), _runtime: runtime }.run(listener));
         Ok(Server { state, shutdown, runtime: handle.id(), generation: ForkGeneration::current() })
     }
@@ -122,7 +123,7 @@ impl Server {
         // A mailbox's waker can run on the network thread, which must not wait for itself.
         let on_network_thread = || Handle::try_current().is_ok_and(|current| current.id() == self.runtime);
         if self.generation.is_current() && !on_network_thread() {
-            self.shutdown.over.wait();
+            self.shutdown.over.wait(Deadline::NEVER);
         }
     }
 }

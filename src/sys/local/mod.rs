@@ -1,26 +1,45 @@
 //! Unix sockets between the processes of one machine: their files, passing descriptors, and waiting on them.
 
-use std::fs::{File, Permissions};
+#[cfg(not(pubsub_portable))]
+mod linux;
+#[cfg(pubsub_portable)]
+mod portable;
+
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::{Mode, OFlags, inotify};
+use rustix::io::{Errno, FdFlags};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 use socket2::SockAddr;
 
+#[cfg(not(pubsub_portable))]
+use self::linux::with_short_path;
+#[cfg(not(pubsub_portable))]
+pub(crate) use self::linux::{open_to_all, watch_file};
+#[cfg(pubsub_portable)]
+use self::portable::with_short_path;
+#[cfg(pubsub_portable)]
+pub(crate) use self::portable::{open_to_all, watch_file};
+
+/// On macOS a socket has `SO_NOSIGPIPE` instead: `socket2` sets it, and those that are accepted inherit it.
+#[cfg(target_vendor = "apple")]
+const NO_SIGNAL: SendFlags = SendFlags::empty();
+#[cfg(not(target_vendor = "apple"))]
+const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
+
+#[cfg(pubsub_portable)]
+const CLOSE_ON_EXEC: RecvFlags = RecvFlags::empty();
+#[cfg(not(pubsub_portable))]
+const CLOSE_ON_EXEC: RecvFlags = RecvFlags::CMSG_CLOEXEC;
+
 pub(crate) fn user_id() -> u32 {
     rustix::process::geteuid().as_raw()
-}
-
-fn through_proc(file: &impl AsRawFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// Gives `bind_or_connect` an address for the socket file `name`, however long the directory's path is.
@@ -31,54 +50,56 @@ pub(crate) fn with_address<T>(
 ) -> io::Result<T> {
     match SockAddr::unix(directory.join(name)) {
         Ok(address) => bind_or_connect(&address),
-        Err(_) => {
-            let directory = File::open(directory)?;
-            bind_or_connect(&SockAddr::unix(through_proc(&directory).join(name))?)
-        }
+        Err(_) => with_short_path(directory, |short| bind_or_connect(&SockAddr::unix(short.join(name))?)),
     }
 }
 
-/// Lets whoever can reach a socket file connect to it. It follows no link that another user has put in its place.
-pub(crate) fn open_to_all(socket: &Path) -> io::Result<()> {
-    let file = File::from(rustix::fs::open(socket, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?);
-    if !file.metadata()?.file_type().is_socket() {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
-    std::fs::set_permissions(through_proc(&file), Permissions::from_mode(0o666))
-}
-
-/// Sends a few bytes whole, and perhaps a descriptor with them. It neither waits nor raises a signal.
+/// Sends a few bytes whole, and perhaps a descriptor with them. It raises no signal. The socket must be
+/// one that never blocks, because macOS takes no notice of `MSG_DONTWAIT` here.
 pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if fd.is_some() {
         control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
     }
-    rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
-    Ok(())
+    match rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, NO_SIGNAL) {
+        Ok(_) => Ok(()),
+        // What macOS may say of a peer that has just gone.
+        Err(Errno::NOTCONN) => Err(Errno::PIPE.into()),
+        Err(cause) => Err(cause.into()),
+    }
 }
 
 /// Receives what is there, without waiting. It fails if a descriptor came and this process had no room for it.
 pub(crate) fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let received = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
+    let flags = RecvFlags::DONTWAIT | CLOSE_ON_EXEC;
+    // macOS tells of a lack of room with an error, and Linux with a flag.
+    let received = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)
+        .map_err(|cause| if cause == Errno::MSGSIZE { Errno::MFILE } else { cause })?;
     let fd = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
         _ => None,
     });
     if fd.is_none() && received.flags.contains(rustix::net::ReturnFlags::CTRUNC) {
-        return Err(rustix::io::Errno::MFILE.into());
+        return Err(Errno::MFILE.into());
+    }
+    if let Some(fd) = fd.as_ref().filter(|_| CLOSE_ON_EXEC.is_empty()) {
+        rustix::io::fcntl_setfd(fd, FdFlags::CLOEXEC)?;
     }
     Ok((received.bytes, fd))
 }
 
 /// Waits until some of `fds` are readable or have ended, and says which. `None` waits for ever.
-pub(crate) fn wait_for_input(fds: &[RawFd], timeout: Option<Duration>) -> Vec<bool> {
+pub(crate) fn wait_for_input(fds: &[RawFd], mut timeout: Option<Duration>) -> Vec<bool> {
     // SAFETY: poll only looks at a descriptor, and tells of one that is not open.
     let watch = |&fd| PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN);
     let mut watched: Vec<_> = fds.iter().map(watch).collect();
+    // Without `ppoll`, a short wait would be rounded up to a millisecond.
+    if let Some(short) = timeout.as_mut().filter(|left| cfg!(pubsub_portable) && left.as_millis() == 0) {
+        std::thread::sleep(std::mem::take(short));
+    }
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     if rustix::event::poll(&mut watched, timeout.as_ref()).is_err() {
         // As when the limit on descriptors has been lowered below their number. The caller then tries each.
@@ -86,11 +107,4 @@ pub(crate) fn wait_for_input(fds: &[RawFd], timeout: Option<Duration>) -> Vec<bo
         return vec![true; fds.len()];
     }
     watched.iter().map(|fd| !fd.revents().is_empty()).collect()
-}
-
-/// A descriptor that becomes readable when the file may have been deleted or moved. A user has few of these.
-pub(crate) fn watch_file(path: &Path) -> io::Result<File> {
-    let watch = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
-    inotify::add_watch(watch.as_fd(), path, inotify::WatchFlags::ATTRIB | inotify::WatchFlags::MOVE_SELF)?;
-    Ok(watch.into())
 }

@@ -1,0 +1,36 @@
+//! A result that one thread gives once, and others wait for.
+//!
+//! The standard library's channels and `OnceLock::wait` do not serve. On macOS they sleep on a semaphore that their
+//! thread keeps, and that a forked child cannot use.
+
+use super::lock::Lock;
+use super::parker::{Deadline, Parker, Sleepers};
+
+pub(crate) struct OneShot<T>(Lock<(Option<T>, Sleepers)>);
+
+impl<T: Clone> OneShot<T> {
+    pub fn new() -> Self {
+        Self(Lock::default())
+    }
+
+    pub fn set(&self, value: T) {
+        let mut state = self.0.lock();
+        state.0 = Some(value);
+        let sleepers = state.1.take();
+        drop(state);
+        sleepers.wake();
+    }
+
+    /// Returns `None` if the deadline comes first.
+    pub fn wait(&self, deadline: Deadline) -> Option<T> {
+        let parker = Parker::default();
+        let mut state = self.0.lock();
+        if state.0.is_none() {
+            state.1.add(&parker);
+            drop(state);
+            parker.sleep(deadline);
+            state = self.0.lock();
+        }
+        state.0.clone()
+    }
+}

@@ -1,0 +1,50 @@
+//! What socket files need, by means of POSIX alone.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
+
+use crate::sys::random_word;
+
+/// Gives `work` a short path that leads to `directory` while it runs. In `/tmp`, only its maker can replace the link.
+pub(super) fn with_short_path<T>(directory: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let link = format!("/tmp/libpubsub.{:016x}", random_word()?);
+    std::os::unix::fs::symlink(directory, &link)?;
+    let result = work(link.as_ref());
+    let _ = fs::remove_file(link);
+    result
+}
+
+/// Lets whoever can reach a socket file connect to it. A socket's file cannot be opened, so it is checked and changed
+/// in a directory of our own, where no other user can put a link in its place.
+pub(crate) fn open_to_all(socket: &Path) -> io::Result<()> {
+    let aside = socket.with_extension("aside");
+    DirBuilder::new().mode(0o700).create(&aside)?;
+    let result = open_to_all_in(&aside, socket);
+    fs::remove_dir(aside).and(result)
+}
+
+fn open_to_all_in(aside: &Path, socket: &Path) -> io::Result<()> {
+    let name = socket.file_name().ok_or(ErrorKind::InvalidInput)?;
+    let aside = rustix::fs::open(aside, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    let found = rustix::fs::fstat(&aside)?;
+    if found.st_uid != rustix::process::geteuid().as_raw() || found.st_mode & 0o077 != 0 {
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    rustix::fs::renameat(CWD, socket, &aside, name)?;
+    let changed = rustix::fs::statat(&aside, name, AtFlags::SYMLINK_NOFOLLOW).and_then(|found| {
+        match FileType::from_raw_mode(found.st_mode) {
+            FileType::Socket => rustix::fs::chmodat(&aside, name, Mode::from_raw_mode(0o666), AtFlags::empty()),
+            _ => Err(rustix::io::Errno::INVAL),
+        }
+    });
+    Ok(rustix::fs::renameat(&aside, name, CWD, socket).and(changed)?)
+}
+
+/// A kqueue watches only what can be opened, which a socket's file cannot. So the caller looks now and then.
+pub(crate) fn watch_file(_path: &Path) -> io::Result<File> {
+    Err(ErrorKind::Unsupported.into())
+}

@@ -1,0 +1,17 @@
+//! Memory that processes share through a descriptor. It has no name, so it goes with its last user.
+
+#[cfg(not(pubsub_portable))]
+mod linux;
+mod mapping;
+#[cfg(pubsub_portable)]
+mod portable;
+#[cfg(target_os = "linux")]
+mod sealed;
+mod size;
+
+#[cfg(not(pubsub_portable))]
+pub(crate) use self::linux::{commit, create, grow, len_to_map, page_size, release};
+pub(crate) use self::mapping::Mapping;
+#[cfg(pubsub_portable)]
+pub(crate) use self::portable::{commit, create, grow, len_to_map, page_size, release};
+pub(crate) use self::size::lasting_len;

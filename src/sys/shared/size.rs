@@ -1,0 +1,21 @@
+//! How large shared memory is, and may be.
+
+use std::os::fd::BorrowedFd;
+
+use rustix::process::{Resource, getrlimit};
+
+/// Asking for more than this would be answered with a fatal signal.
+pub(super) fn most_len() -> u64 {
+    getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
+/// How much of another process's memory can be read without a fault, now and later: none, unless it cannot shrink.
+pub(crate) fn lasting_len(fd: BorrowedFd<'_>) -> usize {
+    #[cfg(target_os = "linux")]
+    let can_shrink = super::sealed::can_shrink(fd);
+    let Ok(stat) = rustix::fs::fstat(fd) else { return 0 };
+    // On macOS a file can be resized, and what `shm_open` makes is no file.
+    #[cfg(not(target_os = "linux"))]
+    let can_shrink = rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file();
+    if can_shrink { 0 } else { stat.st_size.try_into().unwrap_or(0) }
+}
