@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::broker::BrokerState;
 use super::offer::{Offer, Patience};
-use super::spool::Outgoing;
+use super::stored::Outgoing;
 use super::{Origin, PublishCall, SubscriptionRef};
 use crate::Result;
 use crate::ground::Thread;

@@ -9,7 +9,7 @@ use super::cut_off::CutOff;
 use super::lane::{KeepAlive, LaneState, Nested, Turn};
 use super::lent::Lent;
 use super::select::Receivers;
-use super::spool::Outgoing;
+use super::stored::Outgoing;
 use super::{ClientState, Origin, PublishCall, PublishOptions, Subscription, SubscriptionRef};
 use crate::ground::lane::OwnLane;
 use crate::ground::limits::{MAX_NESTED_BYTES, MAX_NESTED_PUBLISHES};
@@ -37,17 +37,25 @@ fn call_each(lane: OwnLane<'_, LaneState>, entries: &[Entry<Subscription>], mess
             call(lane, receiver, message);
         }
     }
-    for entry in entries {
-        if let Some(client) = entry.live_client() {
-            lane.mark(client.as_mark());
-            if entry.live_client().is_some() {
-                // SAFETY: the lane was marked before the second check.
-                unsafe { client.call(message) };
-                continue;
-            }
+    #[inline(always)]
+    fn call_listed(lane: OwnLane<'_, LaneState>, entry: &Entry<Subscription>, message: &Message) {
+        let before = entry.live_client();
+        lane.mark(before.map_or(ptr::null(), ClientState::as_mark));
+        match entry.live_client() {
+            // SAFETY: an entry's client is only ever cleared, so the lane was marked with this one before the check.
+            Some(client) => unsafe { client.call(message) },
+            None => ask_the_subscription(lane, entry, message),
         }
-        ask_the_subscription(lane, entry, message);
     }
+    // Jumps bound this loop, and a callback costs two. Unrolled, the loop's own is a quarter of one.
+    let (fours, rest) = entries.as_chunks();
+    for [a, b, c, d] in fours {
+        call_listed(lane, a, message);
+        call_listed(lane, b, message);
+        call_listed(lane, c, message);
+        call_listed(lane, d, message);
+    }
+    rest.iter().for_each(|entry| call_listed(lane, entry, message));
 }
 
 impl PublishCall<'_> {

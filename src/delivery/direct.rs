@@ -8,7 +8,7 @@ use super::latest::Label;
 use super::offer::Patience;
 use super::publish::publish;
 use super::select::select;
-use super::spool::{MAX_COPIED, Outgoing};
+use super::stored::{MAX_COPIED, Outgoing};
 use super::{ClientState, Inbox, Origin, PublishCall, SubscriptionRef};
 use crate::Result;
 use crate::ground::Thread;

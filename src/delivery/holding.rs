@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::broker::BrokerState;
 use super::message::SharedBytes;
-use super::spool::Outgoing;
+use super::stored::Outgoing;
 use super::{Origin, PublishCall, Subscription, SubscriptionRef, select};
 use crate::Result;
 use crate::ground::Thread;

@@ -9,7 +9,7 @@ use std::hash::BuildHasher;
 use hashbrown::HashTable;
 
 use super::message::SharedBytes;
-use super::spool::{Front, OVERHEAD, Outgoing};
+use super::stored::{Front, OVERHEAD, Outgoing};
 use crate::Queued;
 use crate::ground::primitives::RandomState;
 

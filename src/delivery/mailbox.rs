@@ -8,7 +8,7 @@ use super::latest::Label;
 use super::offer::{Offer, Patience};
 use super::queue::LockedQueue;
 use super::realtime::RealtimeQueue;
-use super::spool::{Front, Outgoing};
+use super::stored::{Front, Outgoing};
 use super::waiting::Source;
 use crate::ground::Parker;
 use crate::{Error, MailboxOptions, OwnedMessage, Queued, Result};
@@ -79,7 +79,13 @@ impl Queue {
         most: usize,
         mut take: impl FnMut(OwnedMessage),
     ) -> Result<usize> {
-        either!(self, |queue| queue.receive(source, timeout, most, |front: &Front<'_, ()>| take(front.to_owned())))
+        either!(self, |queue| queue.receive(
+            source,
+            timeout,
+            most,
+            #[inline(always)]
+            move |front: &Front<'_, ()>| take(front.to_owned())
+        ))
     }
 
     /// Like [`receive`](Self::receive), for a reader that copies the bytes elsewhere anyway.

@@ -150,7 +150,7 @@ struct Block {
 
 impl OwnedMessage {
     /// Copies `pattern`, and also `body` (a channel, then a payload) unless it lies in `shared`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(pattern: Option<&[u8]>, body: &[u8], channel_len: usize, shared: Option<&SharedBytes>) -> Self {
         let pattern_bytes = pattern.unwrap_or_default();
         let copied = if shared.is_some() { &[] } else { body };

@@ -8,6 +8,7 @@ pub(crate) mod broker;
 mod call;
 pub(crate) mod callback;
 mod callbacks;
+mod chunk;
 mod client;
 mod cut_off;
 #[cfg(feature = "server")]
@@ -35,6 +36,7 @@ pub(crate) mod ring;
 mod select;
 mod share;
 mod spool;
+pub(crate) mod stored;
 #[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 mod thread;
 pub(crate) mod transport;
@@ -52,7 +54,7 @@ pub(crate) use publish_with::{Published, publish_with};
 #[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 pub(crate) use thread::start_delivery_thread;
 #[cfg(feature = "server")]
-pub(crate) use {direct::post, direct::publish_through, memory::Memory, spool::Front};
+pub(crate) use {direct::post, direct::publish_through, memory::Memory, stored::Front};
 #[cfg(feature = "ipc")]
 pub(crate) use {
     select::{Receivers, Scratch, select},

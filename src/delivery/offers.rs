@@ -13,7 +13,7 @@ use super::cut_off::CutOff;
 use super::hook::quoted;
 use super::latest::Label;
 use super::offer::{Offer, Patience};
-use super::spool::Outgoing;
+use super::stored::Outgoing;
 use super::{Backlog, ClientState, Inbox, Origin, PublishCall, PublishOptions, Subscription, SubscriptionRef};
 use crate::ground::fork::ForkGuard;
 use crate::ground::{Deadline, Parker};

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::spool::{Outgoing, Spool};
+use super::spool::Spool;
+use super::stored::Outgoing;
 use crate::ground::ArcRef;
 
 /// A queue of subscriptions in which a run of the same one holds one reference. The count is
@@ -80,14 +81,14 @@ impl<S> Runs<S> {
 }
 
 /// Messages with their receivers, and with a `T` each.
-pub(super) struct Pending<S, T> {
+pub(super) struct Pending<S, T: Copy> {
     /// Each is also tagged with how many of the receivers are its own.
     messages: Spool<(usize, T)>,
     receivers: Runs<S>,
     unclaimed: usize,
 }
 
-impl<S, T> Default for Pending<S, T> {
+impl<S, T: Copy> Default for Pending<S, T> {
     fn default() -> Self {
         Self { messages: Spool::default(), receivers: Runs::default(), unclaimed: 0 }
     }

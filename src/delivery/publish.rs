@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::broker::BrokerState;
 use super::lane::KeepAlive;
 use super::select::{Receivers, select};
-use super::spool::Outgoing;
+use super::stored::Outgoing;
 use super::{ClientState, Origin, PublishCall, Subscription, SubscriptionRef};
 use crate::Result;
 use crate::ground::{Thread, limits, rare};
@@ -127,10 +127,13 @@ impl PublishCall<'_> {
             return Ok(1);
         }
 
+        rare();
         let (outgoing, is_nested) = (Outgoing::new(channel, data), self.is_nested());
         let (count, rest) = Self { ..self }.fill_and_call(&outgoing, receivers.in_general())?;
         drop(pin);
-        Self { ..self }.wait_for_room(&outgoing, rest);
+        if let Some(rest) = rest {
+            Self { ..self }.wait_for_room(&outgoing, *rest);
+        }
         if !is_nested && (self.lane.busy.get() || self.lane.has_cut_offs.get()) {
             *keep_alive = self.finish(true);
         }
@@ -154,7 +157,7 @@ impl PublishCall<'_> {
         self,
         outgoing: &Outgoing<'_>,
         mut receivers: Receivers<'_, ClientState>,
-    ) -> Result<(usize, Rest)> {
+    ) -> Result<(usize, Option<Box<Rest>>)> {
         self.reserve_once(|| receivers.reserve());
         let (mailboxes, callbacks) = receivers.split();
         let count = mailboxes.len() + callbacks.len();
@@ -171,7 +174,8 @@ impl PublishCall<'_> {
         } else {
             rest.callbacks = callbacks.iter().map(|receiver| receiver.to_arc()).collect();
         }
-        Ok((count, rest))
+        let must_wait = !rest.full_mailboxes.is_empty() || !rest.full_backlogs.is_empty();
+        Ok((count, must_wait.then(|| Box::new(rest))))
     }
 
     #[inline(never)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::broker::BrokerState;
 use super::select::Receivers;
-use super::spool::Outgoing;
+use super::stored::Outgoing;
 use super::{Backlog, ClientState, Origin, PublishCall, PublishOptions, publish};
 use crate::ground::{Thread, limits};
 use crate::routes::{Destination, Subscriber};

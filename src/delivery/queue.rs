@@ -18,10 +18,11 @@ use std::time::{Duration, Instant};
 
 use super::latest::{Label, Latest};
 use super::offer::{Offer, Patience};
-use super::spool::{Front, Outgoing, Spool};
+use super::spool::Spool;
+use super::stored::{Front, Outgoing};
 use super::waiting::{Source, call_waker, gather, spin};
 use crate::ground::fork::ForkGeneration;
-use crate::ground::{CachePadded, Deadline, Lock, Locked, Parker, Sleepers, ThreadId};
+use crate::ground::{CachePadded, Deadline, Lock, Locked, Parker, Sleepers, ThreadId, rare};
 use crate::sys::PollFlag;
 use crate::{Error, MailboxOptions, Overflow, Queued, Result};
 
@@ -59,6 +60,21 @@ struct Outlet {
     streamed_at: Option<Instant>,
 }
 
+impl Outlet {
+    #[inline(always)]
+    fn note_reader(&mut self) {
+        (self.last_reader, self.read_in) = (Some(ThreadId::current()), ForkGeneration::current());
+    }
+
+    /// Returns false if it is empty.
+    #[inline(always)]
+    fn take_front<F: FnMut(&Front<'_, ()>) + ?Sized>(&mut self, take: &mut F) -> bool {
+        let Some(front) = self.spool.front() else { return false };
+        take(&front);
+        self.spool.pop()
+    }
+}
+
 impl Intake {
     fn queued(&self) -> Queued {
         self.latest.as_ref().map_or(self.spool.queued(), |latest| latest.queued())
@@ -94,7 +110,7 @@ impl LockedQueue {
     }
 
     /// Tells everyone who waits that a receive would not wait now.
-    #[inline]
+    #[inline(never)]
     fn announce(&self, mut intake: Locked<'_, Intake>) {
         self.stirred.store(true, Relaxed);
         if let Some(flag) = intake.flag() {
@@ -114,11 +130,12 @@ impl LockedQueue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(&self, mut intake: Locked<'_, Intake>, outgoing: &Outgoing<'_>, pattern: Option<&[u8]>) {
         let was_empty = intake.spool.is_empty();
         intake.spool.push((), outgoing, pattern);
         if was_empty {
+            rare();
             self.announce(intake);
         }
     }
@@ -143,7 +160,7 @@ impl LockedQueue {
         self.offer_with_both_locks(options, outgoing, label, patience)
     }
 
-    #[inline(never)]
+    #[cold]
     fn offer_with_both_locks(
         &self,
         options: &MailboxOptions,
@@ -197,7 +214,7 @@ impl LockedQueue {
         self.outlet.lock().publishers.remove(parker);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(
         &self,
         source: Option<&dyn Source>,
@@ -205,8 +222,27 @@ impl LockedQueue {
         most: usize,
         mut take: impl FnMut(&Front<'_, ()>),
     ) -> Result<usize> {
-        let may_wait = timeout != Some(Duration::ZERO);
         let mut outlet = self.outlet.lock();
+        // In mid stream there is nothing to wait for, and nobody to tell.
+        if most == 1 && outlet.spool.queued().messages > 1 && outlet.publishers.is_empty() {
+            outlet.note_reader();
+            outlet.take_front(&mut take);
+            return Ok(1);
+        }
+        rare();
+        self.receive_in_general(outlet, source, timeout, most, take)
+    }
+
+    #[inline(never)]
+    fn receive_in_general<'q>(
+        &'q self,
+        mut outlet: Locked<'q, Outlet>,
+        source: Option<&dyn Source>,
+        timeout: Option<Duration>,
+        most: usize,
+        mut take: impl FnMut(&Front<'_, ()>),
+    ) -> Result<usize> {
+        let may_wait = timeout != Some(Duration::ZERO);
         if let (true, Some(swapped)) = (may_wait && outlet.spool.is_empty(), outlet.streamed_at) {
             drop(outlet);
             gather(swapped);
@@ -255,7 +291,7 @@ impl LockedQueue {
     where
         F: FnMut(&Front<'_, ()>) + ?Sized,
     {
-        (outlet.last_reader, outlet.read_in) = (Some(ThreadId::current()), ForkGeneration::current());
+        outlet.note_reader();
         let mut count = 0;
         while count < most {
             if outlet.spool.is_empty() {
@@ -265,10 +301,7 @@ impl LockedQueue {
                     Ok(()) => {}
                 }
             }
-            if let Some(front) = outlet.spool.front() {
-                take(&front);
-                outlet.spool.pop();
-            } else {
+            if !outlet.take_front(take) {
                 self.take_latest(&mut |front| take(front));
             }
             count += 1;

@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 
 use super::offer::Offer;
 use super::ring::Ring;
-use super::spool::{Front, Outgoing};
+use super::stored::{Front, Outgoing};
 use super::waiting::{Source, call_waker, gather, spin};
 use crate::ground::fork::ForkGeneration;
 use crate::ground::inherited::ThisProcess;
 use crate::ground::primitives::Futex;
 use crate::ground::primitives::atomic::{AtomicU8, fence};
-use crate::ground::{CachePadded, Deadline, Lock, Locked, Replaceable};
+use crate::ground::{CachePadded, Deadline, Lock, Locked, Replaceable, rare};
 use crate::sys::PollFlag;
 use crate::{Error, MailboxOptions, Queued, Result};
 
@@ -26,6 +26,13 @@ use crate::{Error, MailboxOptions, Queued, Result};
 const SLEEPERS: u8 = 1;
 const WAKER: u8 = 2;
 const FLAG: u8 = 4;
+
+/// A stream that has kept its reader awake for this many messages is likely to go on after a pause, as when its
+/// publisher was interrupted. Waking the reader would be by far the slowest of its publishes.
+const STEADY: usize = 256;
+/// So through a pause this long the reader naps, and wakes by itself.
+const PAUSE: Duration = Duration::from_millis(2);
+const NAP: Duration = Duration::from_micros(50);
 
 pub(crate) struct RealtimeQueue {
     ring: Ring,
@@ -46,10 +53,18 @@ struct Readers {
     run: usize,
     /// When that was, if it ended a run of several.
     streamed_at: Option<Instant>,
+    /// How many were taken before that, since a reader last slept.
+    since_sleep: usize,
 }
 
 impl Readers {
+    #[inline(always)]
+    fn is_in_stream(&self) -> bool {
+        self.run > 0 && self.watchers & FLAG == 0
+    }
+
     fn end_run(&mut self) {
+        self.since_sleep = self.since_sleep.saturating_add(self.run);
         if std::mem::take(&mut self.run) > 1 {
             self.streamed_at = Some(Instant::now());
         }
@@ -110,7 +125,7 @@ impl RealtimeQueue {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn receive(
         &self,
         source: Option<&dyn Source>,
@@ -118,8 +133,27 @@ impl RealtimeQueue {
         most: usize,
         mut take: impl FnMut(&Front<'_, ()>),
     ) -> Result<usize> {
-        let may_wait = timeout != Some(Duration::ZERO);
         let mut readers = self.readers.lock();
+        // In mid stream there is nothing to wait for, and nothing to arm.
+        // SAFETY: the readers' lock is held.
+        if most == 1 && readers.is_in_stream() && unsafe { self.ring.take(1, &mut take) }? == 1 {
+            readers.run = readers.run.saturating_add(1);
+            return Ok(1);
+        }
+        rare();
+        self.receive_in_general(readers, source, timeout, most, take)
+    }
+
+    #[inline(never)]
+    fn receive_in_general<'q>(
+        &'q self,
+        mut readers: Locked<'q, Readers>,
+        source: Option<&dyn Source>,
+        timeout: Option<Duration>,
+        most: usize,
+        mut take: impl FnMut(&Front<'_, ()>),
+    ) -> Result<usize> {
+        let may_wait = timeout != Some(Duration::ZERO);
         if may_wait {
             if readers.streamed_at.is_none() && !self.ring.has_message() {
                 readers.end_run();
@@ -149,6 +183,7 @@ impl RealtimeQueue {
         let mut result = self.try_receive(self.readers.lock(), most, take, false);
         if result == Err(Error::Timeout) {
             source.inspect(|source| source.hand_back());
+            self.nap_through_pause(deadline);
             self.readers.lock().sleepers += 1;
             loop {
                 let (is_last_try, wake_ups) = (deadline.has_passed(), self.sleepers.count());
@@ -165,6 +200,21 @@ impl RealtimeQueue {
             }
         }
         result
+    }
+
+    fn nap_through_pause(&self, deadline: Deadline) {
+        let mut readers = self.readers.lock();
+        if readers.since_sleep >= STEADY {
+            drop(readers);
+            let end = deadline.earlier(Deadline::after(Some(PAUSE)));
+            while !self.ring.has_message() && !end.has_passed() {
+                std::thread::sleep(NAP);
+            }
+            readers = self.readers.lock();
+        }
+        if !self.ring.has_message() {
+            readers.since_sleep = 0;
+        }
     }
 
     #[inline]

@@ -8,10 +8,9 @@
 //! `tail` is within the bounds. A message's bytes belong to its publisher until it commits, and are free once
 //! the head has passed them.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::spool::{Front, MAX_COPIED, OVERHEAD};
+use super::stored::{Front, MAX_COPIED, OVERHEAD, join};
 use crate::ground::CachePadded;
 use crate::ground::primitives::Arena;
 use crate::ground::primitives::atomic::AtomicU64;
@@ -208,8 +207,8 @@ impl Ring {
     ///
     /// # Safety
     /// Every other call of this or of [`discard`](Self::discard) happens before or after it.
-    #[inline]
-    pub unsafe fn take(&self, most: usize, mut take: impl FnMut(&Front<'_, ()>)) -> Result<usize> {
+    #[inline(always)]
+    pub unsafe fn take(&self, most: usize, take: &mut (impl FnMut(&Front<'_, ()>) + ?Sized)) -> Result<usize> {
         let claim = if self.drops_oldest { CLAIMED } else { 0 };
         let mut head =
             Position(if self.drops_oldest { self.head.fetch_or(claim, Acquire) } else { self.head.load(Relaxed) });
@@ -218,7 +217,7 @@ impl Ring {
             && let Some(lengths) = self.committed(head)
         {
             // SAFETY: the message is committed, and only this thread can move the head past it.
-            outcome = unsafe { self.show(head.offset(), lengths, &mut take) };
+            outcome = unsafe { self.show(head.offset(), lengths, take) };
             if outcome.is_err() {
                 break;
             }
@@ -236,19 +235,17 @@ impl Ring {
     ///
     /// # Safety
     /// The message is committed, and the head stays before it meanwhile.
-    #[inline]
-    unsafe fn show(&self, offset: usize, lengths: Lengths, take: &mut impl FnMut(&Front<'_, ()>)) -> Result<()> {
+    #[inline(always)]
+    unsafe fn show(
+        &self,
+        offset: usize,
+        lengths: Lengths,
+        take: &mut (impl FnMut(&Front<'_, ()>) + ?Sized),
+    ) -> Result<()> {
         let first = lengths.all.min(self.max_bytes - offset);
         // SAFETY: its publisher has finished with these bytes, and nobody can reserve them yet.
         let (first, rest) = unsafe { (self.bytes.read(offset, first), self.bytes.read(0, lengths.all - first)) };
-        let mut shared = None;
-        if first.len() > MAX_COPIED || !rest.is_empty() {
-            let mut copy = Vec::new();
-            copy.try_reserve_exact(lengths.all)?;
-            copy.extend_from_slice(first);
-            copy.extend_from_slice(rest);
-            shared = Some(Arc::new(copy.into_boxed_slice()));
-        }
+        let shared = if first.len() > MAX_COPIED || !rest.is_empty() { Some(join(first, rest)?) } else { None };
         let all = shared.as_ref().map_or(first, |shared| shared);
         let (body, pattern) = all.split_at(lengths.all - lengths.pattern.unwrap_or(0));
         let pattern = lengths.pattern.map(|_| pattern);
@@ -324,7 +321,7 @@ mod tests {
     fn take_all(ring: &Ring) -> String {
         let mut all = Vec::new();
         // SAFETY: each test has one thread.
-        unsafe { ring.take(usize::MAX, |front| all.extend(front.channel_and_data().1)) }.unwrap();
+        unsafe { ring.take(usize::MAX, &mut |front: &Front<'_, ()>| all.extend(front.channel_and_data().1)) }.unwrap();
         String::from_utf8(all).unwrap()
     }
 

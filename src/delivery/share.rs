@@ -4,7 +4,8 @@
 
 use super::latest::{Label, Latest};
 use super::pending::Runs;
-use super::spool::{Front, Outgoing, Spool};
+use super::spool::Spool;
+use super::stored::{Front, Outgoing};
 use crate::Queued;
 use crate::ground::ArcRef;
 

@@ -96,7 +96,7 @@ pub(super) fn receive(client: OwnClient, timeout_ns: i64, Batch(mut out, capacit
     }
     let timeout = args::timeout(timeout_ns, Duration::from_nanos)?;
     // SAFETY: `out` has room for `capacity` pointers, and no more messages than that are taken.
-    client.take_messages(timeout, capacity, |message| unsafe {
+    client.take_messages(timeout, capacity, move |message| unsafe {
         out.write(message.into_view().cast());
         out = out.add(1);
     })

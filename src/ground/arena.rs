@@ -3,6 +3,11 @@
 use std::cell::UnsafeCell;
 use std::collections::TryReserveError;
 
+use super::hints::prepare_to_write;
+
+/// Writes go on from where the last ended, and the fence after one would wait for bytes that are not in the cache.
+const LOOK_AHEAD: usize = 512;
+
 pub(crate) struct Arena(Box<[UnsafeCell<u8>]>);
 
 // SAFETY: the callers of `write` and `read` rule out races.
@@ -26,6 +31,7 @@ impl Arena {
         let to = UnsafeCell::raw_get(self.0[offset..][..bytes.len()].as_ptr());
         // SAFETY: the range was just checked, and is the caller's alone.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        prepare_to_write(to.wrapping_add(LOOK_AHEAD));
     }
 
     /// # Safety

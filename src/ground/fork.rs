@@ -31,12 +31,15 @@ thread_local! {
 impl Local {
     #[inline]
     fn counter(&self) -> &'static AtomicUsize {
+        self.counter.get().unwrap_or_else(|| self.choose_counter())
+    }
+
+    #[cold]
+    fn choose_counter(&self) -> &'static AtomicUsize {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-        self.counter.get().unwrap_or_else(|| {
-            let counter = &*INSIDE[NEXT.fetch_add(1, Relaxed) % SHARDS];
-            self.counter.set(Some(counter));
-            counter
-        })
+        let counter = &*INSIDE[NEXT.fetch_add(1, Relaxed) % SHARDS];
+        self.counter.set(Some(counter));
+        counter
     }
 }
 

@@ -18,3 +18,25 @@ impl<T> std::ops::Deref for CachePadded<T> {
 #[cold]
 #[inline(always)]
 pub(crate) fn rare() {}
+
+/// Asks the processor to fetch two cache lines from `start`, which are soon to be written.
+#[inline(always)]
+pub(crate) fn prepare_to_write(start: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) start, options(nostack, readonly, preserves_flags));
+    }
+    let _ = start;
+}
+
+/// Asks the processor to fetch `value`, and does not wait for it.
+#[inline(always)]
+pub(super) fn prepare_to_read<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{0}]", in(reg) value, options(nostack, readonly, preserves_flags));
+    }
+    let _ = value;
+}

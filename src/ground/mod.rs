@@ -22,6 +22,8 @@ pub(crate) mod teardown;
 mod thread;
 
 pub(crate) use arc_ref::ArcRef;
+#[cfg(feature = "ipc")]
+pub(crate) use hints::prepare_to_write;
 pub(crate) use hints::{CachePadded, rare};
 pub(crate) use lock::{Lock, Locked};
 #[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]

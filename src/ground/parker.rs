@@ -81,6 +81,11 @@ impl Sleepers {
         self.0.retain(|other| !other.is(parker));
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Takes everyone, to be woken once the lock is released.
     #[inline]
     #[must_use]

@@ -8,6 +8,7 @@ use std::cell::UnsafeCell;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::ground::hints::prepare_to_read;
 use crate::ground::primitives::atomic::{AtomicPtr, AtomicU64};
 use crate::ground::reclaim::{Garbage, Pin};
 use crate::ground::{CachePadded, rare};
@@ -50,6 +51,13 @@ fn slots_in(group: usize, mut bits: u64) -> impl Iterator<Item = usize> {
         bits &= bits.wrapping_sub(1);
         found
     })
+}
+
+/// Sets the high bit of each tag that may be this hash's.
+#[inline(always)]
+fn matching(tags: u64, hash: u32) -> u64 {
+    let differences = tags ^ (LOW_BITS * u64::from(tag(hash)));
+    differences.wrapping_sub(LOW_BITS) & !differences & HIGH_BITS
 }
 
 fn has_empty(tags: u64) -> bool {
@@ -98,8 +106,7 @@ impl<T> Array<T> {
         mut is_it: impl FnMut(NonNull<T>) -> bool,
     ) -> Option<(usize, NonNull<T>)> {
         for (group, tags) in self.probe(hash) {
-            let differences = tags ^ (LOW_BITS * u64::from(tag(hash)));
-            for slot in slots_in(group, differences.wrapping_sub(LOW_BITS) & !differences & HIGH_BITS) {
+            for slot in slots_in(group, matching(tags, hash)) {
                 // SAFETY: every group has its eight slots.
                 if let Some(entry) = NonNull::new(load(unsafe { self.slots.get_unchecked(slot) }))
                     && is_it(entry)
@@ -114,6 +121,12 @@ impl<T> Array<T> {
             rare();
         }
         None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_as_reader(&self, hash: u32, is_it: impl FnMut(NonNull<T>) -> bool) -> Option<NonNull<T>> {
+        Some(self.find(hash, |slot| slot.load(Acquire), is_it)?.1)
     }
 
     /// Returns the tag that the slot had.
@@ -149,12 +162,25 @@ impl<T: 'static> Table<T> {
         Self { array: AtomicPtr::new(ptr::null_mut()) }
     }
 
-    /// The entry with this hash that `is_it` accepts. It may be offered entries of other hashes.
+    /// The entry with this hash that `is_it` accepts. It may be offered entries of other hashes, and one twice.
     #[inline(always)]
-    pub fn find(&self, hash: u32, pin: &Pin<'_>, is_it: impl FnMut(NonNull<T>) -> bool) -> Option<NonNull<T>> {
+    pub fn find(&self, hash: u32, pin: &Pin<'_>, mut is_it: impl FnMut(NonNull<T>) -> bool) -> Option<NonNull<T>> {
         // SAFETY: arrays are retired, not freed.
         let array = unsafe { pin.load(&self.array).as_ref() }?;
-        Some(array.find(hash, |slot| pin.load(slot), is_it)?.1)
+        // The first look nearly always settles it. With the loops out of line, its caller has registers enough.
+        let (group, tags) = array.probe(hash).next()?;
+        match slots_in(group, matching(tags, hash)).next() {
+            Some(slot) => {
+                // SAFETY: every group has its eight slots.
+                let entry = NonNull::new(pin.load(unsafe { array.slots.get_unchecked(slot) }));
+                if entry.is_some_and(&mut is_it) {
+                    return entry;
+                }
+            }
+            None if has_empty(tags) => return None,
+            None => {}
+        }
+        array.find_as_reader(hash, is_it)
     }
 
     /// # Safety
@@ -187,6 +213,21 @@ impl<T: 'static> Table<T> {
     pub unsafe fn len(&self) -> usize {
         // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
         unsafe { self.for_writer() }.map_or(0, |(_, ledger)| ledger.entries)
+    }
+
+    /// Starts to fetch what an insertion or a removal touches. In a large table, those misses are most of its time.
+    ///
+    /// # Safety
+    /// The caller is the only writer.
+    pub unsafe fn prepare_to_change(&self, hash: u32) {
+        // SAFETY: the caller is the only writer, and this holds one result of `for_writer` at a time.
+        if let Some((array, ledger)) = unsafe { self.for_writer() } {
+            let group = hash as usize & (array.tags.len() - 1);
+            prepare_to_read(&array.tags[group]);
+            prepare_to_read(&array.slots[group * GROUP]);
+            prepare_to_read(&array.slots[group * GROUP + GROUP - 1]);
+            prepare_to_read(&ledger.hashes[group * GROUP]);
+        }
     }
 
     /// # Safety

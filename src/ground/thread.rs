@@ -9,6 +9,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Lock;
@@ -19,11 +20,11 @@ const NONE: usize = usize::MAX;
 struct Local {
     index: Cell<usize>,
     has_ended: Cell<bool>,
-    id: Cell<u64>,
+    id: Cell<Option<ThreadId>>,
 }
 
 thread_local! {
-    static LOCAL: Local = const { Local { index: Cell::new(NONE), has_ended: Cell::new(false), id: Cell::new(0) } };
+    static LOCAL: Local = const { Local { index: Cell::new(NONE), has_ended: Cell::new(false), id: Cell::new(None) } };
 }
 
 /// The number of indexes ever given out, and those that came back.
@@ -87,18 +88,20 @@ impl Drop for Thread {
 
 /// Names a thread, and is never reused.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ThreadId(u64);
+pub(crate) struct ThreadId(NonZeroU64);
 
 impl ThreadId {
     #[inline]
     pub fn current() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        LOCAL.with(|local| {
-            if local.id.get() == 0 {
-                local.id.set(NEXT.fetch_add(1, Ordering::Relaxed));
-            }
-            Self(local.id.get())
-        })
+        LOCAL.with(|local| local.id.get()).unwrap_or_else(Self::assign)
+    }
+
+    #[cold]
+    fn assign() -> Self {
+        static GIVEN: AtomicU64 = AtomicU64::new(0);
+        let id = Self(NonZeroU64::MIN.saturating_add(GIVEN.fetch_add(1, Ordering::Relaxed)));
+        LOCAL.with(|local| local.id.set(Some(id)));
+        id
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::check::{check, spawn};
 use super::fixtures::{mailbox, read_to_end, read_with_waker, warm_broker};
 use crate::delivery::ring::Ring;
+use crate::delivery::stored::Front;
 use crate::{Error, MailboxOptions, Overflow};
 
 const REALTIME: MailboxOptions = MailboxOptions::new().realtime(true).max_bytes(200).overflow(Overflow::DropNewest);
@@ -28,7 +29,7 @@ fn take(ring: &Ring) -> String {
     let mut all = String::new();
     // SAFETY: each model joins its reader before it reads the rest.
     let taken = unsafe {
-        ring.take(usize::MAX, |front| {
+        ring.take(usize::MAX, &mut |front: &Front<'_, ()>| {
             let data = front.channel_and_data().1;
             assert!(data.iter().all(|&byte| byte == data[0]), "a message is torn");
             all.push(data[0].into());

@@ -59,7 +59,7 @@ impl<C: Subscriber> Routes<C> {
             self.hash(channel),
             pin,
             #[inline(always)]
-            |pointer| topic(pointer).is_named(channel),
+            move |pointer| topic(pointer).is_named(channel),
         ) {
             Some(pointer) => topic(pointer).subscribers.snapshot(pin),
             None => Snapshot::NOBODY,

@@ -90,13 +90,12 @@ impl<S> Topic<S> {
             rare();
             return self.name() == other;
         };
-        let name = &bytes[..usize::from(*len)];
-        name.len() == other.len()
-            && match name.len() {
-                8..=16 => same_ends::<8>(name, other),
-                4..8 => same_ends::<4>(name, other),
-                17.. => same_ends::<16>(name, other),
-                _ => name == other,
+        usize::from(*len) == other.len()
+            && match other.len() {
+                len @ 8..=16 => same_ends::<8>(&bytes[..len], other),
+                len @ 17..=INLINE_LEN => same_ends::<16>(&bytes[..len], other),
+                len @ 4..8 => same_ends::<4>(&bytes[..len], other),
+                _ => bytes.iter().zip(other).all(|(a, b)| a == b),
             }
     }
 }

@@ -42,6 +42,11 @@ impl<C: Subscriber> Writer<'_, C> {
         }
     }
 
+    fn prepare_to_change(&self, kind: Kind, name: &[u8]) {
+        // SAFETY: this is the writer.
+        unsafe { self.routes.table(kind).prepare_to_change(self.routes.hash(name)) };
+    }
+
     fn changed(&mut self) {
         let generation = &self.routes.generation;
         generation.store(generation.load(Relaxed).wrapping_add(1), Release);
@@ -56,6 +61,7 @@ impl<C: Subscriber> Writer<'_, C> {
         name: &[u8],
         added: impl FnOnce(&Arc<Subscription<C>>),
     ) -> Result<usize> {
+        self.prepare_to_change(kind, name);
         let mut holdings = client.holdings().lock();
         let (topic, is_new) = match self.find(kind, name) {
             Some(topic) if holdings.holds(&topic) => return Ok(holdings.len()),
@@ -106,14 +112,10 @@ impl<C: Subscriber> Writer<'_, C> {
     ) -> usize {
         let mut holdings = client.holdings().lock();
         let mut all = holdings.take(kind);
-        // Each few are looked up first, so that their misses in a large table overlap. Unlinking has
+        // Each few are fetched first, so that their misses in a large table overlap. Unlinking has
         // atomic steps, which would take those misses one at a time.
         while let few @ [Some(_), ..] = std::array::from_fn::<_, 16, _>(|_| all.next()) {
-            for topic in few.iter().flatten().map(|old| ArcRef::of(&old.topic)) {
-                let (table, hash) = (self.routes.table(kind), self.routes.hash(topic.name()));
-                // SAFETY: this is the writer.
-                std::hint::black_box(unsafe { table.find_as_writer(hash, |other| other == topic.as_ptr()) });
-            }
+            few.iter().flatten().for_each(|old| self.prepare_to_change(kind, old.topic.name()));
             few.into_iter().flatten().for_each(|old| self.unlink(old, is_cut_off, &mut ended));
             if self.garbage.is_due() {
                 self.garbage.collect(self.lanes);

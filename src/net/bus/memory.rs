@@ -221,16 +221,11 @@ impl Block {
     /// Asks the processor to fetch two cache lines from `at`, which are soon to be written.
     #[inline(always)]
     pub fn prepare_to_write(&self, at: usize) {
-        #[cfg(target_arch = "x86_64")]
         if let Some(start) =
             self.extent.mapping.range(self.extent.offset_in_mapping + at, 0).filter(|_| at + 128 <= self.len)
         {
-            // SAFETY: a prefetch changes nothing that a program can see, and never faults.
-            unsafe {
-                std::arch::asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) start.as_ptr(), options(nostack, readonly, preserves_flags))
-            };
+            crate::ground::prepare_to_write(start.as_ptr());
         }
-        let _ = at;
     }
 
     /// The positions at the start of a first block.

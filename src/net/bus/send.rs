@@ -52,7 +52,14 @@ impl State {
         if let Some(lane) = self.lanes.existing(thread).filter(|_| self.has_joined() && !self.routes.has_patterns()) {
             let pin = lane.pin();
             let receivers = select::<_, false>(&self.routes, channel, &pin, lane.own());
-            if receivers.count() == 0 || self.send(&receivers.in_general(), channel, data).is_ok() {
+            if receivers.count() == 0 {
+                return Ok(());
+            }
+            let is_sent = match receivers.channel.lone() {
+                Some(lone) => self.send_to_one(&lone.client, channel, data),
+                None => self.send(&receivers.in_general(), channel, data).is_ok(),
+            };
+            if is_sent {
                 return Ok(());
             }
         }
@@ -94,6 +101,29 @@ impl State {
         }
     }
 
+    /// Returns false, having done nothing, unless the message is small and there is sure to be room.
+    #[inline(never)]
+    fn send_to_one(&self, member: &Member, channel: &[u8], data: &[u8]) -> bool {
+        let mut record = Record::new(Tag::Message, channel, data);
+        if record.needs_storing() || member.sure_room.load(Relaxed) < record.header.charge() {
+            return false;
+        }
+        self.with_outbound(
+            member,
+            #[inline(always)]
+            |outbound| outbound.send(&mut record),
+        );
+        self.note_sent();
+        true
+    }
+
+    #[inline(always)]
+    fn note_sent(&self) {
+        if !self.has_sent.load(Relaxed) {
+            self.has_sent.store(true, Relaxed);
+        }
+    }
+
     #[inline(never)]
     fn send(&self, receivers: &Receivers<'_, Member>, channel: &[u8], data: &[u8]) -> Result<()> {
         let mut record = Record::new(Tag::Message, channel, data);
@@ -119,9 +149,7 @@ impl State {
         for_each_member(receivers, |member| {
             self.with_outbound(member, |outbound| outbound.send(&mut record));
         });
-        if !self.has_sent.load(Relaxed) {
-            self.has_sent.store(true, Relaxed);
-        }
+        self.note_sent();
         Ok(())
     }
 }
