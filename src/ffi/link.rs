@@ -268,7 +268,11 @@ impl Broker {
 
     /// As [`crate::Broker::members`].
     pub fn members(&self) -> Result<Option<usize>> {
-        check(self.0.broker_count(MEMBERS)).map(|members| (members > 0).then_some(members))
+        match check(self.0.broker_count(MEMBERS)) {
+            // A copy that is too old to count has no buses.
+            Err(Error::Unsupported) => Ok(matches!(self.link_state(), LinkState::Embedded).then_some(1)),
+            members => members.map(|members| (members > 0).then_some(members)),
+        }
     }
 
     pub fn link_totals(&self) -> Result<LinkTotals> {

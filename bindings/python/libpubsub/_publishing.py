@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from . import _collected, _green, _tasks, _waiting
 from ._checks import Name
-from ._errors import TimeoutError, UnsupportedError
+from ._errors import TimeoutError
 from ._owner import Owner
 
 if TYPE_CHECKING:
@@ -74,11 +74,7 @@ class PublishingBroker(Owner):
         return self._keep_trying(attempt)
 
     def _is_on_a_server(self) -> bool:
-        try:
-            return self.members is None
-        except UnsupportedError:
-            # The copy of libpubsub that made this broker has no buses.
-            return self.status != "embedded"
+        return self.members is None
 
     def _keep_trying(self, attempt: Attempt) -> int:
         start, pauses = time.monotonic(), _pauses()
