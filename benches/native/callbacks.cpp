@@ -81,9 +81,9 @@ Benchmarks callback_benchmarks() {
     return {
         figure("callback.one.boost", "publish to one subscriber", "Boost.Signals2", speedup(">=3"),
                compare_with_signals<BoostSignal, 1>),
-        figure("callback.one.sigc", "publish to one subscriber", sigc_name, relative_cost(),
+        figure("callback.one.sigc", "publish to one subscriber", sigc_name, speedup(),
                compare_with_signals<SigcSignal, 1>),
-        figure("callback.one.entt", "publish to one subscriber", entt_name, relative_cost(),
+        figure("callback.one.entt", "publish to one subscriber", entt_name, speedup(),
                compare_with_signals<EnttSignal, 1>),
         figure("callback.one.zeromq", "publish to one subscriber", zeromq_name, speedup(">=6"), compare_with_zeromq),
         figure("callback.hundred.boost", "publish to 100 subscribers", "Boost.Signals2", speedup(">=12"),
