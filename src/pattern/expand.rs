@@ -1,8 +1,8 @@
 //! Checks a path pattern and expands its braces into alternatives.
 //!
-//! An alternative is written in the part of the syntax that `glob-match` and the Redis matcher read
-//! alike: only punctuation is escaped, a class is negated by `^`, a range has plain ends, every `/`
-//! separates levels, and two stars meet only as a whole level.
+//! An alternative is written in a part of the syntax of Redis patterns: only punctuation is escaped,
+//! a class is negated by `^`, a range has plain ends, every `/` separates levels, and two stars meet
+//! only as a whole level.
 
 use std::str::Chars;
 
@@ -10,10 +10,18 @@ use super::token::{Token, Tokens};
 use crate::Error;
 
 /// The most alternatives that a pattern may expand to.
-const MAX_EXPANSIONS: usize = 256;
+pub(super) const MAX_EXPANSIONS: usize = 256;
+
+/// The braces and commas of an outline. UTF-8 never contains these bytes.
+pub(super) const OPEN: u8 = 0xFC;
+pub(super) const COMMA: u8 = 0xFD;
+pub(super) const CLOSE: u8 = 0xFE;
 
 /// Calls `emit` with each alternative of `pattern`, from left to right.
-pub(super) fn expand(pattern: &str, mut emit: impl FnMut(&[u8])) -> Result<(), Error> {
+///
+/// Returns its outline, if there are several: the pattern in the syntax of an alternative, but with
+/// all its stars, and with those braces that hold a choice.
+pub(super) fn expand(pattern: &str, mut emit: impl FnMut(&[u8])) -> Result<Option<Vec<u8>>, Error> {
     let parts = parse(pattern)?;
     let mut text = String::new();
     // Each choice not yet followed: where it starts, and how much of `text` leads up to it.
@@ -34,7 +42,27 @@ pub(super) fn expand(pattern: &str, mut emit: impl FnMut(&[u8])) -> Result<(), E
         }
         emit(&without_spare_stars(text.as_bytes()));
     }
-    if untried.is_empty() { Ok(()) } else { Err(Error::TooManyExpansions) }
+    if !untried.is_empty() {
+        return Err(Error::TooManyExpansions);
+    }
+    Ok(parts.iter().any(|part| matches!(part, Part::Comma { .. })).then(|| outline(&parts)))
+}
+
+fn outline(parts: &[Part]) -> Vec<u8> {
+    let (mut outline, mut closers) = (Vec::new(), Vec::new());
+    for part in parts {
+        match part {
+            Part::Text(text) => outline.extend_from_slice(text.as_bytes()),
+            Part::Open { others } => {
+                let chooses = !others.is_empty();
+                outline.extend(chooses.then_some(OPEN));
+                closers.push(chooses.then_some(CLOSE));
+            }
+            Part::Comma { .. } => outline.push(COMMA),
+            Part::Close => outline.extend(closers.pop().flatten()),
+        }
+    }
+    outline
 }
 
 /// The numbers are places in the list of parts.

@@ -8,6 +8,7 @@ mod node;
 pub(crate) mod path;
 mod piece;
 mod search;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod token;

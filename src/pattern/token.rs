@@ -51,6 +51,16 @@ impl<'a> Class<'a> {
         let mut rest = self.members;
         std::iter::from_fn(move || next_range(&mut rest))
     }
+
+    /// The same for a class of a path pattern, as [`expand`](super::expand) writes it.
+    pub(super) fn char_ranges(self) -> impl Iterator<Item = (char, char)> {
+        let mut chars = str::from_utf8(self.members).unwrap_or_default().chars();
+        std::iter::from_fn(move || {
+            let low = chars.next().and_then(|next| if next == '\\' { chars.next() } else { Some(next) })?;
+            let high = if chars.as_str().starts_with('-') { chars.nth(1)? } else { low };
+            Some((low, high))
+        })
+    }
 }
 
 /// An escaped byte never starts a range, and any byte, even `]` or `\`, can end one.
@@ -84,6 +94,20 @@ pub(super) fn is_special(byte: u8) -> bool {
 /// The tokens of the pattern text that has not been read yet.
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a>(pub(super) &'a [u8]);
+
+impl Tokens<'_> {
+    /// Reads the rest of the UTF-8 character whose `first` byte was the last token.
+    #[inline]
+    pub(super) fn finish_char(&mut self, first: u8) -> char {
+        if first.is_ascii() {
+            return first.into();
+        }
+        let len = first.leading_ones();
+        let tail = self.0.split_off(..len as usize - 1).unwrap_or_default();
+        let code = tail.iter().fold(u32::from(first) & 0x7F >> len, |code, &byte| code << 6 | u32::from(byte & 0x3F));
+        char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER)
+    }
+}
 
 impl<'a> Iterator for Tokens<'a> {
     type Item = Token<'a>;

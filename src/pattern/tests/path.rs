@@ -4,7 +4,10 @@ use crate::pattern::PathPattern;
 use crate::pattern::path::literal_prefix;
 
 fn matches(pattern: &str, channel: &str) -> bool {
-    PathPattern::new(pattern.as_bytes()).unwrap().matches(channel.as_bytes())
+    let parsed = PathPattern::new(pattern.as_bytes()).unwrap();
+    let answer = parsed.matches(channel.as_bytes());
+    assert_eq!(parsed.sweep(channel.as_bytes()), answer, "sweeping {pattern} over {channel}");
+    answer
 }
 
 #[track_caller]
@@ -103,6 +106,60 @@ fn deep_and_repetitive_patterns_finish() {
     }
     let levels = "a/".repeat(30_000);
     check(&format!("{}b/**", "**/a/".repeat(800)), &[&format!("{levels}b")], &[&levels]);
+}
+
+#[test]
+fn braces_and_thousands_of_levels_between_globstars_finish() {
+    let pattern = format!("**/{}{}b/**", "{*,?}/".repeat(8), "*/".repeat(2000));
+    let levels = "a/".repeat(32_000);
+    let parsed = PathPattern::new(pattern.as_bytes()).unwrap();
+    assert!(!parsed.matches(levels.as_bytes()));
+    assert!(parsed.matches(format!("{levels}b").as_bytes()));
+}
+
+#[test]
+fn a_sweep_holds_the_most_tokens_and_the_deepest_choices() {
+    check(&"?".repeat(4096), &[&"é".repeat(4096)], &[&"é".repeat(4095), &"é".repeat(4097)]);
+    check(&format!("{}b{}", "{a,".repeat(255), "}".repeat(255)), &["a", "b"], &["c"]);
+}
+
+#[test]
+fn a_sweep_agrees_with_an_exhaustive_search_across_its_blocks() {
+    let parts = [
+        "a",
+        "é",
+        "/",
+        "*",
+        "*",
+        "*/",
+        "**/",
+        "/**",
+        "/**/",
+        "?",
+        "[!a]",
+        "[a-é]",
+        "{*,}",
+        "{/,*}",
+        "{a,{/*,é}}",
+        "{*}",
+    ];
+    let mut rng = fastrand::Rng::with_seed(8);
+    let mut outcomes = [0; 2];
+    for _ in 0..1500 {
+        let text = random_text(&mut rng, &parts, 7);
+        let Some(reference) = oracle::Path::new(text.as_bytes()) else { continue };
+        let pattern = PathPattern::new(text.as_bytes()).unwrap();
+        for _ in 0..8 {
+            // The filler brings what follows it to the end of a block.
+            let filler = ["a", "/", "é", "a/"][rng.usize(..4)].chars().cycle().take(rng.usize(..3) * 61);
+            let mut end = || random_text(&mut rng, &["a", "a", "é", "/", "/", "🦀"], 4);
+            let channel = end() + &String::from_iter(filler) + &end();
+            let expected = reference.matches(channel.as_bytes());
+            assert_eq!(pattern.sweep(channel.as_bytes()), expected, "{text} on {channel}");
+            outcomes[usize::from(expected)] += 1;
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 1000), "{outcomes:?}");
 }
 
 #[test]
