@@ -99,6 +99,17 @@ fn publishing_to_path_patterns_allocates_nothing() {
 }
 
 #[test]
+fn publishing_to_patterns_that_differ_in_classes_allocates_nothing() {
+    let broker = Broker::new();
+    let client = counting_client(&broker);
+    for name in ["[Aa][Dd][Aa]", "[Aa][Dd][Oo]", "[^a]?[a-c]", "[^a]?[d-f]"] {
+        client.psubscribe(format!("*/{name}/*")).unwrap();
+        client.path_subscribe(format!("**/{name}/**")).unwrap();
+    }
+    assert_no_allocation(&broker, |n| format!("café/Ada/{n}"), 4);
+}
+
+#[test]
 fn a_long_channel_that_matches_hundreds_of_patterns_allocates_nothing() {
     let broker = Broker::new();
     let client = counting_client(&broker);

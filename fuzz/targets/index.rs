@@ -62,6 +62,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
                     subscriber.add(&text, is_path);
                 }
             }
+            // A family that differs in a class or a gap at each `#`, so that nodes fill with probes.
+            5 if text.len() <= 24 => {
+                let parts: Vec<_> = text.split(|&byte| byte == b'#').collect();
+                for other in ["[0a]", "[Aa]", "[^a]", "[a-c]", "[0-9a-f]", "[^0b]", "[a-é]", "?", "??", "?a", "a?"] {
+                    subscriber.add(&parts.join(other.as_bytes()), is_path);
+                }
+            }
             3 | 4 => text.iter().for_each(|&place| subscriber.remove(place.into())),
             _ => channel = text,
         }

@@ -23,6 +23,17 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     {
         assert_eq!(oracle::globset(pattern)(channel), expected, "globset: {}", case());
     }
+
+    // A long first level uses up the matcher's patience, so the pattern is swept. And the index reads a
+    // pattern's keys only as far as another's agree with them, which a twin's all do.
+    let longer = [&[b'?'; 760][..], b"/", &pattern].concat();
+    let twin = [b"{}", &longer[..]].concat();
+    client.punsubscribe_all().unwrap();
+    if client.path_subscribe(&twin).is_ok() {
+        client.path_subscribe(&longer).unwrap();
+        let published = broker.publish([&[b'a'; 760][..], b"/", &channel].concat(), "").unwrap();
+        assert_eq!(published, 2 * usize::from(expected), "swept: {}", case());
+    }
 });
 
 /// Leaves out what globset reads otherwise, and patterns that it is slow to compile.

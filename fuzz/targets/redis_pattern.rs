@@ -12,9 +12,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let client = broker.client(|_| {});
 
     client.psubscribe(&pattern).unwrap();
+    // The index reads a pattern's keys only as far as another's agree with them.
+    let twin = [&pattern[..], b"?"].concat();
+    let twin_matches = client.psubscribe(&twin).is_ok() && oracle::redis(&twin, &channel);
     let published = broker.publish(&channel, "").unwrap();
     client.subscribe(&channel).unwrap();
     let listed = broker.channels_matching(&pattern).unwrap().len();
 
-    assert_eq!((published, listed), (expected, expected), "{} on {}", pattern.escape_ascii(), channel.escape_ascii());
+    let case = || format!("{} on {}", pattern.escape_ascii(), channel.escape_ascii());
+    assert_eq!((published, listed), (expected + usize::from(twin_matches), expected), "{}", case());
 });

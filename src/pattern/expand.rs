@@ -110,6 +110,10 @@ fn parse(pattern: &str) -> Result<Vec<Part>, Error> {
                     '[' => push_class(&mut text, &mut chars)?,
                     _ => push_escaped(&mut text, unescaped(next, &mut chars)?, "*?[\\{!"),
                 }
+                let rest = chars.as_str();
+                let plain = rest.bytes().take_while(|&byte| byte.is_ascii_alphanumeric() || byte == b'/').count();
+                text.push_str(&rest[..plain]);
+                chars = rest[plain..].chars();
                 parts.push(Part::Text(text));
             }
         }

@@ -1,8 +1,9 @@
 //! Finds the patterns that match a channel without trying them all.
 //!
-//! Each alternative of a pattern has a route: keys made from short pieces of its literal text. The
-//! item sits in a trie at the first key that no other item shares. A reader follows the keys that a
-//! channel contains, and the matcher has the last word on each pattern that it reaches.
+//! Each alternative of a pattern has a route: keys made from its literal text, its classes and the
+//! gaps between them. The item sits in a trie at the first key that no other item shares. A reader
+//! follows the keys that a channel satisfies, and the matcher has the last word on each pattern that
+//! it reaches.
 //!
 //! Invariant: one writer at a time, and any number of pinned readers. Every node has at least two
 //! items below it between changes. Each store leaves every other item reachable by the same
@@ -13,13 +14,18 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use foldhash::quality::RandomState;
+use foldhash::fast::RandomState;
 
 use super::Pattern;
+use super::key::Key;
 use super::node::{Child, Edge, Node};
-use super::piece::{Key, glob_keys, path_keys};
+use super::route::{glob_keys, path_keys};
 use super::search::{Search, Trail};
 use crate::ground::reclaim::{Garbage, Pin};
+
+/// The steps that a search may spend on scanning: so many, and so many more for each item.
+const ALLOWANCE: usize = 1 << 20;
+const ALLOWANCE_PER_ITEM: usize = 1 << 10;
 
 /// Something that an [`Index`] can hold. Its pattern never changes.
 pub(crate) trait Indexed: Send + Sync + 'static {
@@ -39,6 +45,12 @@ impl Scratch {
     pub(crate) fn reserve(&mut self, items: usize) {
         self.trail.reserve(4 * items);
         self.enclosed.reserve(crate::ground::limits::MAX_CHANNEL_LEN + 2);
+    }
+
+    /// How much work the last search was.
+    #[cfg(test)]
+    pub(super) fn steps(&self) -> usize {
+        self.trail.steps
     }
 }
 
@@ -82,9 +94,10 @@ impl<T: Indexed> Index<T> {
     ) {
         let Scratch { trail, enclosed } = scratch;
         trail.clear();
+        let allowance = ALLOWANCE.saturating_add(ALLOWANCE_PER_ITEM.saturating_mul(self.len.load(Relaxed)));
         if self.globs.child().is_some() {
             // SAFETY: the pin is held, and the trail was just cleared.
-            unsafe { Search { hasher: &self.hasher, channel, overlap: 0 }.run(&self.globs, trail) };
+            unsafe { Search::new(&self.hasher, channel, false, allowance).run(&self.globs, trail) };
         }
         if self.paths.child().is_some() {
             enclosed.clear();
@@ -92,7 +105,7 @@ impl<T: Indexed> Index<T> {
             enclosed.extend_from_slice(channel);
             enclosed.push(b'/');
             // SAFETY: as above.
-            unsafe { Search { hasher: &self.hasher, channel: enclosed, overlap: 1 }.run(&self.paths, trail) };
+            unsafe { Search::new(&self.hasher, enclosed, true, allowance).run(&self.paths, trail) };
         }
         for candidate in trail.candidates() {
             // SAFETY: it was reached under the pin, and an item outlives the pins that can reach it.

@@ -6,12 +6,12 @@ use super::token::{Token, Tokens, is_special};
 /// Both arguments are UTF-8 and hold no `/`.
 #[inline]
 pub(super) fn matches(pattern: &[u8], level: &[u8]) -> bool {
-    if pattern == b"*" {
-        true
-    } else if pattern.iter().any(|&byte| is_special(byte)) {
-        matches_wildcards(pattern, level)
-    } else {
-        pattern == level
+    let same =
+        pattern.iter().zip(level).take_while(|&(&wanted, &given)| wanted == given && !is_special(wanted)).count();
+    match pattern[same..] {
+        [] => level.len() == same,
+        [b'*'] => true,
+        [next, ..] => is_special(next) && matches_wildcards(&pattern[same..], &level[same..]),
     }
 }
 

@@ -3,12 +3,15 @@
 mod expand;
 pub(crate) mod glob;
 mod index;
+mod key;
 mod level;
 mod node;
 pub(crate) mod path;
-mod piece;
+mod probe;
+mod route;
 mod search;
 mod sweep;
+mod symbol;
 #[cfg(test)]
 mod tests;
 mod token;

@@ -11,7 +11,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
-use super::piece::{Key, Place, Shapes, ones};
+use super::key::{Key, Place, Shapes, ones};
+use super::probe::Probe;
 use crate::ground::reclaim::Garbage;
 
 /// Slots in a group. Its control word has a tag byte for each, zero when free, and then a byte
@@ -104,6 +105,8 @@ impl ByteFilter {
 /// only grow; a copy starts them afresh.
 #[repr(C, align(8))]
 struct Header {
+    /// In a node of pieces, these two are the filters. In a node of probes, they are the bits that
+    /// are set in any probe's key, and those that are clear in any.
     firsts: AtomicU64,
     fars: AtomicU64,
     shapes: AtomicU32,
@@ -211,6 +214,13 @@ impl<'a> Node<'a> {
         (ByteFilter(self.header().firsts.load(Relaxed)), ByteFilter(self.header().fars.load(Relaxed)))
     }
 
+    /// In a node of probes, one that accepts all that they do, if they test the same place.
+    #[inline]
+    pub(super) fn covering_probe(self) -> Option<Probe> {
+        let (set, clear) = self.filters();
+        Probe::covering(Key(set.0).as_probe(), Key(clear.0).as_probe())
+    }
+
     #[inline(always)]
     pub(super) fn get(self, key: Key) -> Option<&'a Edge> {
         self.position(key).map(|at| &self.table().1[at])
@@ -223,7 +233,7 @@ impl<'a> Node<'a> {
         for _ in 0..controls.len() {
             let control = controls[group].load(SeqCst);
             for place in places_of(control, key.tag()) {
-                if slots[group * GROUP + place].key().names_same_edge(key) {
+                if slots[group * GROUP + place].key() == key {
                     return Some(group * GROUP + place);
                 }
             }
@@ -235,13 +245,16 @@ impl<'a> Node<'a> {
         None
     }
 
-    pub(super) fn entries(self) -> impl Iterator<Item = (Key, Child<'a>)> {
+    #[inline]
+    pub(super) fn edges(self) -> impl Iterator<Item = (Key, &'a Edge)> {
         let (controls, slots) = self.table();
         controls.iter().zip(slots.chunks(GROUP)).flat_map(|(control, slots)| {
-            let tags = control.load(SeqCst).to_le_bytes();
-            let used = slots.iter().zip(tags).filter(|&(_, tag)| tag != 0);
-            used.filter_map(|(slot, _)| Some((slot.key(), slot.child()?)))
+            places_in(nonzero_bytes(control.load(SeqCst))).map(|place| (slots[place].key(), &slots[place]))
         })
+    }
+
+    pub(super) fn entries(self) -> impl Iterator<Item = (Key, Child<'a>)> {
+        self.edges().filter_map(|(key, edge)| Some((key, edge.child()?)))
     }
 
     /// The node must not be full, nor have this key.
@@ -249,14 +262,7 @@ impl<'a> Node<'a> {
         let header = self.header();
         header.len.store(header.len.load(Relaxed) + 1, Relaxed);
         header.room.store(header.room.load(Relaxed) - 1, Relaxed);
-        header.shapes.store(self.shapes().0 | key.shape().0, Relaxed);
-        let (first, last) = key.first_and_last();
-        let (firsts, fars) = self.filters();
-        let far = if key.shape().has(Place::Back) { first } else { last };
-        header.fars.store(fars.0 | ByteFilter::bit(far), Relaxed);
-        if key.is_floating() {
-            header.firsts.store(firsts.0 | ByteFilter::bit(first), Relaxed);
-        }
+        self.summarise(key);
         let (controls, slots) = self.table();
         let mut group = key.destination(controls.len());
         loop {
@@ -270,6 +276,25 @@ impl<'a> Node<'a> {
             controls[group].store(control | overflow_bit(key), Release);
             group = (group + 1) % controls.len();
         }
+    }
+
+    fn summarise(self, key: Key) {
+        let (shape, (first, last)) = (key.shape(), key.first_and_last());
+        let (more_firsts, more_fars) = if shape.meets(Shapes::pieces(Place::Front)) {
+            (0, ByteFilter::bit(last))
+        } else if shape.meets(Shapes::pieces(Place::Back)) {
+            (0, ByteFilter::bit(first))
+        } else if shape.meets(Shapes::pieces(Place::Anywhere)) {
+            (ByteFilter::bit(first), ByteFilter::bit(last))
+        } else if shape.meets(Shapes::PROBES) {
+            (key.0, !key.0)
+        } else {
+            (0, 0)
+        };
+        let (header, (firsts, fars)) = (self.header(), self.filters());
+        header.shapes.store(self.shapes().or(shape).0, Relaxed);
+        header.firsts.store(firsts.0 | more_firsts, Relaxed);
+        header.fars.store(fars.0 | more_fars, Relaxed);
     }
 
     pub(super) fn remove(self, key: Key) {
@@ -338,8 +363,18 @@ fn overflow_bit(key: Key) -> u64 {
 /// holds its old key and a dangling child.
 #[inline]
 fn places_of(control: u64, tag: u8) -> impl Iterator<Item = usize> {
+    places_in(!nonzero_bytes(control ^ u64::from_ne_bytes([tag; 8])))
+}
+
+/// Sets the top bit of each byte that is not zero, and clears that of the others.
+#[inline]
+fn nonzero_bytes(word: u64) -> u64 {
     const LOW: u64 = u64::from_ne_bytes([0x7F; 8]);
-    let differences = control ^ u64::from_ne_bytes([tag; 8]);
-    let equal = !(((differences & LOW) + LOW) | differences | LOW);
-    ones(equal & ((1 << OVERFLOW_SHIFT) - 1)).map(|bit| bit / 8)
+    ((word & LOW) + LOW) | word
+}
+
+/// The places in a group whose byte of `word` has its top bit set.
+#[inline]
+fn places_in(word: u64) -> impl Iterator<Item = usize> {
+    ones(word & u64::from_ne_bytes([0x80; 8]) >> 8).map(|bit| bit / 8)
 }

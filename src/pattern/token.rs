@@ -95,7 +95,14 @@ pub(super) fn is_special(byte: u8) -> bool {
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a>(pub(super) &'a [u8]);
 
-impl Tokens<'_> {
+impl<'a> Tokens<'a> {
+    /// Reads all the bytes that stand for themselves, up to the next that does not.
+    #[inline]
+    pub(super) fn plain_text(&mut self) -> &'a [u8] {
+        let len = self.0.iter().take_while(|&&byte| !is_special(byte)).count();
+        self.0.split_off(..len).unwrap_or_default()
+    }
+
     /// Reads the rest of the UTF-8 character whose `first` byte was the last token.
     #[inline]
     pub(super) fn finish_char(&mut self, first: u8) -> char {

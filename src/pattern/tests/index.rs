@@ -74,12 +74,16 @@ impl Fixture {
     }
 
     fn find(&self, channel: &str) -> Vec<usize> {
+        self.find_and_count_steps(channel).0
+    }
+
+    fn find_and_count_steps(&self, channel: &str) -> (Vec<usize>, usize) {
         let thread = Thread::current();
         let pin = self.lanes.own(&thread).pin();
-        let mut ids = Vec::new();
-        self.index.find(channel.as_bytes(), &pin, &mut Scratch::default(), |item| ids.push(item.id));
+        let (mut ids, mut scratch) = (Vec::new(), Scratch::default());
+        self.index.find(channel.as_bytes(), &pin, &mut scratch, |item| ids.push(item.id));
         ids.sort_unstable();
-        ids
+        (ids, scratch.steps())
     }
 
     fn scan(&self, ids: impl IntoIterator<Item = usize>, channel: &str) -> Vec<usize> {
@@ -101,9 +105,9 @@ const LITERALS: [&str; 8] = ["a", "b", "/", "/", "ab", "\0", "é", "aaaaaaab"];
 
 fn random_pattern(rng: &mut fastrand::Rng) -> String {
     if rng.bool() {
-        random_text(rng, &[&LITERALS[..], &["*", "*", "*", "*", "?", "[ab]", "\\a", "["]].concat(), 6)
+        random_text(rng, &[&LITERALS[..], &["*", "*", "*", "*", "?", "[ab]", "[^b]", "[\0a]", "\\a", "["]].concat(), 6)
     } else {
-        let wildcards = ["*", "*", "?", "[!a]", "**/", "/**", "/**/", "{a,b}", "{,a/,*}", "{a,a}"];
+        let wildcards = ["*", "*", "?", "[!a]", "[bé]", "**/", "/**", "/**/", "{a,b}", "{,a/,*}", "{a,a}"];
         format!("path:{}", random_text(rng, &[&LITERALS[..], &wildcards].concat(), 5))
     }
 }
@@ -127,6 +131,57 @@ fn the_index_finds_what_a_scan_finds_under_adds_and_removes() {
         assert_eq!(fixture.heap_bytes(), 0);
     }
     assert!(matches > 10_000, "{matches}");
+}
+
+/// Parts of patterns, each with some text that it may match.
+const SAMPLED: [(&str, &[&str]); 16] = [
+    ("a", &["a"]),
+    ("/", &["/"]),
+    ("é", &["é"]),
+    ("ab0", &["ab0"]),
+    ("a0a0a0a0a0", &["a0a0a0a0a0"]),
+    ("?", &["a", "0", "é", "🦀"]),
+    ("??", &["ab", "é", "频0"]),
+    ("[Aa]", &["a", "A"]),
+    ("[0a]", &["a", "0", "p"]),
+    ("[0-9a-f]", &["b", "0", "p"]),
+    ("[^a]", &["b", "A", "é"]),
+    ("[^0bé]", &["a", "ũ", "0"]),
+    ("[a-é]", &["b", "é", "ũ"]),
+    ("*", &["", "a", "0a0", "é/a"]),
+    ("*", &["", "b", "aaA"]),
+    ("/**/", &["/", "//", "/a/é/"]),
+];
+
+#[test]
+fn patterns_that_are_nearly_alike_are_found_as_by_a_scan() {
+    let mut rng = fastrand::Rng::with_seed(9);
+    let mut matches = 0;
+    for round in 0..1500 {
+        let mut parts: Vec<_> = (0..rng.usize(1..9)).map(|_| SAMPLED[rng.usize(..SAMPLED.len())]).collect();
+        let (mut texts, mut channels) = (Vec::new(), Vec::new());
+        for _ in 0..6 {
+            let at = rng.usize(..parts.len());
+            parts[at] = SAMPLED[rng.usize(..SAMPLED.len())];
+            let text = String::from_iter([["", "path:"][round % 2]].into_iter().chain(parts.iter().map(|it| it.0)));
+            // With a twin, every key of the route is in the trie.
+            texts.extend(std::iter::repeat_n(text, rng.usize(1..=2)));
+            channels.extend((0..3).map(|_| String::from_iter(parts.iter().map(|it| it.1[rng.usize(..it.1.len())]))));
+        }
+        let fixture = Fixture::full(texts.clone());
+        for channel in channels {
+            let expected = fixture.scan(0..texts.len(), &channel);
+            assert_eq!(fixture.find(&channel), expected, "{texts:?} on {channel}");
+            matches += expected.len();
+        }
+    }
+    assert!(matches > 20_000, "{matches}");
+}
+
+#[test]
+fn a_long_level_between_globstars_may_end_where_the_last_level_begins() {
+    let fixture = Fixture::full(["path:**/temperature/**/x", "path:**/temperatures/**/x"].map(String::from));
+    assert_eq!(fixture.find("temperature/x"), [0]);
 }
 
 #[test]
@@ -188,10 +243,88 @@ fn a_channel_is_tried_against_few_of_many_patterns() {
     }
 }
 
+/// Writes a digit of a pattern's number, or the same of a channel that only that pattern matches.
+type Spelling = fn(u8) -> (String, String);
+
+const SPELLINGS: [Spelling; 7] = [
+    |digit| (format!("[{}{}]", char::from(b'A' + digit), char::from(b'a' + digit)), char::from(b'a' + digit).into()),
+    |digit| {
+        (
+            format!("[{}-{}]", char::from(b'a' + 2 * digit), char::from(b'b' + 2 * digit)),
+            char::from(b'b' + 2 * digit).into(),
+        )
+    },
+    |digit| (format!("[^{}]", "0123456789".replace(char::from(b'0' + digit), "")), digit.to_string()),
+    |digit| (format!("[{digit}x-z]"), digit.to_string()),
+    |digit| (format!("x{}", "?".repeat(digit.into())), format!("x{}", "-".repeat(digit.into()))),
+    |digit| {
+        let mask = |filler: &str| format!("{}x{}", filler.repeat(digit.into()), filler.repeat(9 - usize::from(digit)));
+        (mask("?"), mask("-"))
+    },
+    |digit| (format!("?{digit}"), format!("-{digit}")),
+];
+
 #[test]
-fn patterns_with_the_same_literals_or_none_come_and_go_without_being_reread() {
+fn patterns_that_differ_in_classes_or_gaps_are_told_apart_in_few_steps() {
+    let frames = [
+        ("user:N:*", "user:N:inbox"),
+        ("N", "N"),
+        ("*:N", "inbox:N"),
+        ("*:N:*", "user:N:inbox"),
+        ("[^a]*:N:*[^b]", "user:N:inbox"),
+        ("path:user/N/*", "user/N/café"),
+        ("path:**/N", "café/N"),
+        ("path:**/N/**", "café/N/inbox"),
+    ];
+    for spell in SPELLINGS {
+        let spelt = |n: usize| -> (String, String) { format!("{n:03}").bytes().map(|it| spell(it - b'0')).unzip() };
+        for (pattern, channel) in frames {
+            let fixture = Fixture::full((0..1000).map(|n| pattern.replace('N', &spelt(n).0)));
+            for n in [0, 17, 555, 999] {
+                fixture.reads();
+                let (found, steps) = fixture.find_and_count_steps(&channel.replace('N', &spelt(n).1));
+                let reads = fixture.reads();
+                assert!(found.contains(&n), "{}", fixture.items[n].text);
+                assert!(reads <= found.len() + 12 && steps < 1000, "{}: {reads}, {steps}", fixture.items[n].text);
+            }
+        }
+    }
+}
+
+#[test]
+fn classes_beyond_ascii_are_told_apart_in_path_patterns() {
+    let letter = |first: char, n: usize| (first..).nth(n).unwrap();
+    let class = |n: usize| format!("[{}{}]", letter('А', n), letter('а', n));
+    let fixture = Fixture::full((0..900).map(|n| format!("path:*/{}{}", class(n / 30), class(n % 30))));
+    fixture.reads();
+    assert_eq!(fixture.find("город/Вб"), [61]);
+    assert_eq!(fixture.reads(), 1);
+}
+
+#[test]
+fn a_channel_that_no_class_accepts_is_refused_at_once() {
+    let letter = |n: usize| char::from(b'a' + (n % 25) as u8);
+    let fixture = Fixture::full((0..5000).map(|n| format!("k:[{}{}{}]", letter(n), letter(n / 25), letter(n / 625))));
+    let (found, steps) = fixture.find_and_count_steps("k:z");
+    assert!(found.is_empty() && steps < 10, "{steps}");
+}
+
+#[test]
+fn a_search_of_the_longest_channel_keeps_to_its_allowance() {
+    for unit in ["a", "*a", "[ab]", "?a"] {
+        let body = unit.repeat(4000 / unit.len());
+        let fixture = Fixture::full(["b*", "c*", "c*c", "*d"].map(|last| format!("*{body}{last}")));
+        let (found, steps) = fixture.find_and_count_steps(&format!("{}c", "a".repeat(65_535)));
+        assert_eq!(found, [1], "{unit}");
+        assert!(steps < 1_200_000, "{unit}: {steps}");
+    }
+}
+
+#[test]
+fn patterns_with_the_same_keys_come_and_go_without_being_reread() {
     for literal in ["", "same."] {
-        let fixture = Fixture::full((0..5000).map(|n| format!("{literal}[x{n}]")));
+        let spelling = |n: usize| format!("{n:b}").replace('0', "x").replace('1', "y");
+        let fixture = Fixture::full((0..5000).map(|n| format!("{literal}[xy{}]", spelling(n))));
         assert!(fixture.reads() < 3 * 5000);
         assert_eq!(fixture.find(&format!("{literal}x")).len(), 5000);
         fixture.reads();
