@@ -1,5 +1,5 @@
 // Climbs towards the slowest publish of one channel to one pattern, or to two that are nearly alike.
-// Only with two does the index have anything to search.
+// Only with two does the index have anything to build or to search, so adding the second is timed too.
 
 #include <algorithm>
 #include <cstdio>
@@ -84,8 +84,8 @@ struct Case {
         const std::string text = pattern.text(), name = channel.text();
         seconds = 0;
         if (subscribe(client.get(), text.data(), text.size()) < 0) return;
-        if (has_twin) client.apply(subscribe, text + "*");
         const double start = cpu_seconds();
+        if (has_twin) client.apply(subscribe, text + "*");
         broker.publish(name);
         seconds = cpu_seconds() - start;
     }

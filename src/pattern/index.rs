@@ -151,9 +151,7 @@ impl<T: Indexed> Index<T> {
         // SAFETY: the caller keeps the item alive.
         match unsafe { item.cast::<T>().as_ref() }.pattern() {
             Pattern::Glob(text) => (&self.globs, vec![route(glob_keys(hasher, text))]),
-            Pattern::Path(path) => {
-                (&self.paths, path.alternatives().map(|text| route(path_keys(hasher, text))).collect())
-            }
+            Pattern::Path(path) => (&self.paths, path_keys(hasher, path).map(route).collect()),
         }
     }
 

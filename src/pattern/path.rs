@@ -73,6 +73,11 @@ impl PathPattern {
         str::from_utf8(channel).is_ok_and(|channel| sweep::matches(outline, channel))
     }
 
+    /// At least the length of all the alternatives together.
+    pub(super) fn expanded_len(&self) -> usize {
+        self.outline_at as usize
+    }
+
     /// The brace-free patterns that this one stands for: at least one.
     pub(super) fn alternatives(&self) -> impl Iterator<Item = &[u8]> {
         let bytes = &self.bytes[..self.outline_at as usize];

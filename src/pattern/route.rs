@@ -10,6 +10,7 @@ use std::ops::Range;
 use foldhash::fast::RandomState;
 
 use super::key::{Key, PIECE_LEN, Place};
+use super::path::PathPattern;
 use super::probe::Probe;
 use super::symbol::{Symbols, Unit};
 use super::token::{Token, Tokens};
@@ -21,17 +22,32 @@ const TAIL: usize = 1;
 /// The most symbols in a narrow class.
 const NARROW: u32 = 16;
 
+/// How many bytes of its alternatives, together, a path pattern is keyed by. Adding one pattern can
+/// take the keys of 256 others.
+const MAX_KEYED_LEN: usize = 32 << 10;
+
 /// The keys of a Redis pattern.
 pub(super) fn glob_keys(hasher: &RandomState, pattern: &[u8]) -> Vec<Key> {
     keys(hasher, pattern, Unit::Byte)
 }
 
-/// The keys of one alternative of a path pattern, for a channel with a `/` added at each end.
+/// The keys of each alternative of a path pattern, for a channel with a `/` added at each end.
 ///
 /// The added slashes let `**/17/**` ask for `/17/`, and not for every level that contains `17`.
 /// Since `**` may span no level, two neighbouring segments may share one slash of the channel.
-pub(super) fn path_keys(hasher: &RandomState, alternative: &[u8]) -> Vec<Key> {
-    keys(hasher, &[b"/", alternative, b"/"].concat(), Unit::Character)
+pub(super) fn path_keys(hasher: &RandomState, pattern: &PathPattern) -> impl Iterator<Item = Vec<Key>> {
+    let is_short = pattern.expanded_len() <= MAX_KEYED_LEN;
+    let share = if is_short { MAX_KEYED_LEN } else { MAX_KEYED_LEN / pattern.alternatives().count() };
+    pattern.alternatives().map(move |text| {
+        if text.len() <= share {
+            return keys(hasher, &[b"/", text, b"/"].concat(), Unit::Character);
+        }
+        // A star stands in for the levels in the middle.
+        let head = memchr::memrchr(b'/', &text[..share / 2]).map_or(&[][..], |slash| &text[..=slash]);
+        let tail = &text[text.len() - share / 2..];
+        let tail = memchr::memchr(b'/', tail).map_or(&[][..], |slash| &tail[slash..]);
+        keys(hasher, &[b"/", head, b"*", tail, b"/"].concat(), Unit::Character)
+    })
 }
 
 fn keys(hasher: &RandomState, pattern: &[u8], unit: Unit) -> Vec<Key> {

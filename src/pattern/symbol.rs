@@ -68,13 +68,15 @@ impl Symbols {
     pub(super) fn of(class: Class<'_>, unit: Unit) -> Symbols {
         let mut listed = Symbols([0; 8]);
         match unit {
-            Unit::Byte => class.ranges().flat_map(|(low, high)| low..=high).for_each(|byte| listed.add(byte)),
+            Unit::Byte => class.ranges().for_each(|(low, high)| listed.add_range(low.into(), high.into())),
             Unit::Character => {
                 for (low, high) in class.char_ranges().map(|(low, high)| (u32::from(low), u32::from(high))) {
-                    (low..=high.min(0x7F)).for_each(|code| listed.add(code as u8));
+                    listed.add_range(low, high.min(0x7F));
                     // Other characters share the symbols of those that a class refuses.
-                    if !class.negated {
-                        (low.max(0x80)..=high).take(0x80).for_each(|code| listed.add(code as u8 | 0x80));
+                    if !class.negated && high >= 0x80 {
+                        let (first, more) = (low.max(0x80) % 0x80 + 0x80, high - low.max(0x80));
+                        listed.add_range(first, (first + more).min(0xFF));
+                        listed.add_range(0x80, (first + more - 0x80).min(0xFF));
                     }
                 }
             }
@@ -82,8 +84,14 @@ impl Symbols {
         if class.negated { Symbols(listed.0.map(|row| !row)) } else { listed }
     }
 
-    fn add(&mut self, symbol: u8) {
-        self.0[usize::from(symbol / 32)] |= 1 << (symbol % 32);
+    /// Adds nothing if `low` is above `high`, which is a symbol.
+    fn add_range(&mut self, low: u32, high: u32) {
+        if low <= high {
+            for row in low / 32..=high / 32 {
+                let (from, to) = (low.saturating_sub(32 * row), (high - 32 * row).min(31));
+                self.0[row as usize] |= !0 << from & !0 >> (31 - to);
+            }
+        }
     }
 
     pub(super) fn len(self) -> u32 {
@@ -94,7 +102,7 @@ impl Symbols {
 impl FromIterator<u8> for Symbols {
     fn from_iter<I: IntoIterator<Item = u8>>(symbols: I) -> Symbols {
         let mut set = Symbols([0; 8]);
-        symbols.into_iter().for_each(|symbol| set.add(symbol));
+        symbols.into_iter().for_each(|symbol| set.0[usize::from(symbol / 32)] |= 1 << (symbol % 32));
         set
     }
 }

@@ -321,6 +321,37 @@ fn a_search_of_the_longest_channel_keeps_to_its_allowance() {
 }
 
 #[test]
+fn long_patterns_with_many_alternatives_are_keyed_by_their_ends() {
+    let text = |n: usize| format!("path:{}/{}{n}", "{a,b}".repeat(8), "[0a]/".repeat(800));
+    let mut fixture = Fixture::full((0..3).map(text));
+    assert!(fixture.heap_bytes() < 1 << 20, "{}", fixture.heap_bytes());
+    fixture.reads();
+    assert_eq!(fixture.find(&format!("abababab/{}1", "a/".repeat(800))), [1]);
+    assert_eq!(fixture.reads(), 1);
+}
+
+#[test]
+fn the_index_lets_through_all_that_a_class_accepts() {
+    let mut rng = fastrand::Rng::with_seed(10);
+    let mut matches = 0;
+    for round in 0..200 {
+        let mut range = || {
+            let low = rng.char('^'..'\u{180}');
+            format!("{low}-{}", rng.char(low..'\u{200}'))
+        };
+        let class = format!("[{}0-4{}{}]", ["", "^"][round % 2], range(), range());
+        let texts = ["", "", "path:", "path:"].map(|kind| format!("{kind}{class}*"));
+        let fixture = Fixture::full(texts);
+        for channel in ('0'..'\u{220}').skip(round % 5).step_by(5).map(String::from) {
+            let expected = fixture.scan(0..4, &channel);
+            assert_eq!(fixture.find(&channel), expected, "{class} on {channel}");
+            matches += expected.len();
+        }
+    }
+    assert!(matches > 10_000, "{matches}");
+}
+
+#[test]
 fn patterns_with_the_same_keys_come_and_go_without_being_reread() {
     for literal in ["", "same."] {
         let spelling = |n: usize| format!("{n:b}").replace('0', "x").replace('1', "y");
