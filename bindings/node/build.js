@@ -5,6 +5,7 @@
 const { spawnSync } = require('node:child_process');
 const { copyFileSync, renameSync } = require('node:fs');
 const path = require('node:path');
+const { platform } = require('./lib/platform');
 
 const FEATURES = 'napi,ipc,redis,server';
 
@@ -18,7 +19,8 @@ if (cargo.error) console.error(`libpubsub is built with Rust (https://rustup.rs)
 if (cargo.status !== 0) process.exit(1);
 
 // Writing over the old file would crash a process that has it loaded.
-const addon = path.join(__dirname, 'lib', `libpubsub.${process.platform}-${process.arch}.node`);
+const addon = path.join(__dirname, 'lib', `libpubsub.${platform}.node`);
 const fresh = `${addon}.${process.pid}`;
-copyFileSync(path.join(target, profile === 'dev' ? 'debug' : profile, 'libpubsub.so'), fresh);
+const library = process.platform === 'darwin' ? 'libpubsub.dylib' : 'libpubsub.so';
+copyFileSync(path.join(target, profile === 'dev' ? 'debug' : profile, library), fresh);
 renameSync(fresh, addon);

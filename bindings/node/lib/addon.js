@@ -13,17 +13,17 @@ if (typeof __filename === 'undefined') throw noBinary(BUNDLED);
 
 const { existsSync } = require('node:fs');
 const path = require('node:path');
+const { platform } = require('./platform');
 const { adopt } = require('./realm');
 
-const platform = `${process.platform}-${process.arch}`;
 const file = path.join(__dirname, `libpubsub.${platform}.node`);
 
 if (!existsSync(file)) {
   if (!__filename.endsWith(path.join('lib', 'addon.js'))) throw noBinary(BUNDLED);
   throw noBinary(
     `libpubsub has no binary for ${platform}: ${file} is missing. ` +
-      'An install from git builds it with Rust, but not under --ignore-scripts. ' +
-      `Or run "npm pack" in a checkout on ${platform}, and install that tarball, which needs no script.`,
+      `To build one, install Rust (https://rustup.rs), run "npm pack" in a checkout on ${platform}, and install ` +
+      'that tarball. An install from git also builds it, but not under --ignore-scripts.',
   );
 }
 
