@@ -53,8 +53,10 @@ fn every_message_is_accounted_for_and_nothing_is_left_behind() {
             "lap {number}: {rounds} rounds, {visits} visits; so far {} published, {} dropped; {usage}",
             totals.published, totals.dropped
         );
-        // Each thread's unlinked subscriptions wait to be freed in a batch, and its buffers are kept.
-        assert!(usage.bytes <= open.bytes + (16 << 20), "memory grew from {open} to {usage}");
+        // Each thread's unlinked subscriptions wait to be freed in a batch, and its buffers are kept: a third of
+        // a MiB for each broker that has had a realtime mailbox.
+        let most = (1 + round::MEMBERS) * (16 << 20);
+        assert!(usage.bytes <= open.bytes + most, "memory grew from {open} to {usage}");
     }
     let totals = site.home.totals();
     assert!(totals.dropped > 0 && totals.delivered > 0, "{totals:?}");

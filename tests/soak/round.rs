@@ -15,9 +15,11 @@ use crate::support::Connection;
 use crate::tally::{Tally, numbered};
 use crate::{PATIENCE, relay, subscribe, wait_until};
 
+pub const MEMBERS: usize = 3;
+
 /// The broker, its listener, and a second broker that stays connected to that. Beside them, the members of a bus.
 pub struct Site {
-    members: [Broker; 3],
+    members: [Broker; MEMBERS],
     far: Broker,
     server: Server,
     pub home: Broker,
@@ -28,7 +30,7 @@ impl Site {
         let home = Broker::new();
         home.on_error(expect_loss);
         let server = home.listen("0").unwrap();
-        let members = [(); 3].map(|()| Broker::connect(format!("ipc://soak-{}", std::process::id())).unwrap());
+        let members = [(); MEMBERS].map(|()| Broker::connect(format!("ipc://soak-{}", std::process::id())).unwrap());
         members.iter().for_each(|member| member.on_error(expect_loss));
         Self { members, far: connect(&server), server, home }
     }
