@@ -18,17 +18,17 @@ struct Spelling {
 
 std::string letter(char first, int offset) { return std::string(1, static_cast<char>(first + offset)); }
 std::string numeral(int digit) { return letter('0', digit); }
-std::string marked(int digit, char filler) { return std::string(5, filler).replace(digit % 5, 1, letter('x', digit / 5)); }
+std::string marked(int digit, char gap) { return std::string(5, gap).replace(digit % 5, 1, letter('x', digit / 5)); }
 
 const Spelling decimal{numeral, numeral};
 const Spelling either_case{[](int digit) { return '[' + letter('A', digit) + letter('a', digit) + ']'; },
                            [](int digit) { return letter(digit % 3 ? 'a' : 'A', digit); }};
 // A digit is one of four ranges and then one of three.
-const Spelling ranges{
-    [](int digit) {
-        return std::string{"[0-1][2-4][5-6][7-9]" + digit / 3 * 5, 5} + std::string{"[0-2][3-6][7-9]" + digit % 3 * 5, 5};
-    },
-    [](int digit) { return std::string{"1358"[digit / 3], "248"[digit % 3]}; }};
+const Spelling ranges{[](int digit) {
+                          return Names{"[0-1]", "[2-4]", "[5-6]", "[7-9]"}[digit / 3] +
+                                 Names{"[0-2]", "[3-6]", "[7-9]"}[digit % 3];
+                      },
+                      [](int digit) { return std::string{"1358"[digit / 3], "248"[digit % 3]}; }};
 const Spelling negated{[](int digit) { return "[^" + std::string("0123456789").erase(digit, 1) + ']'; }, numeral};
 const Spelling gaps{[](int digit) { return marked(digit, '?'); }, [](int digit) { return marked(digit, '-'); }};
 
@@ -232,7 +232,8 @@ const Overlap overlaps[] = {
     {"pattern.overlap.ranges", "20 random ranges of digits", 20,
      [](std::minstd_rand &random) {
          const int low = random() % 10, high = low + random() % (10 - low);
-         return std::pair('[' + numeral(low) + '-' + numeral(high) + ']', numeral(low + random() % (high - low + 1))[0]);
+         const char accepted = numeral(low + random() % (high - low + 1))[0];
+         return std::pair('[' + numeral(low) + '-' + numeral(high) + ']', accepted);
      }},
     {"pattern.overlap.masks", "48 random places of `0`, `1` or `?`", 48,
      [](std::minstd_rand &random) {
@@ -254,7 +255,8 @@ void measure(const Overlap &overlap) {
     const Shape shape{overlap.id, pubsub_psubscribe, "", ""};
     PatternBroker large(shape, patterns), small(shape, Names(patterns.begin(), patterns.begin() + few));
     channels.resize(few);
-    report(overlap.id, grouped(patterns.size()) + " patterns of " + overlap.what + ", matching one of 100", "100 patterns",
+    report(overlap.id, grouped(patterns.size()) + " patterns of " + overlap.what + ", matching one of 100",
+           "100 patterns",
            compare([&] { return large.ns_per_publish(channels); }, [&] { return small.ns_per_publish(channels); }, 5),
            relative_cost("<=30"));
 }
@@ -265,7 +267,7 @@ std::string repeated(const std::string &unit, size_t count) {
     return text;
 }
 
-// The slowest kinds that `make slow-patterns` has found. No pattern matches its channel.
+// The slowest known kinds; `make slow-patterns` looks for more. No pattern matches its channel.
 struct Slowest {
     std::string id;
     Change subscribe;

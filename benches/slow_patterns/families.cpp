@@ -31,7 +31,9 @@ std::string letter(size_t offset, char first = 'a') { return std::string(1, stat
 const std::vector<Spelling> spellings = {
     [](size_t digit, size_t) { return Part{letter(digit), letter(digit)}; },
     [](size_t digit, size_t) { return Part{'[' + letter(digit, 'A') + letter(digit) + ']', letter(digit)}; },
-    [](size_t digit, size_t) { return Part{'[' + letter(2 * digit) + '-' + letter(2 * digit + 1) + ']', letter(2 * digit)}; },
+    [](size_t digit, size_t) {
+        return Part{'[' + letter(2 * digit) + '-' + letter(2 * digit + 1) + ']', letter(2 * digit)};
+    },
     [](size_t digit, size_t) { return Part{'[' + letter(digit) + '-' + letter(digit + 1) + ']', letter(digit)}; },
     [](size_t digit, size_t) { return Part{"[0-9_" + letter(digit) + ']', letter(digit)}; },
     [](size_t digit, size_t base) {
@@ -106,12 +108,14 @@ void search_families(Dice &dice, double seconds) {
     for (const double end = cpu_seconds() + seconds; cpu_seconds() < end;) {
         const Family family(dice);
         const Part example = family.member(one_of_few(55));
+        const char *kind = family.is_path ? "path `" : "Redis `";
         ratios.emplace_back(seconds_per_delivery(family, many) / seconds_per_delivery(family, few),
-                            (family.is_path ? "path `" : "Redis `") + example.pattern + "` on `" + example.channel + '`');
+                            kind + example.pattern + "` on `" + example.channel + '`');
     }
     std::sort(ratios.rbegin(), ratios.rend());
     const size_t over = std::count_if(ratios.begin(), ratios.end(), [](const auto &each) { return each.first > 30; });
-    std::printf("In %zu of %zu families, 100,000 patterns cost over 30 times what 100 do. The worst:\n", over, ratios.size());
+    std::printf("In %zu of %zu families, 100,000 patterns cost over 30 times what 100 do. The worst:\n", over,
+                ratios.size());
     ratios.resize(std::min<size_t>(ratios.size(), 10));
     for (const auto &[ratio, example] : ratios) std::printf("  %.1fx %s\n", ratio, example.c_str());
 }

@@ -2,7 +2,7 @@
 //
 //     slow-patterns SEED SECONDS
 //
-// Fails if one publish took more than a second. The seed fixes the cases that are drawn, and timings
+// Fails if one case took more than a second. The seed fixes the cases that are drawn, and timings
 // decide which of them are pursued.
 
 #include <cstdio>
@@ -17,7 +17,7 @@ int main(int argc, char **argv) try {
     const double seconds = std::stod(argv[2]);
     const double slowest = search_pairs(for_pairs, seconds / 2);
     search_families(for_families, seconds / 2);
-    if (slowest > 1) throw std::runtime_error("a publish took more than a second");
+    if (slowest > 1) throw std::runtime_error("a case took more than a second");
     return EXIT_SUCCESS;
 } catch (const std::exception &error) {
     std::fprintf(stderr, "%s\n", error.what());

@@ -53,12 +53,13 @@ private:
     // The longest runs give way, until the text is within the limit.
     std::vector<Run> fitted() const {
         const auto bytes = [](const Run &run) { return run.unit.size() * run.count; };
+        const auto is_shorter = [&](const Run &a, const Run &b) { return bytes(a) < bytes(b); };
         std::vector<Run> runs = runs_;
         for (;;) {
             size_t total = 0;
             for (const Run &run : runs) total += bytes(run);
             if (total <= limit_) return runs;
-            Run &longest = *std::max_element(runs.begin(), runs.end(), [&](auto &a, auto &b) { return bytes(a) < bytes(b); });
+            Run &longest = *std::max_element(runs.begin(), runs.end(), is_shorter);
             longest.count -= std::min((longest.count + 1) / 2, (total - limit_ - 1) / longest.unit.size() + 1);
         }
     }

@@ -28,7 +28,7 @@ private:
     std::mt19937_64 engine_;
 };
 
-// Prints the slowest patterns and channels that it finds, and returns the longest publish in seconds.
+// Prints the slowest patterns and channels that it finds, and returns the longest time in seconds.
 double search_pairs(Dice &dice, double seconds);
 
 // Prints the families of patterns that the index tells apart worst.
