@@ -73,7 +73,8 @@ int main(int argc, char **argv) {
         if (!chosen) continue;
         running_test = tests[i].name;
         failed_checks = 0;
-        alarm(HANG_SECONDS);
+        /* Valgrind and the sanitizers cut the rounds, but a test of a fixed limit cannot be cut. */
+        alarm(getenv("TEST_ROUNDS_DIVISOR") ? 5 * HANG_SECONDS : HANG_SECONDS);
         tests[i].run();
         if (failed_checks) dprintf(STDOUT_FILENO, "FAILED: %s\n", running_test);
         ++*(failed_checks ? &failed : &passed);
