@@ -7,24 +7,25 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use socket2::{SockAddr, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 /// The stream turns writable when the attempt has ended. The system probes it whenever it has been quiet for
 /// `keepalive`, to the nearest that it allows.
 pub(crate) fn dial_tcp(address: SocketAddr, keepalive: Duration) -> io::Result<TcpStream> {
-    let socket = dial(&address.into())?;
+    // The options come first: macOS takes none once the attempt has failed, and that error would hide the cause.
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     let period = keepalive.clamp(Duration::from_secs(1), Duration::from_secs(i16::MAX as u64));
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period))?;
     socket.set_tcp_nodelay(true)?;
-    Ok(socket.into())
+    Ok(dial(socket, &address.into())?.into())
 }
 
 pub(crate) fn dial_unix(path: &Path) -> io::Result<UnixStream> {
-    Ok(OwnedFd::from(dial(&SockAddr::unix(path)?)?).into())
+    let address = SockAddr::unix(path)?;
+    Ok(OwnedFd::from(dial(Socket::new(Domain::UNIX, Type::STREAM, None)?, &address)?).into())
 }
 
-fn dial(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+fn dial(socket: Socket, address: &SockAddr) -> io::Result<Socket> {
     socket.set_nonblocking(true)?;
     match socket.connect(address) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),

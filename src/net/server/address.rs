@@ -122,8 +122,9 @@ impl Listener {
         let socket = CloseOnFork::new(|| Ok(self.socket.accept()?.0))?;
         socket.set_nonblocking(true)?;
         if self.file.is_none() {
-            socket.set_tcp_nodelay(true)?;
-            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+            // macOS refuses these if the peer has already reset the connection, which the first read will tell.
+            let _ = socket.set_tcp_nodelay(true);
+            let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE));
         }
         Ok(socket)
     }
