@@ -2,6 +2,7 @@
 // Publishing to listeners on the same thread, beside event emitters.
 
 const assert = require('node:assert/strict');
+const { EventEmitter } = require('node:events');
 const { EventEmitter2 } = require('eventemitter2');
 const EventEmitter3 = require('eventemitter3');
 const { Broker } = require('../..');
@@ -35,8 +36,8 @@ function race(broker, emitter, channels, fanOut) {
   );
 }
 
-function listeners(channelCount, fanOut) {
-  const [broker, emitter] = [new Broker(), new EventEmitter3()];
+function listeners(Emitter, channelCount, fanOut) {
+  const [broker, emitter] = [new Broker(), new Emitter()];
   const channels = Array.from({ length: channelCount }, (_, at) => `sensor.${at}.temp`);
   for (const channel of channels) {
     for (let count = 0; count < fanOut; count++) {
@@ -94,15 +95,24 @@ function neverRepeating() {
 
 const beside3 = { peer: 'eventemitter3', target: '>=1' };
 
+/** The same work beside each of two emitters. */
+function oneListener(id, what, channelCount) {
+  const beside = (Emitter) => () => listeners(Emitter, channelCount, 1);
+  return [
+    { id, what, ...beside3, target: '>=1.5', run: beside(EventEmitter3) },
+    { id: `${id}.events`, what, peer: 'node:events', target: '>=1', run: beside(EventEmitter) },
+  ];
+}
+
 module.exports = [
+  ...oneListener('node.emit.1', 'Node: one listener on each of 1,000 channels', 1000),
+  ...oneListener('node.emit.hot', 'Node: one listener, one channel', 1),
   {
-    id: 'node.emit.1',
-    what: 'Node: one listener on each of 1,000 channels',
+    id: 'node.emit.100',
+    what: 'Node: 100 listeners, one channel',
     ...beside3,
-    run: () => listeners(1000, 1),
+    run: () => listeners(EventEmitter3, 1, 100),
   },
-  { id: 'node.emit.hot', what: 'Node: one listener, one channel', ...beside3, run: () => listeners(1, 1) },
-  { id: 'node.emit.100', what: 'Node: 100 listeners, one channel', ...beside3, run: () => listeners(1, 100) },
   { id: 'node.topic.1', what: 'Node: an object through a topic to one listener', ...beside3, run: () => topic(1) },
   {
     id: 'node.topic.100',

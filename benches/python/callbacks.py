@@ -72,9 +72,9 @@ def run() -> None:
     one, hundred = side(ours, 1, 200_000), side(ours, 100, 10_000)
     compare("python.one.pyee", "Python: publish to one callback", one, "pyee", side(with_pyee, 1, 50_000), ">=5")
     psygnal_side = side(with_psygnal, 1, 200_000)
-    compare("python.one.psygnal", "Python: publish to one callback", one, "psygnal emit_fast", psygnal_side, ">=1")
+    compare("python.one.psygnal", "Python: publish to one callback", one, "psygnal emit_fast", psygnal_side, ">=2")
     pyee_side = side(with_pyee, 100, 3_000)
-    compare("python.hundred", "Python: publish to 100 callbacks", hundred, "pyee", pyee_side, ">=4")
+    compare("python.hundred", "Python: publish to 100 callbacks", hundred, "pyee", pyee_side, ">=4.5")
 
     emit_value = partial(with_pyee, payload=VALUE)
     what, topic_side = "Python: a dict through a topic to one handler", side(through_topic, 1, 200_000)

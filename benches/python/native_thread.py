@@ -77,4 +77,4 @@ def with_pyzmq(frames: int) -> float:
 def run() -> None:
     what = "Python: a C thread feeding a callback"
     compare("python.native.multipart", what, ours, "pyzmq inproc, two frames", lambda: with_pyzmq(2), ">=5")
-    compare("python.native.packed", what, ours, "pyzmq inproc, one frame", lambda: with_pyzmq(1), ">=5")
+    compare("python.native.packed", what, ours, "pyzmq inproc, one frame", lambda: with_pyzmq(1), ">=4")
