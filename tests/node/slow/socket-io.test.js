@@ -167,6 +167,7 @@ it('a message that cannot be decoded is reported and skipped', async (t) => {
   const broadcast = message(3, { packet: { type: 2, data: ['event', null] }, opts: { rooms: [], except: [] } });
   const bad = ['{', 'null', '[]', Buffer.of(255), message('3'), `${broadcast}\n[]\nAA==`, `${broadcast}\n["data"]`];
   bad.push(`${broadcast}\n["__proto__","__proto__"]\nAA==`, `${broadcast}\n["data","packet","data","length"]\nAA==`);
+  bad.push('["emitter","/"]', '["emitter","/",2,"event",[],[],{}]', '["emitter","/",2,["event"],[],null,{}]');
   for (let type = 3; type <= 12; type++) bad.push(message(type), message(type, 1));
   for (const payload of [...bad, message(99), broadcast]) a.broker.publish('socket.io#/', payload);
   assert.deepEqual(await heardBy(a.io, socket), [[['event', null]]]);

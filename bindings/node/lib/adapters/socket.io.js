@@ -75,10 +75,10 @@ class BrokerAdapter extends ClusterAdapterWithHeartbeat {
     this.#ticker = setInterval(() => this.#tick(), TICK).unref();
 
     this.#outbox = new Outbox(handle, name, options.maxBytes);
-    const own = wire.signature(this.uid);
+    const isOwn = wire.sentBy(this.uid);
     /** @type {(data: string, channel: string) => void} */
     const listener = (data, channel) => {
-      if (data !== '' && !data.startsWith(own)) for (const text of data.split(BETWEEN)) this.#read(text, channel);
+      if (data !== '' && !isOwn(data)) for (const text of data.split(BETWEEN)) this.#read(text, channel);
     };
     this.#client = broker.subscribe(this.#channel, listener, { maxBytes: options.maxBytes });
     this.#client.subscribe(this.#channelOf(this.uid));

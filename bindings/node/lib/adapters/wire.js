@@ -4,6 +4,9 @@
 // The first line is the message in JSON, with the sender's id first and `null` in the place of each binary value.
 // Each of those adds two lines: the keys that lead to it, in JSON, and its bytes in base64. So no value of a user's
 // can be mistaken for a placeholder.
+//
+// The usual message, a broadcast with no binary value and no acknowledgement, is an array of its values. Keys and
+// nesting would take a third of the time of writing and parsing it.
 
 const { Buffer } = require('node:buffer');
 const { isAnyArrayBuffer } = require('node:util').types;
@@ -89,9 +92,31 @@ function attach(message, path, bytes) {
   holder[path[path.length - 1]] = bytes;
 }
 
-/** How every message of this sender starts. */
-function signature(/** @type {string} */ uid) {
-  return `{"uid":"${uid}"`;
+/**
+ * Makes a test of whether a message is this sender's, which does not parse it.
+ * @param {string} uid
+ * @returns {(text: string) => boolean}
+ */
+function sentBy(uid) {
+  const [inArray, inObject] = [`["${uid}"`, `{"uid":"${uid}"`];
+  return (text) => text.startsWith(inArray) || text.startsWith(inObject);
+}
+
+/**
+ * The values of a broadcast, or `null` if it has more than those.
+ * @param {string} uid
+ * @param {string} nsp
+ * @param {any} data
+ */
+function flatten(uid, nsp, { packet, opts, requestId }) {
+  const isUsual = requestId === undefined && Array.isArray(packet.data) && Object.keys(packet).length === 2;
+  if (!isUsual || hasBinary(packet.data)) return null;
+  return [uid, nsp, packet.type, packet.data, opts.rooms, opts.except, opts.flags];
+}
+
+/** @param {any[]} values */
+function unflatten([uid, nsp, type, data, rooms, except, flags]) {
+  return { uid, nsp, type: MessageType.BROADCAST, data: { packet: { type, data }, opts: { rooms, except, flags } } };
 }
 
 /**
@@ -99,6 +124,8 @@ function signature(/** @type {string} */ uid) {
  * @param {Message & { data?: unknown }} message
  */
 function encode(uid, { nsp, type, data }) {
+  const values = type === MessageType.BROADCAST ? flatten(uid, nsp, data) : null;
+  if (values !== null) return JSON.stringify(values);
   const message = { uid, nsp, type, data };
   if (!hasBinary(data)) return JSON.stringify(message);
   /** @type {string[]} */
@@ -113,7 +140,8 @@ function encode(uid, { nsp, type, data }) {
  */
 function decode(text) {
   const lines = text.includes('\n') ? text.split('\n') : [text];
-  const message = JSON.parse(lines[0]);
+  const parsed = JSON.parse(lines[0]);
+  const message = Array.isArray(parsed) ? unflatten(parsed) : parsed;
   for (let at = 1; at < lines.length; at += 2) {
     attach(message, JSON.parse(lines[at]), Buffer.from(lines[at + 1], 'base64'));
   }
@@ -152,4 +180,4 @@ function fits(type, data) {
   }
 }
 
-module.exports = { decode, encode, signature };
+module.exports = { decode, encode, sentBy };
