@@ -160,6 +160,34 @@ it('remembered routes deliver what the core would, through any sequence of calls
   }
 });
 
+it('a string is sent as its UTF-8, whatever its length and wherever it stops being ASCII', () => {
+  const broker = new Broker();
+  const box = broker.mailbox({ buffer: true });
+  box.subscribe('a');
+  for (const length of [0, 1, 15, 16, 17, 1020, 1021, 1022, 1023, 1024, 1025]) {
+    for (const last of ['', '\0', '\x7f', '\x80', 'é', '\u0141', '😀', '\ud800']) {
+      const text = 'x'.repeat(length) + last;
+      broker.publish('a', text);
+      assert.deepEqual(box.tryGet().data, Buffer.from(text));
+    }
+  }
+});
+
+it('a publish goes to its own channel, after a nested or refused one to another', () => {
+  const broker = Broker.shared(randomUUID());
+  const box = broker.mailbox();
+  box.psubscribe('*');
+  broker.subscribe('request', () => void broker.publish('reply', ''));
+  for (const channel of ['request', 'request', 'reply', 'reply', 'request']) broker.publish(channel, '');
+  for (let round = 0; round < 2; round++) {
+    assert.throws(() => broker.publish('x'.repeat(65_537), ''), code('CHANNEL_TOO_LONG'));
+  }
+  broker.publish('request', '');
+  const channels = Array.from({ length: box.queued.messages }, () => box.tryGet().channel);
+  assert.equal(channels.join(' '), 'request reply request reply reply reply request reply request reply');
+  broker.close();
+});
+
 it('channels that never repeat leave memory as it was', () => {
   const broker = new Broker();
   let heard = 0;

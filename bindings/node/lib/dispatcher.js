@@ -3,6 +3,9 @@
 //
 // Invariant: listeners run only while `busy`. A publish made then goes to the core's queue, and that
 // queue is emptied before `busy` ends, whether the core or a cached route began the fan-out.
+//
+// The paths of a publish compare their flags with `true` or `false`. V8 does not know that a field holds only those,
+// and would test for every other falsy value.
 
 const { Buffer } = require('node:buffer');
 const { setImmediate } = require('node:timers');
@@ -20,8 +23,8 @@ const { NO_ROOM, RoomQueue } = require('./room');
 const { Ended, RouteCache } = require('./routes');
 const turns = require('./turns');
 
-/** @import { Bytes, CodedError, Codec, Decode, Handle, Listener, NativeHandle, Outgoing } from './internal' */
-/** @import { Subscription } from './routes' */
+/** @import { Bytes, Call, CodedError, Codec, Decode, Handle, Listener, NativeHandle, Outgoing } from './internal' */
+/** @import { Route, Subscription } from './routes' */
 
 // The flags of `addon.publish`, above which is the number of a nested publish.
 const HAS_CHANNEL = 1;
@@ -29,7 +32,8 @@ const HAS_TEXT = 2;
 const NESTED = 8;
 const OWN_ONLY = 16;
 const NO_WAIT = 32;
-const FLAG_BITS = 6;
+const SAME_CHANNEL = 64;
+const FLAG_BITS = 7;
 /** Its answer under `OWN_ONLY` when somebody needs the bytes. */
 const NOT_OWN = -2;
 
@@ -62,9 +66,16 @@ class Dispatcher {
   #hasNested = false;
   #published = 0;
   #matched = 0;
+  /** Beside those two, the publishes that matched one subscription each. */
+  #publishedToOne = 0;
   /** @type {Ended | null} */
   #ended = null;
   #onCachedRoute = false;
+  /**
+   * The channel whose bytes the native half has kept, if that is known.
+   * @type {string | null}
+   */
+  #lastChannel = null;
 
   #id = loop.newId();
   /**
@@ -134,8 +145,9 @@ class Dispatcher {
 
   /** Tells the core of the publishes that it did not see. */
   count() {
-    if (this.#published > 0) addon.count(this.native, this.#published, this.#matched);
-    this.#published = this.#matched = 0;
+    const published = this.#published + this.#publishedToOne;
+    if (published > 0) addon.count(this.native, published, this.#matched + this.#publishedToOne);
+    this.#published = this.#matched = this.#publishedToOne = 0;
   }
 
   /** @param {Listener} listener */
@@ -169,10 +181,13 @@ class Dispatcher {
    * @returns {number}
    */
   publish(channel, data) {
-    if (this.#isPrivate && !this.#busy && typeof channel === 'string' && typeof data === 'string') {
+    if (this.#isPrivate === true && this.#busy === false && typeof channel === 'string' && typeof data === 'string') {
       const route = this.cache.routes[channel];
-      if (route !== undefined && route.subscriptions !== null && !route.wantsBytes && data.length <= SURELY_ALLOWED) {
-        return this.#deliverAlong(route.subscriptions, channel, data, '');
+      if (route !== undefined && data.length <= SURELY_ALLOWED) {
+        if (route.loneCall !== null) return this.#deliverToOne(route.loneCall, route, channel, data);
+        if (route.subscriptions !== null && route.wantsBytes === false) {
+          return this.#deliverAlong(route.subscriptions, channel, data, '');
+        }
       }
     }
     return this.#publishPayload(canonical(channel, CHANNEL), check.data(data, 'data'));
@@ -186,7 +201,7 @@ class Dispatcher {
    */
   publishValue(channel, value, codec) {
     const route = this.cache.routes[channel];
-    if (route !== undefined && route.decode === codec.decode && route.topicSubscriptions !== null && !this.#busy) {
+    if (this.#busy === false && route?.decode === codec.decode && route.topicSubscriptions !== null) {
       return this.#deliverAlong(route.topicSubscriptions, channel, value, value);
     }
     return this.send({ channel, data: undefined, value, codec });
@@ -235,6 +250,29 @@ class Dispatcher {
   }
 
   /**
+   * Like `#deliverAlong`, but nobody comes after the listener, so it does not matter what subscriptions it ends.
+   * @param {Call} call
+   * @param {Route} route
+   * @param {string} channel
+   * @param {string} data
+   */
+  #deliverToOne(call, route, channel, data) {
+    if (++this.#publishedToOne >= MOST_UNCOUNTED) this.count();
+    const pattern = route.lonePattern;
+    this.#busy = true;
+    try {
+      const result = call(data, channel, pattern);
+      if (result !== undefined) route.own[0].listener.watch(result, data, channel, pattern);
+    } catch (error) {
+      route.own[0].listener.fail(error, data, channel, pattern);
+    } finally {
+      this.#busy = false;
+    }
+    if (this.#hasNested === true) this.#runNested();
+    return 1;
+  }
+
+  /**
    * @param {Subscription[]} subscriptions
    * @param {string} channel
    * @param {unknown} text
@@ -249,7 +287,7 @@ class Dispatcher {
         const subscription = subscriptions[at];
         if (this.#ended !== null && this.#ended.has(subscription, channel)) continue;
         const { call, pattern } = subscription;
-        const data = subscription.buffer ? bytes : text;
+        const data = subscription.buffer === true ? bytes : text;
         try {
           const result = call(data, channel, pattern);
           if (result !== undefined) subscription.listener.watch(result, data, channel, pattern);
@@ -261,7 +299,7 @@ class Dispatcher {
       this.#busy = this.#onCachedRoute = false;
       this.#ended = null;
     }
-    if (this.#hasNested) this.#runNested();
+    if (this.#hasNested === true) this.#runNested();
     return count;
   }
 
@@ -286,9 +324,12 @@ class Dispatcher {
       const isText = typeof data === 'string';
       deliveries.begin(channel, isText ? data : '', decode, value);
       flags |= isText ? HAS_CHANNEL | HAS_TEXT : HAS_CHANNEL;
+      if (channel === this.#lastChannel) flags |= SAME_CHANNEL;
+      else this.#lastChannel = null;
       this.#busy = true;
       try {
         answer = addon.publish(this.native, deliveries.deliver, channel, data, flags, ms);
+        this.#lastChannel ??= channel;
       } finally {
         this.#busy = this.#hasNested = false;
         deliveries.end();

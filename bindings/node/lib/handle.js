@@ -67,7 +67,7 @@ class Handle {
   }
 
   checkOpen() {
-    if (this.closed) throw coded(Error, 'ERR_PUBSUB_CLOSED', 'the broker is closed');
+    if (this.closed === true) throw coded(Error, 'ERR_PUBSUB_CLOSED', 'the broker is closed');
   }
 
   /**

@@ -39,6 +39,12 @@ class Route {
   constructor(channel, own, mayFollow) {
     const decode = own[0]?.listener.decode ?? null;
     const areAlike = own.every(({ listener }) => listener.decode === decode);
+    const lone = mayFollow && own.length === 1 && !own[0].buffer ? own[0] : undefined;
+    // What a publish to one listener reads comes first, on the object's first cache line.
+    /** The function of the only subscription, if a string may be passed straight to it. */
+    this.loneCall = lone && decode === null ? lone.call : null;
+    this.lonePattern = lone?.pattern;
+    this.own = own;
     this.isEmpty = own.length === 0;
     /** The `decode` of the topic that all the listeners are of, if there is one. */
     this.decode = areAlike ? decode : null;

@@ -45,7 +45,8 @@ const HAS_BYTES: usize = 4;
 const NESTED: usize = 8;
 const OWN_ONLY: usize = 16;
 const NO_WAIT: usize = 32;
-const FLAG_BITS: u32 = 6;
+const SAME_CHANNEL: usize = 64;
+const FLAG_BITS: u32 = 7;
 
 /// How many listeners' messages leave the backlog at a time.
 const BATCH: usize = 256;
@@ -53,12 +54,18 @@ const BATCH: usize = 256;
 /// one at a time, it would contend with their publisher for each, and slow it severalfold.
 const STREAM: usize = 64;
 const PAUSE: Duration = Duration::from_micros(20);
+/// A handle scope costs an allocation, so deliveries share one until their values take about this many bytes.
+const SCOPE_BYTES: usize = 256 << 10;
+/// What a delivery's values take beside the message's bytes.
+const HANDLE_BYTES: usize = 128;
 
 struct Dispatcher {
     backlog: Backlog,
     waker: Arc<Waker>,
     /// Where JavaScript keeps each listener.
     indexes: RefCell<HashMap<ClientId, usize>>,
+    /// That of the last publish that was not nested, which is lent to it while it lasts.
+    last_channel: RefCell<Vec<u8>>,
 }
 
 /// A call from JavaScript during which the broker may call back.
@@ -74,6 +81,8 @@ struct Call<'a> {
     tick: Cell<i64>,
     last_channel: RefCell<Option<Vec<u8>>>,
     deliveries: Cell<usize>,
+    /// What is left of [`SCOPE_BYTES`] in the scope that is open.
+    room_in_scope: Cell<usize>,
 }
 
 thread_local! {
@@ -91,6 +100,7 @@ impl<'a> Call<'a> {
             tick: Cell::new(0),
             last_channel: RefCell::default(),
             deliveries: Cell::new(0),
+            room_in_scope: Cell::new(SCOPE_BYTES),
         }
     }
 
@@ -105,12 +115,19 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// A failure is dropped: the thread is stopping, or else the call ends by throwing it.
+    /// `work` makes values of about `bytes`. A failure is dropped: the thread is stopping, or else the call ends by
+    /// throwing it.
     #[inline]
-    fn current<T>(work: impl FnOnce(&Call, Js) -> Result<T>) -> Option<T> {
+    fn current<T>(bytes: usize, work: impl FnOnce(&Call, Js) -> Result<T>) -> Option<T> {
         // SAFETY: a call is at the top only while it is borrowed by `during`.
         let call = unsafe { CALL.get().as_ref() }?;
-        call.js.scope(|js| work(call, js)).ok()
+        match call.room_in_scope.get().checked_sub(bytes) {
+            Some(room) => {
+                call.room_in_scope.set(room);
+                work(call, call.js).ok()
+            }
+            None => call.js.scope(|js| work(call, js)).ok(),
+        }
     }
 
     /// Whether JavaScript's last channel is another. It is this one afterwards.
@@ -163,7 +180,7 @@ impl Host for LoopHost {
     }
 
     fn report(&self, failure: &Failure, again: bool) {
-        Call::current(|call, js| match call.report {
+        Call::current(usize::MAX, |call, js| match call.report {
             Some(report) => js.call(report, &[js.error(failure)?, js.boolean(again)?]).map(drop),
             None => Ok(()),
         });
@@ -172,7 +189,7 @@ impl Host for LoopHost {
     /// A worker that is told to stop gives up, since its parent may be waiting for that.
     fn sleep(&self, sleep: &mut (dyn FnMut() + Send)) -> bool {
         sleep();
-        Call::current(|_, js| Ok(js.can_run())).unwrap_or(false)
+        Call::current(usize::MAX, |_, js| Ok(js.can_run())).unwrap_or(false)
     }
 }
 
@@ -181,14 +198,15 @@ fn new<'a>(js: Js<'a>, [handle, event_loop, id]: [Value<'a>; 3]) -> Result<Value
     let backlog = Backlog::new(&*js.unwrap::<Broker>(handle)?, LoopHost(waker.clone()))?;
     // This marks the thread as the one that drains, which must never wait for room in its own backlog.
     backlog.drain(1);
-    js.wrap(Dispatcher { backlog, waker, indexes: RefCell::default() })
+    js.wrap(Dispatcher { backlog, waker, indexes: RefCell::default(), last_channel: RefCell::default() })
 }
 
 fn new_listener<'a>(js: Js<'a>, [dispatcher, index, as_bytes, bounds]: [Value<'a>; 4]) -> Result<Value<'a>> {
     let (dispatcher, index, as_bytes) =
         (js.unwrap::<Dispatcher>(dispatcher)?, js.to_usize(index)?, js.to_bool(as_bytes)?);
     let client = dispatcher.backlog.client(options::read(js, bounds, options::BOUNDS)?, move |message| {
-        Call::current(|call, js| call.deliver(js, index, as_bytes, message));
+        let bytes = message.channel().len() + message.data().len() + message.pattern().map_or(0, <[u8]>::len);
+        Call::current(HANDLE_BYTES + bytes, |call, js| call.deliver(js, index, as_bytes, message));
     })?;
     dispatcher.indexes.borrow_mut().extend(client.id().map(|id| (id, index)));
     js.wrap(client)
@@ -208,7 +226,19 @@ fn publish<'a>(
 ) -> Result<Value<'a>> {
     let (dispatcher, flags) = (js.unwrap::<Dispatcher>(dispatcher)?, js.to_usize(flags)?);
     let (mut channel_buffer, mut data_buffer) = (BUFFER, BUFFER);
-    let channel = js.to_name(channel, &mut channel_buffer)?;
+    let (given, last);
+    let channel: &[u8] = if flags & SAME_CHANNEL == 0 {
+        given = js.to_name(channel, &mut channel_buffer)?;
+        if flags & NESTED == 0 {
+            limits::CHANNEL.check(given.len())?;
+            (*given).clone_into(&mut dispatcher.last_channel.borrow_mut());
+        }
+        &given
+    } else {
+        last = dispatcher.last_channel.borrow();
+        &last
+    };
+    let flags = flags & !SAME_CHANNEL;
     let data = js.to_bytes(data, &mut data_buffer, limits::PAYLOAD)?;
     let options = PublishOptions {
         note: flags & (HAS_CHANNEL | HAS_TEXT),
@@ -219,8 +249,8 @@ fn publish<'a>(
     };
     let backlog = &dispatcher.backlog;
     let published = Call::new(js, deliver).during(|| match flags < NESTED {
-        true => backlog.publish(&channel, &data, flags, false).map(|count| Published::Sent { count, queued: false }),
-        false => backlog.publish_with(&channel, &data, &options),
+        true => backlog.publish(channel, &data, flags, false).map(|count| Published::Sent { count, queued: false }),
+        false => backlog.publish_with(channel, &data, &options),
     });
     js.number(match published? {
         Published::Sent { count, queued } => 2 * count as i64 + i64::from(queued),
@@ -238,11 +268,15 @@ fn run_nested<'a>(js: Js<'a>, [dispatcher, deliver]: [Value<'a>; 2]) -> Result<V
 fn drain<'a>(js: Js<'a>, [dispatcher, deliver, report, time]: [Value<'a>; 4]) -> Result<Value<'a>> {
     let (dispatcher, time) = (js.unwrap::<Dispatcher>(dispatcher)?, js.to_duration(time)?);
     let call = Call { report: Some(report), deadline: Instant::now().checked_add(time), ..Call::new(js, deliver) };
-    js.boolean(call.during(|| {
+    let run_batch = |_: Js| {
+        call.room_in_scope.set(SCOPE_BYTES);
+        Ok(dispatcher.backlog.drain(BATCH))
+    };
+    call.during(|| {
         let mut before = 0;
-        while dispatcher.backlog.drain(BATCH) {
+        while js.scope(run_batch)? {
             if call.is_late() {
-                return true;
+                return js.boolean(true);
             }
             let so_far = call.deliveries.get();
             if so_far >= STREAM && so_far - before < BATCH {
@@ -250,8 +284,8 @@ fn drain<'a>(js: Js<'a>, [dispatcher, deliver, report, time]: [Value<'a>; 4]) ->
             }
             before = so_far;
         }
-        false
-    }))
+        js.boolean(false)
+    })
 }
 
 /// Whether only this thread's listeners receive the channel, and then the index and the pattern of each of those.

@@ -21,6 +21,7 @@ const SURELY_A_STRING: usize = 128 << 20;
 /// From this size a `Buffer` comes from JavaScript, which throws when there is no memory. Node-API aborts.
 const LARGE: usize = 1 << 20;
 const ESCAPE: u16 = 0xDC00;
+const SHORT: usize = size_of::<Buffer>();
 
 /// Room on the stack for a usual name or payload.
 pub type Buffer = [MaybeUninit<u8>; 1024];
@@ -94,9 +95,33 @@ impl<'a> Js<'a> {
         }
     }
 
+    /// Writes a short string of ASCII to `buffer`, and returns its length. V8 copies a string's units several times
+    /// faster than it encodes them.
+    #[inline]
+    fn write_ascii(self, value: Value, buffer: &mut Buffer) -> Option<usize> {
+        let mut units = [MaybeUninit::<u16>::uninit(); SHORT];
+        // SAFETY: the call is given the size of the array, and says how much of it was written.
+        let units = unsafe {
+            let (start, mut len) = (units.as_mut_ptr().cast::<u16>(), 0);
+            let status = sys::napi_get_value_string_utf16(self.raw(), value.raw(), start, SHORT, &mut len);
+            // With room for one more unit and a NUL, nothing was cut off.
+            (status == sys::Status::napi_ok && len + 2 <= SHORT).then(|| slice::from_raw_parts(start, len))?
+        };
+        let mut all = 0;
+        for (byte, &unit) in buffer.iter_mut().zip(units) {
+            byte.write(unit as u8);
+            all |= unit;
+        }
+        (all < 0x80).then_some(units.len())
+    }
+
     /// The bytes of a string or a `Uint8Array`. They are a copy, which no listener can change or free.
     #[inline]
     pub fn to_bytes<'r>(self, value: Value, buffer: &'r mut Buffer, limit: Limit) -> Result<Cow<'r, [u8]>> {
+        if let Some(len) = self.write_ascii(value, buffer) {
+            // SAFETY: that many bytes were written.
+            return Ok(Cow::Borrowed(unsafe { slice::from_raw_parts(buffer.as_ptr().cast(), len) }));
+        }
         let (env, value, start) = (self.raw(), value.raw(), buffer.as_mut_ptr().cast::<u8>());
         let mut len = 0;
         // SAFETY: each call is given the size of its buffer, and says how much of it was written.
