@@ -127,17 +127,20 @@ impl DrainGoals {
             && self.thread == Some(ThreadId::current())
     }
 
+    #[inline]
     fn set(&mut self, backlog: &Backlog, goal: u64) {
-        if self.thread.replace(ThreadId::current()) != self.thread {
-            self.goals.clear();
-        }
-        match self.goals.iter_mut().find(|(done, _)| Arc::ptr_eq(done, &backlog.done)) {
+        let is_own = self.thread == Some(ThreadId::current());
+        match self.goals.iter_mut().find(|(done, _)| is_own && Arc::ptr_eq(done, &backlog.done)) {
             Some((_, old)) => *old = goal,
-            None => {
-                self.goals.retain(|(done, goal)| done.load(Acquire) < *goal);
-                self.goals.push((backlog.done.clone(), goal));
-            }
+            None => self.add(backlog, goal),
         }
+    }
+
+    #[cold]
+    fn add(&mut self, backlog: &Backlog, goal: u64) {
+        let is_own = self.thread.replace(ThreadId::current()) == self.thread;
+        self.goals.retain(|(done, goal)| is_own && done.load(Acquire) < *goal);
+        self.goals.push((backlog.done.clone(), goal));
     }
 }
 
@@ -160,6 +163,21 @@ impl State {
         });
         let may_wait = || self.last_drainer != Some(ThreadId::current()) && self.drained_in.is_current();
         lacks_room && (matches!(patience, Patience::Later) || may_wait())
+    }
+
+    /// The next message of a stream: it has one receiver, for whom others wait already and who has room.
+    /// Returns false, having done nothing, for any other.
+    #[inline(always)]
+    fn append(&mut self, outgoing: &Outgoing<'_>, receiver: SubscriptionRef<'_>) -> bool {
+        let client = &*receiver.client;
+        let Some(share) = self.shares.get_mut(&key(client)) else { return false };
+        let fits = !share.keeps_latest() && client.options.admits(share.messages.queued(), outgoing.charge(None));
+        if !fits || share.overflowed || client.check_open().is_err() {
+            return false;
+        }
+        share.append(Place { delivery: self.next, publish: self.next }, outgoing, receiver);
+        self.next += 1;
+        true
     }
 
     fn add(
@@ -336,15 +354,35 @@ impl Backlog {
 
     /// Queues one publish for all of `receivers`, and tells `lost` of each that lost something.
     /// Returns false, having queued nothing, if the publisher should wait for room.
+    #[inline]
     pub(super) fn offer<'r>(
         &self,
         outgoing: &Outgoing<'_>,
         receivers: &[SubscriptionRef<'r>],
         patience: Patience<'_>,
         goals: Option<&RefCell<DrainGoals>>,
-        mut lost: impl FnMut(SubscriptionRef<'r>, Offer),
+        lost: impl FnMut(SubscriptionRef<'r>, Offer),
     ) -> bool {
         let mut state = self.state.lock();
+        if let (&[lone], None) = (receivers, state.armed)
+            && state.append(outgoing, lone)
+        {
+            goals.inspect(|goals| goals.borrow_mut().set(self, state.next));
+            return true;
+        }
+        self.offer_in_general(state, outgoing, receivers, patience, goals, lost)
+    }
+
+    #[inline(never)]
+    fn offer_in_general<'r>(
+        &self,
+        mut state: Locked<'_, State>,
+        outgoing: &Outgoing<'_>,
+        receivers: &[SubscriptionRef<'r>],
+        patience: Patience<'_>,
+        goals: Option<&RefCell<DrainGoals>>,
+        mut lost: impl FnMut(SubscriptionRef<'r>, Offer),
+    ) -> bool {
         if state.host.is_none() {
             return true;
         }
@@ -394,12 +432,28 @@ impl Backlog {
         }
     }
 
+    /// Gives `deliver` a batch, for as long as it says to go on, and returns whether it still does.
+    fn run(&self, batch: &mut Batch, deliver: &mut impl FnMut(&Outgoing<'_>, &[SubscriptionRef<'_>]) -> bool) -> bool {
+        let report_cut_offs = || {
+            if self.has_cut_offs.load(Relaxed) {
+                self.report(self.state.lock(), Vec::new());
+            }
+        };
+        batch.merged.deliver(|(), outgoing, receivers| {
+            report_cut_offs();
+            deliver(outgoing, receivers)
+        }) && batch.stream_receivers.deliver(&mut batch.stream, |outgoing, receiver| {
+            report_cut_offs();
+            deliver(outgoing, &[receiver])
+        })
+    }
+
     /// Gives `deliver` about `most` deliveries, for as long as it says to go on. Returns whether more are
     /// waiting; if not, the host is woken for the next.
     pub(super) fn drain(
         &self,
         most: usize,
-        mut deliver: impl FnMut(&Outgoing<'_>, &mut Vec<SubscriptionRef<'_>>) -> bool,
+        mut deliver: impl FnMut(&Outgoing<'_>, &[SubscriptionRef<'_>]) -> bool,
     ) -> bool {
         let mut state = self.state.lock();
         if state.is_draining() {
@@ -407,19 +461,12 @@ impl Backlog {
         }
         (state.draining, state.last_drainer) = (Some(ForkGeneration::current()), Some(ThreadId::current()));
         state.drained_in = ForkGeneration::current();
-        let mut deliver = |outgoing: &Outgoing<'_>, receivers: &mut Vec<SubscriptionRef<'_>>| {
-            if self.has_cut_offs.load(Relaxed) {
-                self.report(self.state.lock(), Vec::new());
-            }
-            deliver(outgoing, receivers)
-        };
         let (mut batch, mut wanted) = (std::mem::take(&mut state.spare), Some(most));
         while let Some(most) = wanted {
             let mut losses = Vec::new();
             let lacking = if batch.is_empty() { state.fill(&mut batch, most, &mut losses) } else { None };
             self.report(state, losses);
-            let goes_on = batch.merged.deliver(|(), outgoing, receivers| deliver(outgoing, receivers))
-                && batch.stream_receivers.deliver(&mut batch.stream, |_| 1, |_, outgoing, one| deliver(outgoing, one));
+            let goes_on = self.run(&mut batch, &mut deliver);
             wanted = lacking.filter(|_| goes_on);
             state = self.state.lock();
         }

@@ -228,13 +228,17 @@ impl PublishCall<'_> {
     pub fn drain(&self, most: usize) -> bool {
         let Some(backlog) = self.origin.backlog else { return false };
         self.lane.busy.get()
-            || backlog.drain(most, |outgoing, callbacks| {
-                let mut message = self.begin_calls(outgoing.channel, outgoing.data, 0);
-                callbacks.iter().for_each(|&receiver| self.call_with_own_pattern(receiver, &mut message));
-                self.end_calls();
-                // The caller holds the broker.
-                self.finish(true);
-                message.note.load(Relaxed) & STOP_DRAIN == 0
-            })
+            || backlog.drain(
+                most,
+                #[inline(always)]
+                |outgoing, callbacks| {
+                    let mut message = self.begin_calls(outgoing.channel, outgoing.data, 0);
+                    callbacks.iter().for_each(|&receiver| self.call_with_own_pattern(receiver, &mut message));
+                    self.end_calls();
+                    // The caller holds the broker.
+                    self.finish(true);
+                    message.note.load(Relaxed) & STOP_DRAIN == 0
+                },
+            )
     }
 }

@@ -51,32 +51,28 @@ impl<S> Runs<S> {
         }
     }
 
-    /// Takes from both queues in order, for as long as `deliver` says to go on, and returns whether it still does.
-    /// A message's tag says how many of the receivers are its own.
+    /// Takes one from each queue at a time, for as long as `deliver` says to go on, and returns whether it still does.
+    #[inline]
     pub fn deliver<T: Copy>(
         &mut self,
         messages: &mut Spool<T>,
-        receivers_of: impl Fn(T) -> usize,
-        mut deliver: impl FnMut(T, &Outgoing<'_>, &mut Vec<ArcRef<'_, S>>) -> bool,
+        mut deliver: impl FnMut(&Outgoing<'_>, ArcRef<'_, S>) -> bool,
     ) -> bool {
-        let runs = self.0.iter();
-        let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(ArcRef::of(subscription), *count));
-        let (mut own, mut taken, mut goes_on) = (Vec::new(), 0, true);
-        while let Some(front) = messages.front().filter(|_| goes_on) {
-            own.clear();
-            own.extend(all.by_ref().take(receivers_of(front.tag)));
-            taken += own.len();
-            goes_on = deliver(front.tag, &front.outgoing(), &mut own);
+        while let Some(receiver) = self.front() {
+            let goes_on = deliver(&messages.front().expect("a receiver has a message").outgoing(), receiver);
             messages.pop();
+            self.pop();
+            if !goes_on {
+                return false;
+            }
         }
-        drop(all);
-        if messages.is_empty() {
-            self.0.clear();
-            self.0.shrink_to(1024);
-        } else {
-            (0..taken).for_each(|_| self.pop());
-        }
-        goes_on
+        self.clear();
+        true
+    }
+
+    fn clear(&mut self) {
+        self.0.clear();
+        self.0.shrink_to(1024);
     }
 }
 
@@ -120,8 +116,25 @@ impl<S, T: Copy> Pending<S, T> {
         self.messages.push((std::mem::take(&mut self.unclaimed), tag), outgoing, None);
     }
 
-    /// As [`Runs::deliver`].
+    /// Takes the messages in order, for as long as `deliver` says to go on, and returns whether it still does.
     pub fn deliver(&mut self, mut deliver: impl FnMut(T, &Outgoing<'_>, &mut Vec<ArcRef<'_, S>>) -> bool) -> bool {
-        self.receivers.deliver(&mut self.messages, |tag| tag.0, |tag, outgoing, own| deliver(tag.1, outgoing, own))
+        let runs = self.receivers.0.iter();
+        let mut all = runs.flat_map(|(subscription, count)| std::iter::repeat_n(ArcRef::of(subscription), *count));
+        let (mut own, mut taken, mut goes_on) = (Vec::new(), 0, true);
+        while let Some(front) = self.messages.front().filter(|_| goes_on) {
+            let (count, tag) = front.tag;
+            own.clear();
+            own.extend(all.by_ref().take(count));
+            taken += count;
+            goes_on = deliver(tag, &front.outgoing(), &mut own);
+            self.messages.pop();
+        }
+        drop(all);
+        if self.messages.is_empty() {
+            self.receivers.clear();
+        } else {
+            (0..taken).for_each(|_| self.receivers.pop());
+        }
+        goes_on
     }
 }

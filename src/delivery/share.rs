@@ -26,7 +26,7 @@ pub(super) struct Share<S> {
     pub unreported: u64,
     pub reported: bool,
     pub overflowed: bool,
-    /// The publish of the newest delivery.
+    /// The newest publish that could have a further delivery.
     newest: Option<u64>,
     /// Some publish has had several deliveries here.
     has_repeats: bool,
@@ -85,6 +85,13 @@ impl<S> Share<S> {
         self.receivers.push(receiver);
         self.has_repeats |= self.newest.replace(place.publish) == Some(place.publish);
         false
+    }
+
+    /// Like [`push`](Self::push), for the only delivery of a publish, to a share that keeps every message.
+    #[inline(always)]
+    pub fn append(&mut self, place: Place, outgoing: &Outgoing<'_>, receiver: ArcRef<'_, S>) {
+        self.messages.push(place, outgoing, None);
+        self.receivers.push(receiver);
     }
 
     #[inline]
