@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import inspect
 import logging
 import sys
 import threading
@@ -298,3 +299,9 @@ def test_a_subclass_may_have_its_own_arguments_and_override_publish() -> None:
     broker = Prefixed("app.")
     broker.subscribe("app.a", ignore)
     assert broker.publish(channel="a", data=b"") == 1
+
+
+def test_publish_has_its_signature_and_its_documentation(broker: Broker) -> None:
+    assert str(inspect.signature(broker.publish)) == "(channel, data)"
+    assert str(Broker.publish.__doc__).startswith("Publish `data`")
+    assert broker.publish(data=b"", channel="news") == 0

@@ -337,3 +337,6 @@ class Broker(ManagedBroker):
         if delivery.is_shared:
             delivery.start()
         return mailbox
+
+
+Broker._adopt_publish()

@@ -1,5 +1,6 @@
 //! Names and payloads, between Python's objects and bytes.
 
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
@@ -35,19 +36,15 @@ impl<'a> Bytes<'a> {
     #[inline(always)]
     pub fn name(value: &'a Bound<'_, PyAny>, what: &str) -> PyResult<Self> {
         match Self::exact_str(value) {
-            Some(name) => Ok(name),
+            Some(name) => Ok(ManuallyDrop::into_inner(name)),
             None => Self::other_text(value)?.ok_or_else(|| wrong_type(value, what, "str or bytes")),
         }
     }
 
     #[inline(always)]
     pub fn payload(value: &'a Bound<'_, PyAny>) -> PyResult<Self> {
-        if let Ok(bytes) = value.cast_exact::<PyBytes>() {
-            let as_bytes = Some(value.as_unbound());
-            return Ok(Self { bytes: bytes.as_bytes(), as_str: None, as_bytes, copy: None });
-        }
-        match Self::exact_str(value) {
-            Some(text) => Ok(text),
+        match Self::exact(value) {
+            Some(payload) => Ok(ManuallyDrop::into_inner(payload)),
             None => Self::other_text(value)?.map_or_else(|| Self::buffer(value), Ok),
         }
     }
@@ -57,10 +54,18 @@ impl<'a> Bytes<'a> {
         self.bytes
     }
 
+    /// A payload that needs no conversion. It owns nothing, and with no destructor it stays in registers.
     #[inline(always)]
-    fn exact_str(value: &'a Bound<'_, PyAny>) -> Option<Self> {
+    pub fn exact(value: &'a Bound<'_, PyAny>) -> Option<ManuallyDrop<Self>> {
+        let Ok(bytes) = value.cast_exact::<PyBytes>() else { return Self::exact_str(value) };
+        let as_bytes = Some(value.as_unbound());
+        Some(ManuallyDrop::new(Self { bytes: bytes.as_bytes(), as_str: None, as_bytes, copy: None }))
+    }
+
+    #[inline(always)]
+    pub fn exact_str(value: &'a Bound<'_, PyAny>) -> Option<ManuallyDrop<Self>> {
         let bytes = value.cast_exact::<PyString>().ok()?.to_str().ok()?.as_bytes();
-        Some(Self { bytes, as_str: Some(value.as_unbound()), as_bytes: None, copy: None })
+        Some(ManuallyDrop::new(Self::of_str(bytes, value.as_unbound())))
     }
 
     /// Bytes, a subclass of `str`, or a `str` with escaped bytes in it.

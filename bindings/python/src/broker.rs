@@ -1,13 +1,15 @@
 //! The base class of `libpubsub.Broker`: `publish`, which cannot afford a Python frame, and the plain queries.
 
+use std::ffi::CString;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyCFunction, PyDict, PyTuple, PyType};
 
 use super::args::{Bytes, duration, new_strs};
 use super::backlog::Backlog;
@@ -15,9 +17,8 @@ use super::callback::Direct;
 use super::decoder::Decoder;
 use super::errors::OrRaise;
 use super::handle::Handle;
-use super::message::{Objects, Value};
+use super::message::Value;
 use super::object::Object;
-use super::thread::Local;
 use super::{context, greenlets};
 use crate::Error;
 use crate::ffi::bridge::{self, LinkState, PublishOptions, Published};
@@ -48,9 +49,9 @@ impl BaseBroker {
         data: &Bytes<'_>,
         own: Option<Value>,
     ) -> PyResult<Published> {
-        let (backlog, local) = (self.backlog(py)?, Local::get());
         let own_only = own.as_ref().is_some_and(|own| !own.is_encoded);
-        let direct = Direct { local, channel, data, objects: Objects { own, ..Objects::default() } };
+        let direct = Direct::new(channel, data, own);
+        let (backlog, local) = (self.backlog(py)?, direct.local);
         if own_only {
             return send_with(py, backlog, &direct, None, None);
         }
@@ -68,6 +69,13 @@ impl BaseBroker {
             .or_raise(py)?;
         Ok(Published::Sent { count, queued: false })
     }
+
+    /// Kept apart from `publish`, where moving each argument out of a `PyResult` would stall the processor.
+    #[inline(never)]
+    fn convert_and_publish(&self, channel: &Bound<'_, PyAny>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let (py, channel, data) = (channel.py(), &Bytes::name(channel, "channel")?, &Bytes::payload(data)?);
+        Ok(count(self.send(py, channel, data, None)?).unwrap_or_default())
+    }
 }
 
 #[inline(never)]
@@ -84,7 +92,7 @@ fn send_with(
     trying_for: Option<Duration>,
     collector: Option<Bound<'_, PyAny>>,
 ) -> PyResult<Published> {
-    let Direct { local, channel, data, objects } = direct;
+    let Direct { local, channel, data, objects, .. } = direct;
     let (note, queued_note) = (std::ptr::from_ref(direct).expose_provenance(), local.new_note());
     let own_only = objects.own.as_ref().is_some_and(|own| !own.is_encoded);
     let options = PublishOptions { note, queued_note, nested: false, own_only, trying_for };
@@ -125,6 +133,26 @@ impl BaseBroker {
         Self::default()
     }
 
+    /// Gives a subclass `publish` as a method of its own. The interpreter has a quicker way to call one of those.
+    #[classmethod]
+    fn _adopt_publish(class: &Bound<'_, PyType>) -> PyResult<()> {
+        let py = class.py();
+        let method = Bound::new(py, Self::default())?.into_any().getattr("publish")?.cast_into::<PyCFunction>()?;
+        let doc = format!("publish{}\n--\n\n{}", method.getattr("__text_signature__")?, method.getattr("__doc__")?);
+        // SAFETY: the function keeps its flags, and takes any instance of the base class. The definition is never freed.
+        let own = unsafe {
+            let function = ffi::PyCFunction_GetFunction(method.as_ptr()).expect("it is a built-in method");
+            let definition = Box::leak(Box::new(ffi::PyMethodDef {
+                ml_name: c"publish".as_ptr(),
+                ml_meth: ffi::PyMethodDefPointer { PyCFunction: function },
+                ml_flags: ffi::PyCFunction_GetFlags(method.as_ptr()),
+                ml_doc: CString::new(doc)?.into_raw(),
+            }));
+            Bound::from_owned_ptr_or_err(py, ffi::PyDescr_NewMethod(class.as_type_ptr(), definition))?
+        };
+        class.setattr("publish", own)
+    }
+
     fn _start(&self, backlog: &Backlog, handle: Py<Handle>) -> PyResult<()> {
         let parts = (backlog.inner.clone(), handle);
         self.parts.set(parts).map_err(|_| PyRuntimeError::new_err("the broker is already set up"))
@@ -143,8 +171,10 @@ impl BaseBroker {
         if let Some(publish) = greenlets::stand_in(py)? {
             return Object::call(py, publish, [this.as_any(), channel, data].map(Bound::as_unbound))?.extract(py);
         }
-        let (channel, data) = (&Bytes::name(channel, "channel")?, &Bytes::payload(data)?);
-        Ok(count(this.get().send(py, channel, data, None)?).unwrap_or_default())
+        match (Bytes::exact_str(channel), Bytes::exact(data)) {
+            (Some(channel), Some(data)) => Ok(count(this.get().send(py, &channel, &data, None)?).unwrap_or_default()),
+            _ => this.get().convert_and_publish(channel, data),
+        }
     }
 
     /// Publishes, or gives `None` having done nothing: if `own` has no bytes and somebody needs them, or if there
@@ -161,7 +191,7 @@ impl BaseBroker {
     ) -> PyResult<Option<usize>> {
         let (py, channel, data) = (channel.py(), &Bytes::name(channel, "channel")?, &Bytes::payload(data)?);
         let own = own.map(|(decoder, value, is_encoded)| decoder.get().value(&value, is_encoded));
-        let direct = Direct { local: Local::get(), channel, data, objects: Objects { own, ..Objects::default() } };
+        let direct = Direct::new(channel, data, own);
         send_with(py, self.backlog(py)?, &direct, trying_for.map(duration), collector).map(count)
     }
 

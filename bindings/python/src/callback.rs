@@ -4,6 +4,7 @@
 //! note is then 0, or an odd number from [`Local::new_note`], or the address of the [`Direct`]
 //! that the publish under way on this stack holds.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -14,13 +15,10 @@ use pyo3::prelude::*;
 use super::args::{Bytes, new_data};
 use super::context::{self, Caller};
 use super::decoder::Decoder;
-use super::message::{self, Format, Objects, Shared};
-use super::object::{Kept, Object, Shortcut};
+use super::message::{self, Format, Objects, Shared, Value};
+use super::object::{self, Kept, Object};
 use super::thread::Local;
 use crate::Message;
-
-/// A tuple of arguments pays for itself in about this many calls.
-const CALLS_BEFORE_TUPLE: usize = 3;
 
 /// Where [`Objects::shared`] has a topic's value.
 const VALUE: usize = 2;
@@ -31,6 +29,26 @@ pub(super) struct Direct<'a> {
     pub channel: &'a Bytes<'a>,
     pub data: &'a Bytes<'a>,
     pub objects: Objects,
+    last: Cell<LastCall>,
+}
+
+impl<'a> Direct<'a> {
+    #[inline(always)]
+    pub fn new(channel: &'a Bytes<'a>, data: &'a Bytes<'a>, own: Option<Value>) -> Self {
+        let last = Cell::new(LastCall { form: 0, pattern: 0, argument: std::ptr::null_mut() });
+        Self { objects: Objects { own, ..Objects::default() }, local: Local::get(), channel, data, last }
+    }
+}
+
+/// What a publish's last callback was given. The next is usually alike, and then needs nothing else.
+#[derive(Clone, Copy)]
+struct LastCall {
+    /// That callback's [`form`](Callback::form), or 0 if none has been called.
+    form: usize,
+    /// The address of its pattern.
+    pattern: usize,
+    /// It is in [`Objects::shared`], which changes only for the next call.
+    argument: *mut ffi::PyObject,
 }
 
 /// A client's function, and what becomes of its outcome.
@@ -78,17 +96,22 @@ impl Callback {
         self.decoder.as_ref().map_or((self.format.decode.into(), 0), |decoder| (VALUE, decoder.get().key()))
     }
 
+    /// The same for callbacks that are given the same argument, if the pattern is the same too. It is never 0.
+    #[inline(always)]
+    fn form(&self) -> usize {
+        self.decoder.as_ref().map_or(1 + usize::from(self.format.decode), |decoder| decoder.get().key())
+    }
+
     /// The client's callback. It has its own copy of what a long fan-out reads, to save a cache line each.
-    pub fn into_closure(self: Arc<Self>, py: Python<'_>) -> impl Fn(&Message) + Send + Sync + use<> {
-        let (shortcut, (index, decoder)) = (Shortcut::to(self.function.bind(py)), self.place());
-        // SAFETY: the thread is attached, and `self` owns the shortcut's object. Only this publish's
-        // callbacks use `objects`, and they run one after another.
+    pub fn into_closure(self: Arc<Self>) -> impl Fn(&Message) + Send + Sync + use<> {
+        let (function, form) = (self.function.as_ptr().expose_provenance(), self.form());
+        // SAFETY: the thread is attached, `self` owns the function, and the publish's `objects` own the last argument.
         move |from| unsafe {
-            match direct_of(from).and_then(|direct| (*direct.objects.shared.get(index)?.get()).as_ref()) {
-                Some(shared @ Shared { in_tuple: Some(arguments), .. }) if shared.key == key(decoder, from) => {
-                    match shortcut.call(arguments) {
-                        none if none == ffi::Py_None() => ffi::Py_DECREF(none),
-                        result => self.settle_result(result, from, &shared.argument),
+            match direct_of(from).map(|direct| direct.last.get()) {
+                Some(last) if last.form == form && last.pattern == key(0, from) => {
+                    match object::call(std::ptr::with_exposed_provenance_mut(function), [last.argument]) {
+                        none if none == ffi::Py_None() => object::release(none),
+                        result => self.settle_result(result, from, last.argument),
                     }
                 }
                 _ => self.deliver(from),
@@ -97,13 +120,14 @@ impl Callback {
     }
 
     /// # Safety
-    /// The thread is attached, and `result` is a new reference, or null with an exception set.
+    /// The thread is attached, and `argument` is live, and `result` is a new reference, or null with an exception set.
     #[inline(never)]
-    unsafe fn settle_result(&self, result: *mut ffi::PyObject, from: &Message, argument: &Py<PyAny>) {
-        // SAFETY: the contract is what both calls ask for.
+    unsafe fn settle_result(&self, result: *mut ffi::PyObject, from: &Message, argument: *mut ffi::PyObject) {
+        // SAFETY: the contract is what these calls ask for.
         unsafe {
             let py = Python::assume_attached();
-            self.settle(Caller(py, None), Object::from_result(py, result), from, Some(argument));
+            let argument = Borrowed::from_ptr(py, argument);
+            self.settle(Caller(py, None), Object::from_result(py, result), from, Some(argument.as_unbound()));
         }
     }
 
@@ -150,7 +174,12 @@ impl Callback {
         }
         let Call { caller, from, .. } = call;
         match self.prepare(call, key(decoder, from), shared) {
-            Ok(argument) => self.settle(caller, caller.call(&self.function, argument), from, Some(argument)),
+            Ok(argument) => {
+                if let Some(direct) = call.direct {
+                    direct.last.set(LastCall { form: self.form(), pattern: key(0, from), argument: argument.as_ptr() });
+                }
+                self.settle(caller, caller.call(&self.function, argument), from, Some(argument));
+            }
             Err(error) => self.settle(caller, Err(error), from, None),
         }
     }
@@ -162,7 +191,7 @@ impl Callback {
         let made =
             shared.take().filter(|old| old.key == key).map_or_else(|| self.message(call), |old| Ok(old.argument));
         let collected = made.and_then(|argument| {
-            let shared = shared.insert(Shared { argument, key, calls: 0, in_tuple: None });
+            let shared = shared.insert(Shared { argument, key });
             local.collect(py, &self.client, &shared.argument, call.from)
         });
         if let Err(error) = collected {
@@ -177,20 +206,15 @@ impl Callback {
                 Some(decoder) => self.value(call, decoder.get())?,
                 None => self.message(call)?,
             };
-            *shared = Some(Shared { argument, key, calls: 0, in_tuple: None });
+            *shared = Some(Shared { argument, key });
         }
-        let shared = shared.as_mut().expect("it was filled");
-        shared.calls += 1;
-        if shared.calls >= CALLS_BEFORE_TUPLE && call.direct.is_some() {
-            shared.in_tuple = Some(shared.argument.in_tuple(call.caller.0)?);
-        }
-        Ok(&shared.argument)
+        Ok(&shared.as_ref().expect("it was filled").argument)
     }
 
     #[inline(always)]
     fn value(&self, call: Call<'_>, decoder: &Decoder) -> PyResult<Object> {
         match &call.objects.own {
-            Some(own) if own.decoder == decoder.key() => Ok(own.object.bind(call.caller.0).clone().into()),
+            Some(own) if own.decoder == decoder.key() => Ok(Object::share(call.caller.0, &own.object)),
             _ => call.caller.call(&decoder.decode, self.data(call)?),
         }
     }

@@ -18,7 +18,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyString};
 
 use super::args::{new_data, new_str, wrong_type};
-use super::object::Object;
+use super::object::{HAS_GIL, Object, release, retain};
 
 #[repr(C)]
 struct Layout {
@@ -29,15 +29,24 @@ struct Layout {
 
 static CLASS: AtomicPtr<PyTypeObject> = AtomicPtr::new(null_mut());
 
+/// The memory of a message that has gone, for the next. It is used only where there is a GIL, which guards it.
+static SPARE: AtomicPtr<PyObject> = AtomicPtr::new(null_mut());
+
 /// The arguments are exact `str` or `bytes` objects.
 #[inline(always)]
 pub fn new(py: Python<'_>, channel: &Py<PyAny>, data: &Py<PyAny>, pattern: Option<&Py<PyAny>>) -> PyResult<Object> {
     // SAFETY: the thread is attached and the class exists. Every field is filled before anyone sees it.
     unsafe {
-        let message = ffi::PyObject_Init(ffi::PyObject_Malloc(size_of::<Layout>()).cast(), CLASS.load(Relaxed));
+        let mut memory = SPARE.load(Relaxed);
+        if memory.is_null() {
+            memory = ffi::PyObject_Malloc(size_of::<Layout>()).cast();
+        } else {
+            SPARE.store(null_mut(), Relaxed);
+        }
+        let message = ffi::PyObject_Init(memory, CLASS.load(Relaxed));
         if !message.is_null() {
             let fields = [channel.as_ptr(), data.as_ptr(), pattern.map_or_else(|| ffi::Py_None(), Py::as_ptr)];
-            fields.iter().for_each(|&field| ffi::Py_INCREF(field));
+            fields.iter().for_each(|&field| retain(field));
             (&raw mut (*message.cast::<Layout>()).fields).write(fields);
         }
         Object::from_result(py, message)
@@ -52,7 +61,7 @@ impl UsualName {
     #[inline]
     pub fn to_str(&self, py: Python<'_>, name: &[u8]) -> PyResult<Object> {
         match self.0.get() {
-            Some((usual, text)) if **usual == *name => Ok(text.bind(py).clone().into()),
+            Some((usual, text)) if **usual == *name => Ok(Object::share(py, text)),
             Some(_) => new_str(py, name),
             None => new_str(py, name).inspect(|text| drop(self.0.set((name.into(), text.clone_ref(py))))),
         }
@@ -85,8 +94,6 @@ pub struct Shared {
     pub argument: Object,
     /// The address of the message's pattern or of the value's decoder, which names that while the publish lasts.
     pub key: usize,
-    pub calls: usize,
-    pub in_tuple: Option<Object>,
 }
 
 /// The object that was published through a topic.
@@ -100,7 +107,7 @@ pub struct Value {
 
 impl Value {
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
-        Self { object: self.object.bind(py).clone().into(), ..*self }
+        Self { object: Object::share(py, &self.object), ..*self }
     }
 }
 
@@ -119,9 +126,13 @@ pub struct Objects {
 unsafe extern "C" fn dealloc(message: *mut PyObject) {
     // SAFETY: it owns a reference to its class, and its fields. Those are null if `object.__new__` made it.
     unsafe {
-        (*message.cast::<Layout>()).fields.iter().for_each(|&field| ffi::Py_XDECREF(field));
-        ffi::PyObject_Free(message.cast());
-        ffi::Py_DECREF(CLASS.load(Relaxed).cast());
+        (*message.cast::<Layout>()).fields.iter().filter(|field| !field.is_null()).for_each(|&field| release(field));
+        if HAS_GIL && SPARE.load(Relaxed).is_null() {
+            SPARE.store(message, Relaxed);
+        } else {
+            ffi::PyObject_Free(message.cast());
+        }
+        release(CLASS.load(Relaxed).cast());
     }
 }
 

@@ -15,20 +15,81 @@ use pyo3::prelude::*;
 
 use crate::ffi::bridge::symbol;
 
-type Call = unsafe extern "C-unwind" fn(*mut PyObject, ...) -> *mut PyObject;
-type CallWithTuple = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
 type Vectorcall =
     unsafe extern "C-unwind" fn(*mut PyObject, *const *mut PyObject, usize, *mut PyObject) -> *mut PyObject;
-type Pack = unsafe extern "C-unwind" fn(ffi::Py_ssize_t, ...) -> *mut PyObject;
+type FindVectorcall = unsafe extern "C" fn(*mut PyObject) -> Option<Vectorcall>;
+type CallWithList = unsafe extern "C-unwind" fn(*mut PyObject, ...) -> *mut PyObject;
 type Allocate = unsafe extern "C-unwind" fn(*mut ffi::PyTypeObject, ffi::Py_ssize_t) -> *mut PyObject;
 type Resume = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut *mut PyObject) -> ffi::PySendResult;
 type Release = unsafe extern "C-unwind" fn(*mut PyObject);
 
-/// `PyObject_Vectorcall`, the quickest way to make one call. It is null in Python 3.10, which exports none.
-static VECTORCALL: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
+/// Whether one thread runs at a time, and an object starts with its count of references. The stable ABI promises that
+/// of an object of two words, and a free-threaded one is larger.
+pub const HAS_GIL: bool = size_of::<PyObject>() == 2 * size_of::<usize>();
+
+/// An immortal object has a larger count than this, which only the interpreter should touch.
+const MOST_MORTAL: usize = 1 << 29;
+
+/// `PY_VECTORCALL_ARGUMENTS_OFFSET`: a bound method may put its `self` in the word before the arguments.
+const HAS_SPARE_WORD: usize = 1 << (usize::BITS - 1);
+
+/// `PyVectorcall_Function`, which finds the quickest way to call. It is null in Python 3.10, which exports none.
+static FIND_VECTORCALL: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
 pub fn init() {
-    VECTORCALL.store(symbol(c"PyObject_Vectorcall").map_or(ptr::null_mut(), |found| found.as_ptr().cast()), Relaxed);
+    let found = symbol(c"PyVectorcall_Function");
+    FIND_VECTORCALL.store(found.map_or(ptr::null_mut(), |found| found.as_ptr().cast()), Relaxed);
+}
+
+/// Calls `function` with up to four arguments. Gives a new reference, or null with an exception set.
+///
+/// # Safety
+/// The thread is attached, and the objects are live.
+#[inline(always)]
+pub unsafe fn call<const N: usize>(function: *mut PyObject, arguments: [*mut PyObject; N]) -> *mut PyObject {
+    const { assert!(N <= 4) };
+    let (find, end) = (FIND_VECTORCALL.load(Relaxed), ptr::null_mut::<PyObject>());
+    let mut words = [end; 5];
+    words[1..=N].copy_from_slice(&arguments);
+    // SAFETY: the symbol has that type. One call is given the count, and the other a list that ends in a null.
+    sleep_on_unwind(|| unsafe {
+        match std::mem::transmute::<*mut (), Option<FindVectorcall>>(find).and_then(|find| find(function)) {
+            Some(vectorcall) => vectorcall(function, words.as_mut_ptr().add(1), N | HAS_SPARE_WORD, end),
+            None => {
+                let call = unwinding::<CallWithList>(ffi::PyObject_CallFunctionObjArgs as _);
+                call(function, words[1], words[2], words[3], words[4], end)
+            }
+        }
+    })
+}
+
+/// `Py_INCREF`, which for PyO3 is always a call.
+///
+/// # Safety
+/// The thread is attached, and the object is live.
+#[inline(always)]
+pub unsafe fn retain(object: *mut PyObject) {
+    let count = object.cast::<usize>();
+    // SAFETY: with the GIL, the count is the first word and no other thread uses it.
+    unsafe { if HAS_GIL && *count < MOST_MORTAL { *count += 1 } else { ffi::Py_INCREF(object) } }
+}
+
+/// `Py_DECREF`, likewise. It may run anyone's destructor.
+///
+/// # Safety
+/// The thread is attached, and the caller gives up a reference.
+#[inline(always)]
+pub unsafe fn release(object: *mut PyObject) {
+    let count = object.cast::<usize>();
+    // SAFETY: with the GIL, the count is the first word and no other thread uses it.
+    unsafe {
+        if HAS_GIL && (2..MOST_MORTAL).contains(&*count) {
+            *count -= 1;
+        } else {
+            let release = unwinding::<Release>(ffi::Py_DecRef as _);
+            sleep_on_unwind(|| release(object));
+        }
+    }
 }
 
 /// A function of Python's, with a type that may unwind. PyO3 declares that none does, and the optimiser
@@ -73,30 +134,17 @@ impl Object {
     /// Calls `function` with up to four arguments.
     #[inline(always)]
     pub fn call<const N: usize>(py: Python<'_>, function: &Py<PyAny>, arguments: [&Py<PyAny>; N]) -> PyResult<Self> {
-        const { assert!(N <= 4) };
-        let argument = |index: usize| arguments.get(index).map_or(ptr::null_mut(), |argument| argument.as_ptr());
-        let (function, end) = (function.as_ptr(), ptr::null_mut::<PyObject>());
-        let vectorcall = VECTORCALL.load(Relaxed);
-        // SAFETY: the thread is attached and the objects are live. One call is told how many there are, and the
-        // other's list ends in a null.
-        unsafe {
-            let result = sleep_on_unwind(|| match vectorcall.is_null() {
-                false => unwinding::<Vectorcall>(vectorcall)(function, arguments.map(Py::as_ptr).as_ptr(), N, end),
-                true => {
-                    let call = unwinding::<Call>(ffi::PyObject_CallFunctionObjArgs as _);
-                    call(function, argument(0), argument(1), argument(2), argument(3), end)
-                }
-            });
-            Self::from_result(py, result)
-        }
+        // SAFETY: the thread is attached, the objects are live, and the result is a new reference or null.
+        unsafe { Self::from_result(py, call(function.as_ptr(), arguments.map(Py::as_ptr))) }
     }
 
-    /// A tuple of this alone. Making one can start the collector, and so run anyone's destructor.
-    pub fn in_tuple(&self, py: Python<'_>) -> PyResult<Self> {
-        // SAFETY: the thread is attached, and one object follows the count.
+    /// Another reference to `object`.
+    #[inline(always)]
+    pub fn share(_: Python<'_>, object: &Py<PyAny>) -> Self {
+        // SAFETY: the thread is attached, and the object is live, so it is not null.
         unsafe {
-            let pack = unwinding::<Pack>(ffi::PyTuple_Pack as _);
-            Self::from_result(py, sleep_on_unwind(|| pack(1, self.as_ptr())))
+            retain(object.as_ptr());
+            Self(NonNull::new_unchecked(object.as_ptr()))
         }
     }
 
@@ -162,10 +210,7 @@ impl Drop for Object {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: an `Object` is made and dropped on an attached thread, and owns its reference.
-        unsafe {
-            let release = unwinding::<Release>(ffi::Py_DecRef as _);
-            sleep_on_unwind(|| release(self.0.as_ptr()));
-        }
+        unsafe { release(self.0.as_ptr()) }
     }
 }
 
@@ -191,41 +236,5 @@ impl Drop for Kept {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         Python::try_attach(|py| drop(Object::from(unsafe { ManuallyDrop::take(&mut self.0) }.into_bound(py))));
-    }
-}
-
-/// The quickest way that the stable ABI has to call one object many times. It does not own the object.
-#[derive(Clone, Copy)]
-pub struct Shortcut {
-    object: *mut PyObject,
-    call: CallWithTuple,
-}
-
-// SAFETY: only attached threads use the pointer.
-unsafe impl Send for Shortcut {}
-// SAFETY: it never changes, and attached threads may share an object.
-unsafe impl Sync for Shortcut {}
-
-impl Shortcut {
-    pub fn to(object: &Bound<'_, PyAny>) -> Self {
-        // SAFETY: the object is live. One of a static class never changes class, nor the class its slot.
-        // Both functions have the type of `tp_call`.
-        let call = unsafe {
-            let class = ffi::Py_TYPE(object.as_ptr());
-            let is_static = ffi::PyType_GetFlags(class) & ffi::Py_TPFLAGS_HEAPTYPE == 0;
-            let slot = Some(ffi::PyType_GetSlot(class, ffi::Py_tp_call)).filter(|slot| is_static && !slot.is_null());
-            std::mem::transmute::<*mut std::ffi::c_void, CallWithTuple>(slot.unwrap_or(ffi::PyObject_Call as _))
-        };
-        Self { object: object.as_ptr(), call }
-    }
-
-    /// Gives a new reference, or null with an exception set.
-    ///
-    /// # Safety
-    /// The thread is attached, the object is live, and `arguments` is a tuple.
-    #[inline(always)]
-    pub unsafe fn call(self, arguments: &Object) -> *mut PyObject {
-        // SAFETY: the function is the object's own `tp_call`, which asks for what the contract gives.
-        sleep_on_unwind(|| unsafe { (self.call)(self.object, arguments.as_ptr(), ptr::null_mut()) })
     }
 }

@@ -192,7 +192,7 @@ impl BaseSubscriber {
     ) -> PyResult<()> {
         let (py, [function, failed, returned, client]) = (bounds.py(), objects.map(Into::into));
         let callback = Arc::new(Callback { function, format: Format::new(decode), decoder, failed, returned, client });
-        let client = backlog.inner.client(options::mailbox(bounds)?, callback.clone().into_closure(py)).or_raise(py)?;
+        let client = backlog.inner.client(options::mailbox(bounds)?, callback.clone().into_closure()).or_raise(py)?;
         let id = client.id();
         self.open(client, decode)?;
         callback.decoder.as_ref().inspect(|decoder| decoder.get().clients.lock().extend(id));

@@ -162,7 +162,11 @@ impl Local {
     #[inline(always)]
     pub fn with_queued(&self, note: &AtomicUsize, call: impl FnOnce(&Objects, Option<&Py<PyAny>>)) {
         let mut queued = self.queued.take().unwrap_or_default();
-        if note.load(Relaxed) != queued.note || queued.note == 0 {
+        if note.load(Relaxed) == 0 && queued.context.is_none() {
+            // The next of a stream, for which nothing was kept.
+            (queued.note, queued.depth, queued.objects) = (self.new_note(), self.depth.get(), Objects::default());
+            note.store(queued.note, Relaxed);
+        } else if note.load(Relaxed) != queued.note || queued.note == 0 {
             let (context, own) = self.nested.borrow_mut().remove(&note.load(Relaxed)).unzip();
             let objects = Objects { own: own.flatten(), ..Objects::default() };
             let new = Queued { note: self.new_note(), depth: self.depth.get(), objects, context };
