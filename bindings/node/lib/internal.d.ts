@@ -86,7 +86,7 @@ export interface Addon extends Record<'bounds' | `${'connect' | 'listen'}Options
   closeServerThen(server: NativeServer, loop: NativeLoop, id: number): void;
 
   newDispatcher(handle: NativeHandle, loop: NativeLoop, id: number): NativeDispatcher;
-  newListener(dispatcher: NativeDispatcher, index: number, asBytes: boolean, bounds: Bounds): NativeClient;
+  newListener(dispatcher: NativeDispatcher, index: number, asBytes: boolean, bounds?: Bounds): NativeClient;
   forgetListener(dispatcher: NativeDispatcher, client: NativeClient): void;
   /** Twice the count, plus 1 if listeners were queued; or a negative answer of `dispatcher.js` or `room.js`. */
   publish(dispatcher: NativeDispatcher, deliver: Deliver, channel: string, data: Bytes, flags: number, ms?: number): number;

@@ -11,6 +11,7 @@ const { ClientState } = require('./client-state');
 /** @import { AnyMessage, Call, Codec } from './internal' */
 
 const { dropped, queued } = addon.clientQueries;
+const BOUNDS = Object.keys(addon.bounds);
 
 class Listener extends ClientState {
   /** @override */
@@ -34,7 +35,9 @@ class Listener extends ClientState {
     const { dispatcher } = handle;
     const { buffer = false, once, signal } = options;
     const index = dispatcher.deliveries.nextIndex;
-    super(handle, addon.newListener(dispatcher.native, index, buffer, options));
+    // Native code is slow to look up a property, also one that is not there.
+    const bounds = BOUNDS.some((name) => name in options) ? options : undefined;
+    super(handle, addon.newListener(dispatcher.native, index, buffer, bounds));
     this.index = index;
     this.buffer = buffer;
     this.decode = codec?.decode ?? null;
