@@ -149,6 +149,7 @@ impl Queued {
         Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
     }
 
+    #[inline]
     pub(crate) fn minus(self, other: Self) -> Self {
         Self { messages: self.messages - other.messages, bytes: self.bytes - other.bytes }
     }

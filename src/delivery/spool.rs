@@ -15,9 +15,17 @@ const IDLE_BYTES: usize = 4 << 10;
 /// A queue of messages, each with a tag.
 pub(super) struct Spool<T: Copy> {
     /// None of them is empty.
-    older: LinkedList<Chunk<T>>,
+    older: LinkedList<Filled<T>>,
     last: Chunk<T>,
     queued: Queued,
+}
+
+/// A chunk that takes no more. It is counted, so that it can be moved under a lock without being read.
+struct Filled<T: Copy> {
+    chunk: Chunk<T>,
+    queued: Queued,
+    /// A running total over the list of chunks, each as it was when it filled.
+    total: Queued,
 }
 
 impl<T: Copy> Default for Spool<T> {
@@ -39,10 +47,11 @@ impl<T: Copy> Spool<T> {
 
     #[inline(always)]
     pub fn push(&mut self, tag: T, outgoing: &Outgoing<'_>, pattern: Option<&[u8]>) {
-        self.queued = self.queued.plus(Queued { messages: 1, bytes: outgoing.charge(pattern) });
+        let bytes = outgoing.charge(pattern);
         while !self.last.push(tag, outgoing, pattern) {
             self.make_room(Chunk::<T>::record_len(outgoing, pattern));
         }
+        self.queued = self.queued.plus(Queued { messages: 1, bytes });
     }
 
     /// The first chunk grows from nothing, so that a quiet mailbox stays small.
@@ -52,36 +61,49 @@ impl<T: Copy> Spool<T> {
         if capacity < CHUNK_BYTES || self.last.is_empty() {
             self.last.reallocate((capacity * 2).min(CHUNK_BYTES).max(capacity + bytes));
         } else {
-            self.older.push_back(std::mem::replace(&mut self.last, Chunk::new(CHUNK_BYTES.max(bytes))));
+            let (in_older, total) = match self.older.front().zip(self.older.back()) {
+                Some((front, back)) => (front.queued.plus(back.total.minus(front.total)), back.total),
+                None => Default::default(),
+            };
+            let chunk = std::mem::replace(&mut self.last, Chunk::new(CHUNK_BYTES.max(bytes)));
+            let queued = self.queued.minus(in_older);
+            self.older.push_back(Filled { chunk, queued, total: total.plus(queued) });
         }
     }
 
     fn iter(&self) -> impl Iterator<Item = Front<'_, T>> {
-        self.older.iter().chain([&self.last]).flat_map(Chunk::iter)
+        self.older.iter().map(|filled| &filled.chunk).chain([&self.last]).flat_map(Chunk::iter)
+    }
+
+    #[inline(always)]
+    fn first_chunk(&self) -> &Chunk<T> {
+        self.older.front().map_or(&self.last, |filled| &filled.chunk)
     }
 
     #[inline(always)]
     pub fn front(&self) -> Option<Front<'_, T>> {
-        self.older.front().unwrap_or(&self.last).iter().next()
+        self.first_chunk().iter().next()
     }
 
     /// The tag of the message after the front one.
     #[inline]
     pub fn second_tag(&self) -> Option<T> {
-        let in_first_chunk = self.older.front().unwrap_or(&self.last).iter().nth(1);
+        let in_first_chunk = self.first_chunk().iter().nth(1);
         in_first_chunk.or_else(|| self.iter().nth(1)).map(|message| message.tag)
     }
 
     /// Drops the oldest message. Returns false if there is none.
     #[inline(always)]
     pub fn pop(&mut self) -> bool {
-        let chunk = self.older.front_mut().unwrap_or(&mut self.last);
-        let Some(charge) = chunk.pop() else { return false };
+        let chunk = self.older.front_mut().map_or(&mut self.last, |filled| &mut filled.chunk);
+        let Some(bytes) = chunk.pop() else { return false };
+        let popped = Queued { messages: 1, bytes };
         if chunk.is_empty() {
             self.drop_oldest_chunk();
+        } else if let Some(filled) = self.older.front_mut() {
+            filled.queued = filled.queued.minus(popped);
         }
-        self.queued.messages -= 1;
-        self.queued.bytes -= charge;
+        self.queued = self.queued.minus(popped);
         true
     }
 
@@ -97,16 +119,13 @@ impl<T: Copy> Spool<T> {
         if fits(self.queued) {
             return std::mem::swap(self, to);
         }
-        while let Some(chunk) = self.older.front() {
-            let charges = chunk.iter().map(|message| Queued { messages: 1, bytes: message.charge() });
-            let moving = charges.fold(Queued::default(), Queued::plus);
+        while let Some(moving) = self.older.front().map(|filled| filled.queued) {
             if !fits(to.queued.plus(moving)) {
                 return;
             }
             to.older.extend(self.older.pop_front());
             to.queued = to.queued.plus(moving);
-            self.queued.messages -= moving.messages;
-            self.queued.bytes -= moving.bytes;
+            self.queued = self.queued.minus(moving);
         }
     }
 
@@ -156,6 +175,7 @@ mod tests {
                 let (mut moved, limit) = (Spool::default(), Queued { messages: random.usize(..200), bytes: 100_000 });
                 spool.move_chunks(&mut moved, limit);
                 assert!(moved.queued().messages <= limit.messages && moved.queued().bytes <= limit.bytes);
+                assert_eq!(moved.queued().bytes, moved.iter().map(|message| message.charge()).sum::<usize>());
                 assert!(moved.iter().map(copy).eq(expected.drain(..moved.queued().messages)));
             } else {
                 assert_eq!(spool.second_tag(), expected.get(1).map(|message| message.0));

@@ -100,6 +100,7 @@ impl<'a, T> Front<'a, T> {
         self.shared
     }
 
+    #[cfg(any(feature = "server", all(test, not(pubsub_model))))]
     pub(super) fn charge(&self) -> usize {
         OVERHEAD + self.body.len() + self.pattern.map_or(0, <[u8]>::len)
     }
