@@ -6,7 +6,7 @@ CHANNEL_LAYERS = {
 """
 
 # It must also pass where Channels is not installed.
-# mypy: disable-error-code="import-untyped, unused-ignore", allow-subclassing-any
+# mypy: disable-error-code="import-not-found, import-untyped, unused-ignore", allow-subclassing-any
 
 from __future__ import annotations
 
