@@ -26,7 +26,7 @@ HEADLINES = {
     "Python, async for, in bursts": ["python.async.burst"],
     "Python, process to process": ["python.bus.pyzmq", "python.bus.redis"],
     "Python, receiving from Redis": ["python.redis.receive"],
-    "Node, one listener": ["node.emit.1", "node.events.1"],
+    "Node, one listener": ["node.emit.1", "node.emit.1.events"],
     "Node, patterns": ["node.patterns"],
     "Node, worker to main thread": ["node.worker"],
     "Node, process to process": ["node.bus"],
