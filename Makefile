@@ -5,6 +5,7 @@
 # make lint       formatters, linters, and a check that the header is current
 # make bench      every benchmark
 # make soak, fuzz, sanitize, model-breaks   the longer checks of docs/testing.md
+# make dist       packages that install with no Rust, in dist/; make test-dist installs and runs them
 # make header     regenerate include/pubsub.h
 # make install    honours PREFIX, LIBDIR and DESTDIR
 
@@ -58,7 +59,7 @@ TESTS := test-rust
 SLOW_TESTS := test-rust-slow
 LINTS := lint-rust
 BENCHES :=
-include $(wildcard bindings/*/*.mk benches/*.mk tests/*.mk)
+include $(wildcard bindings/*/*.mk benches/*.mk packaging/*.mk tests/*.mk)
 
 test: $(TESTS)
 test-all: $(SLOW_TESTS)

@@ -6,7 +6,8 @@ TESTS += test-python
 SLOW_TESTS += test-python-slow test-python-install test-python-free-threaded
 LINTS += lint-python
 BENCHES += bench-python
-.PHONY: wheel python-debug test-python test-python-slow test-python-install test-python-free-threaded lint-python bench-python
+.PHONY: wheel python-debug python-free-threaded
+.PHONY: test-python test-python-slow test-python-install test-python-free-threaded lint-python bench-python
 
 PYTHON_DIR := $(abspath $(BUILD)/python)
 VENV := $(PYTHON_DIR)/venv
@@ -28,8 +29,10 @@ $(VENV)/ready: bindings/python/requirements.txt tests/python/requirements.txt
 	"$(@D)/bin/python" $(PIP_INSTALL) -r $<
 	@touch "$@"
 
-$(FREE_VENV)/ready: tests/python/requirements.txt
+python-free-threaded:
 	@$(NEED) python3.14-nogil python-freethreading=3.14 python3.14t
+
+$(FREE_VENV)/ready: tests/python/requirements.txt | python-free-threaded
 	python3.14t -m venv "$(@D)"
 	"$(@D)/bin/python" $(PIP_INSTALL) -r $<
 	@touch "$@"
@@ -54,7 +57,7 @@ test-python-slow: python-debug lib-debug redis-server
 
 test-python-install: python-debug
 	$(PYTHON_TARGET) MATURIN_PEP517_ARGS="--profile dev" PIP_DISABLE_PIP_VERSION_CHECK=1 \
-		tests/python/install "$(VENV)/bin/python" "$(VENV)"/wheel/*.whl
+		tests/python/install "$(VENV)/bin/python"
 
 test-python-free-threaded: python-debug $(FREE_VENV)/ready lib-debug redis-server
 	$(call install-wheel,$(FREE_VENV),dev)
