@@ -9,10 +9,13 @@ use std::{ptr, slice};
 
 use super::message::SharedBytes;
 use super::stored::{Front, OVERHEAD, Outgoing};
+use crate::ground::prepare_to_write;
 
 type Word = MaybeUninit<u64>;
 
 const WORD: usize = size_of::<Word>();
+/// A reader has last had these bytes in its cache, and the unlocking after a push would wait for them to come back.
+const LOOK_AHEAD: usize = 512;
 
 struct Header<T> {
     tag: T,
@@ -81,6 +84,7 @@ impl<T: Copy> Chunk<T> {
         unsafe {
             let (place, is_shared) = (place.as_mut_ptr().cast::<Header<T>>(), header.shared.is_some());
             place.write(header);
+            prepare_to_write(place.cast::<u8>().wrapping_add(LOOK_AHEAD));
             let mut next = place.add(1).cast::<u8>();
             let mut append = |bytes: &[u8]| {
                 ptr::copy_nonoverlapping(bytes.as_ptr(), next, bytes.len());

@@ -22,9 +22,7 @@ pub(crate) mod teardown;
 mod thread;
 
 pub(crate) use arc_ref::ArcRef;
-#[cfg(feature = "ipc")]
-pub(crate) use hints::prepare_to_write;
-pub(crate) use hints::{CachePadded, rare};
+pub(crate) use hints::{CachePadded, prepare_to_write, rare};
 pub(crate) use lock::{Lock, Locked};
 #[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 pub(crate) use one_shot::OneShot;
