@@ -96,7 +96,7 @@ impl Broker {
     pub fn try_publish(&self, channel: impl AsRef<[u8]>, data: impl AsRef<[u8]>) -> Result<usize> {
         let options = PublishOptions { trying_for: Some(std::time::Duration::ZERO), ..PublishOptions::default() };
         match delivery::publish_with(&self.state, None, &options, channel.as_ref(), data.as_ref())? {
-            Published::Sent { count, .. } => Ok(count),
+            Published::Sent(count) | Published::Queued(count) => Ok(count),
             Published::NoRoom | Published::NotOwn => Err(crate::Error::Timeout),
         }
     }

@@ -13,11 +13,11 @@ use crate::{Error, Result};
 /// What became of a publish with [`PublishOptions`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Published {
-    /// It matched `count` subscriptions.
-    ///
-    /// With `queued` it was nested, and its callbacks will find its `queued_note`. Such notes come in order, and
+    /// It matched this many subscriptions.
+    Sent(usize),
+    /// Likewise, but it was nested, and its callbacks will find its `queued_note`. Such notes come in order, and
     /// are finished with when this thread's outermost publish, drain or `run_nested` on this backlog returns.
-    Sent { count: usize, queued: bool },
+    Queued(usize),
     /// Somebody else would have received it. Nothing was sent or delivered.
     NotOwn,
     /// There is no room yet. Nothing was sent or delivered.
@@ -58,7 +58,8 @@ pub(crate) fn publish_with(
         publish(broker, &origin, channel, data)
     };
     match result {
-        Ok(count) => Ok(Published::Sent { count, queued: keeps_note && call.lane.nested_count.get() > nested_before }),
+        Ok(count) if keeps_note && call.lane.nested_count.get() > nested_before => Ok(Published::Queued(count)),
+        Ok(count) => Ok(Published::Sent(count)),
         Err(Error::Refused) if own_only => Ok(Published::NotOwn),
         Err(Error::BufferFull) if trying_for.is_some() => Ok(Published::NoRoom),
         Err(error) => Err(error),

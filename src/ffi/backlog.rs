@@ -93,7 +93,8 @@ pub(super) fn backlog_publish_with(
     let (nested, own_only) = (flags & NESTED != 0, flags & OWN_ONLY != 0);
     let options = PublishOptions { note, queued_note, nested, own_only, trying_for };
     Ok(match backlog.publish_with(channel.within(limits::CHANNEL)?, data.within(limits::PAYLOAD)?, &options)? {
-        Published::Sent { count, queued } => count * 4 + if queued { QUEUED } else { SENT },
+        Published::Sent(count) => count * 4 + SENT,
+        Published::Queued(count) => count * 4 + QUEUED,
         Published::NotOwn => NOT_OWN,
         Published::NoRoom => NO_ROOM,
     })
@@ -167,10 +168,11 @@ impl Backlog {
         match check(self.0.backlog_publish_with(channel, data, &options)) {
             Ok(NOT_OWN) => Ok(Published::NotOwn),
             Ok(NO_ROOM) => Ok(Published::NoRoom),
-            Ok(code) => Ok(Published::Sent { count: code / 4, queued: code % 4 == QUEUED }),
+            Ok(code) if code % 4 == QUEUED => Ok(Published::Queued(code / 4)),
+            Ok(code) => Ok(Published::Sent(code / 4)),
             Err(Error::Unsupported) if own_only => Ok(Published::NotOwn),
             Err(Error::Unsupported) if trying_for.is_none() => {
-                self.publish(channel, data, note, nested).map(|count| Published::Sent { count, queued: false })
+                self.publish(channel, data, note, nested).map(Published::Sent)
             }
             Err(error) => Err(error),
         }

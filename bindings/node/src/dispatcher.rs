@@ -250,11 +250,12 @@ fn publish<'a>(
     };
     let backlog = &dispatcher.backlog;
     let published = Call::new(js, deliver).during(|| match flags < NESTED {
-        true => backlog.publish(channel, &data, flags, false).map(|count| Published::Sent { count, queued: false }),
+        true => backlog.publish(channel, &data, flags, false).map(Published::Sent),
         false => backlog.publish_with(channel, &data, &options),
     });
     js.number(match published? {
-        Published::Sent { count, queued } => 2 * count as i64 + i64::from(queued),
+        Published::Sent(count) => 2 * count as i64,
+        Published::Queued(count) => 2 * count as i64 + 1,
         Published::NoRoom => -1,
         Published::NotOwn => -2,
     })

@@ -67,7 +67,7 @@ impl BaseBroker {
                 || backlog.publish(channel.get(), data.get(), note, false),
             )?
             .or_raise(py)?;
-        Ok(Published::Sent { count, queued: false })
+        Ok(Published::Sent(count))
     }
 
     /// Kept apart from `publish`, where moving each argument out of a `PyResult` would stall the processor.
@@ -107,7 +107,7 @@ fn send_with(
     // The note is kept before the run ends, since that may raise.
     local.run(py, true, || {
         let published = local.collecting(collector, publish).or_raise(py)?;
-        if matches!(published, Published::Sent { queued: true, .. }) && is_inside_a_run {
+        if matches!(published, Published::Queued(_)) && is_inside_a_run {
             local.stop_deferring();
             let own = objects.own.as_ref().map(|own| own.clone_ref(py));
             local.keep_nested(queued_note, context::copy_current(py)?, own);
@@ -120,7 +120,7 @@ fn send_with(
 #[inline(always)]
 pub(super) fn count(published: Published) -> Option<usize> {
     match published {
-        Published::Sent { count, .. } => Some(count),
+        Published::Sent(count) | Published::Queued(count) => Some(count),
         Published::NotOwn | Published::NoRoom => None,
     }
 }

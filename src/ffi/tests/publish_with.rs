@@ -9,10 +9,6 @@ const OWN_ONLY: PublishOptions = PublishOptions { own_only: true, ..PLAIN };
 const NO_WAIT: PublishOptions = PublishOptions { trying_for: Some(Duration::ZERO), ..PLAIN };
 const TOO_LATE: PublishOptions = PublishOptions { trying_for: Some(Duration::from_secs(600)), ..PLAIN };
 
-fn sent(count: usize) -> Published {
-    Published::Sent { count, queued: false }
-}
-
 impl Fixture {
     fn try_publish(&self, data: &str, options: PublishOptions) -> Published {
         self.backlog.publish_with(b"c", data.as_bytes(), &options).unwrap()
@@ -46,10 +42,10 @@ impl Fixture {
 fn a_nested_publish_keeps_its_note_under_its_own_host_only() {
     on_both_copies(|f| {
         let noted = |queued_note| PublishOptions { note: 1, queued_note, ..PLAIN };
-        assert_eq!(f.publish_under(&f.backlog, &[noted(2)]), [sent(0)]);
+        assert_eq!(f.publish_under(&f.backlog, &[noted(2)]), [Published::Sent(0)]);
         let _client = f.log_notes(&f.backlog);
-        assert_eq!(f.try_publish("", noted(2)), sent(1));
-        assert_eq!(f.publish_under(&f.backlog, &[noted(3), noted(4)]), [Published::Sent { count: 1, queued: true }; 2]);
+        assert_eq!(f.try_publish("", noted(2)), Published::Sent(1));
+        assert_eq!(f.publish_under(&f.backlog, &[noted(3), noted(4)]), [Published::Queued(1); 2]);
         f.try_publish("", PublishOptions { nested: true, ..noted(5) });
         f.backlog.publish(b"c", b"", 6, true).unwrap();
         f.backlog.run_nested();
@@ -57,7 +53,7 @@ fn a_nested_publish_keeps_its_note_under_its_own_host_only() {
 
         let other = f.other_host();
         let _stranger = f.log_notes(&other);
-        assert_eq!(f.publish_under(&other, &[noted(7)]), [sent(2)]);
+        assert_eq!(f.publish_under(&other, &[noted(7)]), [Published::Sent(2)]);
         f.try_publish("", PublishOptions { nested: true, ..noted(8) });
         other.run_nested();
         assert_eq!(f.drain(), ["0"; 4]);
@@ -67,7 +63,7 @@ fn a_nested_publish_keeps_its_note_under_its_own_host_only() {
 #[test]
 fn own_only_does_nothing_if_anybody_else_would_receive() {
     on_both_copies(|f| {
-        assert_eq!(f.try_publish("0", OWN_ONLY), sent(0));
+        assert_eq!(f.try_publish("0", OWN_ONLY), Published::Sent(0));
         let clients = [f.client("a", ANY), f.client("b", ANY)];
         let (mailbox, other) = (f.broker.mailbox(ANY).unwrap(), f.other_host());
         for stranger in [&mailbox, &other.client(ANY, |_| unreachable!()).unwrap()] {
@@ -80,8 +76,8 @@ fn own_only_does_nothing_if_anybody_else_would_receive() {
         }
         assert_eq!(f.broker.totals().unwrap().published, 1);
         clients[0].subscribe(Kind::Pattern, b"c*").unwrap();
-        assert_eq!(f.try_publish("1", OWN_ONLY), sent(3));
-        assert_eq!(f.publish_under(&f.backlog, &[OWN_ONLY]), [Published::Sent { count: 3, queued: true }]);
+        assert_eq!(f.try_publish("1", OWN_ONLY), Published::Sent(3));
+        assert_eq!(f.publish_under(&f.backlog, &[OWN_ONLY]), [Published::Queued(3)]);
         assert_eq!(f.log.take().join(" "), "a1 b1 a1 an bn an");
 
         // Each of these could leave the message in the backlog.
@@ -100,10 +96,10 @@ fn no_wait_does_nothing_while_this_threads_own_mailbox_is_full() {
         mailbox.subscribe(Kind::Channel, b"c").unwrap();
         let take = || mailbox.receive(Some(Duration::ZERO)).map(|message| message.data().to_vec());
         assert_eq!(take(), Err(Error::Timeout));
-        assert_eq!(["1", "2"].map(|data| f.try_publish(data, NO_WAIT)), [sent(2), Published::NoRoom]);
+        assert_eq!(["1", "2"].map(|data| f.try_publish(data, NO_WAIT)), [Published::Sent(2), Published::NoRoom]);
         assert_eq!(f.publish_under(&f.backlog, &[NO_WAIT]), [Published::NoRoom]);
         assert_eq!(take(), Ok(b"1".to_vec()));
-        assert_eq!([f.try_publish("2", NO_WAIT), f.try_publish("3", TOO_LATE)], [sent(2); 2]);
+        assert_eq!([f.try_publish("2", NO_WAIT), f.try_publish("3", TOO_LATE)], [Published::Sent(2); 2]);
         assert_eq!((take(), take(), mailbox.dropped()), (Ok(b"2".to_vec()), Err(Error::Timeout), Ok(1)));
         assert_eq!((f.log.take().join(""), f.log.sleeps.load(SeqCst)), ("123".into(), 0));
     });
@@ -116,12 +112,12 @@ fn no_wait_does_nothing_while_a_backlog_is_full() {
         let client = other.client(BLOCK, |_| ()).unwrap();
         client.subscribe(Kind::Channel, b"c").unwrap();
         assert_eq!(f.publish_under(&f.backlog, &[NO_WAIT]), [Published::NoRoom]);
-        assert_eq!(["1", "2"].map(|data| f.try_publish(data, NO_WAIT)), [sent(1), Published::NoRoom]);
-        assert_eq!(f.try_publish("2", TOO_LATE), sent(1));
+        assert_eq!(["1", "2"].map(|data| f.try_publish(data, NO_WAIT)), [Published::Sent(1), Published::NoRoom]);
+        assert_eq!(f.try_publish("2", TOO_LATE), Published::Sent(1));
         f.publish_under(&f.backlog, &[TOO_LATE]);
         assert_eq!((client.dropped(), f.log.sleeps.load(SeqCst)), (Ok(2), 0));
         other.drain(9);
-        assert_eq!(["3", "4"].map(|data| f.try_publish(data, NO_WAIT)), [sent(1), Published::NoRoom]);
+        assert_eq!(["3", "4"].map(|data| f.try_publish(data, NO_WAIT)), [Published::Sent(1), Published::NoRoom]);
     });
 }
 
@@ -137,7 +133,7 @@ fn a_publish_that_saw_room_is_let_in_when_another_has_taken_it() {
         let broker = f.broker.clone();
         let rival = move || std::thread::scope(|scope| _ = scope.spawn(|| broker.publish(b"rival", b"")));
         first.set_waker(rival).unwrap();
-        assert_eq!(["1", "2"].map(|data| f.try_publish(data, NO_WAIT)), [sent(3), Published::NoRoom]);
+        assert_eq!(["1", "2"].map(|data| f.try_publish(data, NO_WAIT)), [Published::Sent(3), Published::NoRoom]);
         for client in [&mailbox, &client] {
             assert_eq!((client.queued().unwrap().messages, client.dropped()), (2, Ok(0)));
         }
