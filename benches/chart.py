@@ -60,7 +60,7 @@ def chart(figures: dict[str, Figure]) -> str:
     for tick in (2.0**power for power in range(low, high + 1)):
         colour = INK if tick == 1 else "#d0d7de"
         parts.append(f'<path d="M{x_of(tick):.0f} {TOP - 4}V{bottom}" stroke="{colour}"/>')
-        parts.append(text(x_of(tick), TOP - 10, f"{tick:g}x", "middle"))
+        parts.append(text(x_of(tick), TOP - 10, f"{tick:g}x" if tick >= 1 else f"1/{1 / tick:g}", "middle"))
     for row, (label, figure) in enumerate(figures.items()):
         y, ratio = TOP + ROW * row, speedup(figure)
         left, right = sorted((x_of(1), x_of(ratio)))
