@@ -141,7 +141,7 @@ impl Queue {
         }
     }
 
-    /// It looks at every message.
+    /// It looks at every chunk, and at every large message.
     #[cfg(feature = "server")]
     pub fn memory(&self) -> super::memory::Memory {
         match self {

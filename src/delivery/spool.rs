@@ -129,13 +129,20 @@ impl<T: Copy> Spool<T> {
         }
     }
 
-    /// It looks at every message.
+    /// It reads the last chunk, and those that count for more than they hold, because their payloads are shared.
     #[cfg(feature = "server")]
     pub fn memory(&self) -> super::memory::Memory {
         use super::memory::Memory;
-        self.iter().fold(Memory::default(), |memory, message| match message.shared {
-            Some(shared) => memory.plus(Memory::of(message.charge() - shared.len())).plus(Memory::share_of(shared)),
-            None => memory.plus(Memory::of(message.charge())),
+        use super::stored::OVERHEAD;
+        let read = |chunk: &Chunk<T>| {
+            chunk.iter().fold(Memory::default(), |memory, message| match message.shared {
+                Some(shared) => memory.plus(Memory::of(message.charge() - shared.len())).plus(Memory::share_of(shared)),
+                None => memory.plus(Memory::of(message.charge())),
+            })
+        };
+        self.older.iter().fold(read(&self.last), |memory, Filled { chunk, queued, .. }| {
+            let holds_it_all = queued.bytes <= chunk.capacity() + OVERHEAD * queued.messages;
+            memory.plus(if holds_it_all { Memory { bytes: queued.bytes, largest: 0 } } else { read(chunk) })
         })
     }
 
