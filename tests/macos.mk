@@ -7,7 +7,7 @@ LINTS += lint-macos lint-windows
 SLOW_TESTS += test-portable
 
 MACOS := aarch64-apple-darwin
-WINDOWS := x86_64-pc-windows-gnu
+WINDOWS := x86_64-pc-windows-msvc
 MACOS_ZIG := $(TOOLS)/macos-zig
 
 # Zig has Apple's C headers, for the C in `ring`.
