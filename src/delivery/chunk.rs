@@ -9,13 +9,11 @@ use std::{ptr, slice};
 
 use super::message::SharedBytes;
 use super::stored::{Front, OVERHEAD, Outgoing};
-use crate::ground::prepare_to_write;
+use crate::ground::{LOOK_AHEAD, prepare_to_write};
 
 type Word = MaybeUninit<u64>;
 
 const WORD: usize = size_of::<Word>();
-/// A reader has last had these bytes in its cache, and the unlocking after a push would wait for them to come back.
-const LOOK_AHEAD: usize = 512;
 
 struct Header<T> {
     tag: T,

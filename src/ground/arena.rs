@@ -3,10 +3,7 @@
 use std::cell::UnsafeCell;
 use std::collections::TryReserveError;
 
-use super::hints::prepare_to_write;
-
-/// Writes go on from where the last ended, and the fence after one would wait for bytes that are not in the cache.
-const LOOK_AHEAD: usize = 512;
+use super::hints::{LOOK_AHEAD, prepare_to_write};
 
 pub(crate) struct Arena(Box<[UnsafeCell<u8>]>);
 

@@ -19,6 +19,10 @@ impl<T> std::ops::Deref for CachePadded<T> {
 #[inline(always)]
 pub(crate) fn rare() {}
 
+/// How far a stream's writer prepares ahead. Its reader has last had those bytes in its cache, and the fence or the
+/// unlocking after a write would wait for them to come back.
+pub(crate) const LOOK_AHEAD: usize = 512;
+
 /// Asks the processor to fetch two cache lines from `start`, which are soon to be written.
 #[inline(always)]
 pub(crate) fn prepare_to_write(start: *const u8) {

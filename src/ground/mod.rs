@@ -22,7 +22,7 @@ pub(crate) mod teardown;
 mod thread;
 
 pub(crate) use arc_ref::ArcRef;
-pub(crate) use hints::{CachePadded, prepare_to_write, rare};
+pub(crate) use hints::{CachePadded, LOOK_AHEAD, prepare_to_write, rare};
 pub(crate) use lock::{Lock, Locked};
 #[cfg(any(feature = "ipc", feature = "redis", feature = "server"))]
 pub(crate) use one_shot::OneShot;

@@ -11,11 +11,10 @@ use std::sync::Arc;
 
 use super::memory::{Block, Fault, Memory, View, Words};
 use super::protocol::{FIRST_BLOCK, FIRST_SEGMENT_AT, Header, MAX_INLINE, Nonsense, Tag};
+use crate::ground::LOOK_AHEAD;
 use crate::net::positions::{Positions, Sleeps};
 
 const SEGMENT: usize = 32 << 10;
-/// The reader has last had these bytes in its cache, and the fence after a record would wait for them to come back.
-const LOOK_AHEAD: usize = 512;
 /// Each segment keeps this much for the record that leads to the next.
 const LINK_LEN: usize = 16;
 
