@@ -3,7 +3,7 @@
 //! Each alternative of a pattern has a route: keys made from its literal text, its classes and the
 //! gaps between them. The item sits in a trie at the first key that no other item shares. A reader
 //! follows the keys that a channel satisfies, and the matcher has the last word on each pattern that
-//! it reaches.
+//! it reaches. A pattern that overlaps with very many others goes to the [sieve](super::sieve) instead.
 //!
 //! Invariant: one writer at a time, and any number of pinned readers. Every node has at least two
 //! items below it between changes. Each store leaves every other item reachable by the same
@@ -21,11 +21,16 @@ use super::key::Key;
 use super::node::{Child, Edge, Node};
 use super::route::{glob_keys, path_keys};
 use super::search::{Search, Trail};
+use super::sieve::{Outline, Sieve};
 use crate::sync::reclaim::{Garbage, Pin};
 
 /// The steps that a search may spend on scanning: so many, and so many more for each item.
 const ALLOWANCE: usize = 1 << 20;
 const ALLOWANCE_PER_ITEM: usize = 1 << 10;
+
+/// A part of the trie is crowded if a search takes more steps than these: so many, and so many more for each byte of
+/// the channel. A fuzzer's few patterns would never get that far.
+const CROWDED: (usize, usize) = if cfg!(fuzzing) { (4, 0) } else { (64, 4) };
 
 /// Something that an [`Index`] can hold. Its pattern never changes.
 pub(crate) trait Indexed: Send + Sync + 'static {
@@ -62,6 +67,7 @@ pub(crate) struct Index<T> {
     len: AtomicUsize,
     globs: Edge,
     paths: Edge,
+    pub(super) sieve: Sieve,
     hasher: RandomState,
     items: PhantomData<fn() -> T>,
 }
@@ -73,6 +79,7 @@ impl<T: Indexed> Index<T> {
             len: AtomicUsize::new(0),
             globs: Edge::default(),
             paths: Edge::default(),
+            sieve: Sieve::default(),
             hasher: RandomState::default(),
             items: PhantomData,
         }
@@ -99,6 +106,9 @@ impl<T: Indexed> Index<T> {
             // SAFETY: the pin is held, and the trail was just cleared.
             unsafe { Search::new(&self.hasher, channel, false, allowance).run(&self.globs, trail) };
         }
+        if !self.sieve.is_empty() {
+            self.sieve.find(channel, |item| trail.add_candidate(item));
+        }
         if self.paths.child().is_some() {
             enclosed.clear();
             enclosed.push(b'/');
@@ -120,36 +130,48 @@ impl<T: Indexed> Index<T> {
     /// No other `insert` or `remove` is running, and `item` is not in the index. It stays alive until
     /// it is removed and the readers pinned by then have left. `garbage` waits for their pins.
     pub(crate) unsafe fn insert(&self, item: NonNull<T>, garbage: &mut Garbage) {
-        // SAFETY: the caller keeps the item alive.
-        let (root, routes) = unsafe { self.routes(item.cast()) };
-        for route in &routes {
-            // SAFETY: the caller is the only writer.
-            unsafe { self.link(root, route, garbage) };
+        // SAFETY: the caller keeps the item alive, and is the only writer.
+        unsafe {
+            let pattern = item.as_ref().pattern();
+            if !self.crowded_outline(pattern).is_some_and(|outline| self.sieve.insert(item.cast(), &outline)) {
+                let (root, routes) = self.routes(item.cast(), pattern);
+                routes.iter().for_each(|route| self.link(root, route, garbage));
+            }
         }
         self.len.store(self.len.load(Relaxed) + 1, Release);
+    }
+
+    /// The pattern's outline, if the sieve could take it and the trie is crowded where it would go.
+    ///
+    /// # Safety
+    /// The caller is the only writer.
+    unsafe fn crowded_outline(&self, pattern: Pattern<'_>) -> Option<Outline> {
+        let Pattern::Glob(text) = pattern else { return None };
+        let (outline, mut trail) = (Outline::of(text)?, Trail::default());
+        let most = CROWDED.0 + CROWDED.1 * outline.sample.len();
+        // SAFETY: nothing is freed under the writer, and the trail is new.
+        unsafe { Search::new(&self.hasher, &outline.sample, false, ALLOWANCE).run(&self.globs, &mut trail) };
+        (trail.steps > most).then_some(outline)
     }
 
     /// # Safety
     /// As for [`insert`](Self::insert), but `item` is in the index.
     pub(crate) unsafe fn remove(&self, item: NonNull<T>, garbage: &mut Garbage) {
-        // SAFETY: the caller keeps the item alive.
-        let (root, routes) = unsafe { self.routes(item.cast()) };
-        for route in &routes {
-            // SAFETY: the caller is the only writer.
-            unsafe { unlink(root, route, garbage) };
+        // SAFETY: the caller keeps the item alive, and is the only writer.
+        unsafe {
+            if !self.sieve.remove(item.cast(), garbage) {
+                let (root, routes) = self.routes(item.cast(), item.as_ref().pattern());
+                routes.iter().for_each(|route| unlink(root, route, garbage));
+            }
         }
         self.len.store(self.len.load(Relaxed) - 1, Release);
     }
 
     /// The root that an item belongs under, and its routes from there.
-    ///
-    /// # Safety
-    /// `item` points to a live `T`.
-    unsafe fn routes(&self, item: NonNull<()>) -> (&Edge, Vec<Route<'_>>) {
+    fn routes(&self, item: NonNull<()>, pattern: Pattern<'_>) -> (&Edge, Vec<Route<'_>>) {
         let hasher = &self.hasher;
         let route = |keys| Route { item, keys, hasher };
-        // SAFETY: the caller keeps the item alive.
-        match unsafe { item.cast::<T>().as_ref() }.pattern() {
+        match pattern {
             Pattern::Glob(text) => (&self.globs, vec![route(glob_keys(hasher, text))]),
             Pattern::Path(path) => (&self.paths, path_keys(hasher, path).map(route).collect()),
         }
@@ -166,7 +188,7 @@ impl<T: Indexed> Index<T> {
                 Some(Child::Leaf(item)) if item == route.item => return,
                 Some(Child::Leaf(item)) => {
                     // SAFETY: items in the index are alive.
-                    let (_, mut others) = unsafe { self.routes(item) };
+                    let (_, mut others) = self.routes(item, unsafe { item.cast::<T>().as_ref() }.pattern());
                     others.retain(|other| (0..depth).all(|above| other.key(above) == route.key(above)));
                     return slot.set(fork(route, others, depth));
                 }

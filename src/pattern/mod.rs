@@ -10,6 +10,7 @@ pub(crate) mod path;
 mod probe;
 mod route;
 mod search;
+mod sieve;
 mod sweep;
 mod symbol;
 #[cfg(test)]

@@ -56,6 +56,10 @@ impl Trail {
         self.candidates.reserve(len);
     }
 
+    pub(super) fn add_candidate(&mut self, item: NonNull<()>) {
+        self.candidates.push(item);
+    }
+
     /// The items that the walks since `clear` have reached, once each.
     #[inline]
     pub(super) fn candidates(&mut self) -> &[NonNull<()>] {

@@ -427,3 +427,50 @@ fn readers_find_every_lasting_pattern_once_while_others_come_and_go() {
         outcome.unwrap();
     });
 }
+
+/// A pattern of `places` random wildcards and digits after `prefix`, and a channel that it matches.
+fn overlapping(rng: &mut fastrand::Rng, prefix: &str, places: usize) -> (String, String) {
+    const PARTS: [(&str, &str); 7] =
+        [("0", "0"), ("1", "1"), ("?", "0"), ("?", "q"), ("[0-2]", "2"), ("[^0]", "A"), ("[1q-z]", "1")];
+    let parts: Vec<_> = (0..places).map(|_| PARTS[rng.usize(..PARTS.len())]).collect();
+    let end = [("", ""), ("", ""), ("*", ""), ("*x", "0x")][rng.usize(..4)];
+    [(prefix, prefix)].into_iter().chain(parts).chain([end]).unzip()
+}
+
+#[test]
+fn patterns_that_overlap_densely_are_found_as_by_a_scan_while_they_come_and_go() {
+    let mut rng = fastrand::Rng::with_seed(11);
+    let prefixes = ["", "", "", "the.prefix."];
+    let (texts, channels): (Vec<_>, Vec<_>) =
+        (0..4000).map(|n| overlapping(&mut rng, prefixes[n % 4], [12, 30, 40][n % 3])).unzip();
+    let (fixture, mut present) = (Fixture::new(texts), BTreeSet::new());
+    for step in 0..12_000 {
+        let id = if step < 4000 { step } else { rng.usize(..4000) };
+        fixture.toggle(id, &mut present);
+        if step % 200 == 0 {
+            for channel in [&channels[id][..], &channels[id][..rng.usize(..12)]] {
+                assert_eq!(fixture.find(channel), fixture.scan(present.iter().copied(), channel), "{channel}");
+            }
+        }
+    }
+    assert!(!fixture.index.sieve.is_empty());
+    present.iter().for_each(|&id| assert!(fixture.find(&channels[id]).contains(&id), "{}", channels[id]));
+    present.into_iter().for_each(|id| fixture.remove(id));
+    assert!(fixture.index.sieve.is_empty());
+}
+
+#[test]
+fn a_channel_is_tried_against_few_of_many_patterns_that_overlap() {
+    let mut rng = fastrand::Rng::with_seed(12);
+    // The second kind is alike in all the places that the sieve would test.
+    for (prefix, most_steps) in [(String::new(), 1000), (format!("????{}", "-".repeat(40)), usize::MAX)] {
+        let (texts, channels): (Vec<_>, Vec<_>) = (0..5000).map(|_| overlapping(&mut rng, &prefix, 40)).unzip();
+        let fixture = Fixture::full(texts);
+        for id in (0..5000).step_by(250) {
+            fixture.reads();
+            let (found, steps) = fixture.find_and_count_steps(&channels[id]);
+            assert!(found.contains(&id) && steps < most_steps, "{steps}");
+            assert!(fixture.reads() < 500, "{prefix}");
+        }
+    }
+}
