@@ -125,8 +125,8 @@ impl Broker {
         self.state.on_status.set(hook);
     }
 
-    /// `None` for an embedded broker.
-    pub(crate) fn status(&self) -> Option<Status> {
+    /// Whether the link is up. It is `None` for an embedded broker.
+    pub fn status(&self) -> Option<Status> {
         self.state.transport().map(Transport::status)
     }
 
