@@ -31,6 +31,8 @@ const ALLOWANCE_PER_ITEM: usize = 1 << 10;
 /// A part of the trie is crowded if a search takes more steps than these: so many, and so many more for each byte of
 /// the channel. A fuzzer's few patterns would never get that far.
 const CROWDED: (usize, usize) = if cfg!(fuzzing) { (4, 0) } else { (64, 4) };
+/// About what the matcher takes for one pattern.
+const STEPS_PER_CANDIDATE: usize = 32;
 
 /// Something that an [`Index`] can hold. Its pattern never changes.
 pub(crate) trait Indexed: Send + Sync + 'static {
@@ -68,6 +70,9 @@ pub(crate) struct Index<T> {
     globs: Edge,
     paths: Edge,
     pub(super) sieve: Sieve,
+    /// What the last look for a crowded part cost beyond its share. Until the next patterns have paid that off, they are
+    /// taken to be crowded with no look. So adding patterns takes linear time, however many match one channel.
+    unpaid_steps: AtomicUsize,
     hasher: RandomState,
     items: PhantomData<fn() -> T>,
 }
@@ -80,6 +85,7 @@ impl<T: Indexed> Index<T> {
             globs: Edge::default(),
             paths: Edge::default(),
             sieve: Sieve::default(),
+            unpaid_steps: AtomicUsize::new(0),
             hasher: RandomState::default(),
             items: PhantomData,
         }
@@ -149,9 +155,14 @@ impl<T: Indexed> Index<T> {
         let Pattern::Glob(text) = pattern else { return None };
         let (outline, mut trail) = (Outline::of(text)?, Trail::default());
         let most = CROWDED.0 + CROWDED.1 * outline.sample.len();
-        // SAFETY: nothing is freed under the writer, and the trail is new.
-        unsafe { Search::new(&self.hasher, &outline.sample, false, ALLOWANCE).run(&self.globs, &mut trail) };
-        (trail.steps > most).then_some(outline)
+        let mut cost = self.unpaid_steps.load(Relaxed);
+        if cost <= most {
+            // SAFETY: nothing is freed under the writer, and the trail is new.
+            unsafe { Search::new(&self.hasher, &outline.sample, false, ALLOWANCE).run(&self.globs, &mut trail) };
+            cost = trail.steps + STEPS_PER_CANDIDATE * trail.candidates().len();
+        }
+        self.unpaid_steps.store(cost.saturating_sub(most), Relaxed);
+        (cost > most).then_some(outline)
     }
 
     /// # Safety

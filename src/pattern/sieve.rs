@@ -78,7 +78,8 @@ struct Block {
     next: AtomicPtr<Block>,
     start: usize,
     len: AtomicUsize,
-    rows: [[Row; ENDED + 1]; PLACES],
+    /// By byte and then by place, since channels use few of the bytes and all of the places.
+    rows: [[Row; PLACES]; ENDED + 1],
     items: [AtomicPtr<()>; SLOTS],
 }
 
@@ -87,8 +88,8 @@ impl Block {
     #[inline]
     fn passing(&self, channel: &[u8]) -> impl Iterator<Item = usize> {
         let (text, mut left) = (channel.get(self.start..).unwrap_or_default(), [!0; WORDS]);
-        for (place, rows) in self.rows.iter().enumerate() {
-            let Row(row) = &rows[text.get(place).map_or(ENDED, |byte| usize::from(byte % 16))];
+        for place in 0..PLACES {
+            let Row(row) = &self.rows[text.get(place).map_or(ENDED, |byte| usize::from(byte % 16))][place];
             left.iter_mut().zip(row).for_each(|(left, word)| *left &= word.load(Relaxed));
             if place % 4 == 3 && left.iter().fold(0, |any, word| any | word) == 0 {
                 break;
@@ -99,8 +100,8 @@ impl Block {
 
     fn write(&self, slot: usize, accepted: [u32; PLACES], item: *mut ()) {
         let (word, bit) = (slot / 64, slot % 64);
-        for (rows, accepted) in self.rows.iter().zip(accepted) {
-            for (number, Row(row)) in rows.iter().enumerate() {
+        for (number, rows) in self.rows.iter().enumerate() {
+            for (Row(row), accepted) in rows.iter().zip(accepted) {
                 row[word]
                     .store(row[word].load(Relaxed) & !(1 << bit) | u64::from(accepted >> number & 1) << bit, Relaxed);
             }
