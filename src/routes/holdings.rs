@@ -53,12 +53,13 @@ impl<C: Subscriber> Listed for Subscription<C> {
 /// The owner of a client's subscriptions. Each keeps the client, and so this, alive until the writer ends it.
 pub(crate) struct Holdings<C> {
     channels: HashTable<Arc<Subscription<C>>>,
-    patterns: HashTable<Arc<Subscription<C>>>,
+    /// Most clients have none.
+    patterns: Option<Box<HashTable<Arc<Subscription<C>>>>>,
 }
 
 impl<C> Default for Holdings<C> {
     fn default() -> Self {
-        Self { channels: HashTable::new(), patterns: HashTable::new() }
+        Self { channels: HashTable::new(), patterns: None }
     }
 }
 
@@ -73,15 +74,15 @@ fn hash<S>(topic: &Topic<S>) -> u64 {
 
 impl<C> Holdings<C> {
     fn set(&mut self, kind: Kind) -> &mut HashTable<Arc<Subscription<C>>> {
-        if kind.is_pattern() { &mut self.patterns } else { &mut self.channels }
+        if kind.is_pattern() { self.patterns.get_or_insert_default() } else { &mut self.channels }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Subscription<C>>> {
-        self.channels.iter().chain(&self.patterns)
+        self.channels.iter().chain(self.patterns.as_deref().into_iter().flatten())
     }
 
     pub fn len(&self) -> usize {
-        self.channels.len() + self.patterns.len()
+        self.channels.len() + self.patterns.as_ref().map_or(0, |patterns| patterns.len())
     }
 
     pub(super) fn holds(&mut self, topic: &Topic<Subscription<C>>) -> bool {

@@ -8,7 +8,6 @@ mod waiting;
 mod watchers;
 
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
@@ -28,8 +27,6 @@ pub(crate) struct Mailbox {
     /// The ring of a realtime mailbox. If there is one, messages wait there and not in the client's cursor.
     realtime: Option<Box<Realtime>>,
     watchers: Watchers,
-    /// How many short waits are to pass before a reader spins again.
-    waits_without_spin: AtomicU8,
 }
 
 pub(crate) enum Received {
@@ -46,7 +43,7 @@ impl Mailbox {
     pub(super) fn new(options: &MailboxOptions) -> Result<Self> {
         options.check()?;
         let realtime = options.realtime.then(|| Realtime::new(options).map(Box::new)).transpose()?;
-        Ok(Self { realtime, watchers: Watchers::default(), waits_without_spin: 0.into() })
+        Ok(Self { realtime, watchers: Watchers::default() })
     }
 
     /// Shows `take` between one and `most` messages, each with its pattern, waiting up to `timeout` for the first.

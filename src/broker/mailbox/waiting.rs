@@ -107,7 +107,8 @@ impl Mailbox {
         } else {
             source.inspect(|source| source.enter());
             let (start, deadline) = (Instant::now(), Deadline::after(timeout));
-            let (published, unspun) = (broker.published_since_last_wait(), self.waits_without_spin.load(Relaxed));
+            let (published, unspun) =
+                (broker.published_since_last_wait(), self.watchers.waits_without_spin.load(Relaxed));
             // A reader that has just published is probably waiting for the answer.
             let pause = if published == 1 { Duration::ZERO } else { LOOK_EVERY };
             // A model must do the same on each run, and how often a spin looks depends on the clock.
@@ -122,7 +123,7 @@ impl Mailbox {
                 0 => AFTER_A_MISS,
                 left => left - 1,
             };
-            self.waits_without_spin.store(unspun, Relaxed);
+            self.watchers.waits_without_spin.store(unspun, Relaxed);
             source.inspect(|source| source.leave(was_brief));
             if let Some(found) = found {
                 return found;
