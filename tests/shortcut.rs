@@ -1,4 +1,4 @@
-//! A long stream to one audience takes a shortcut. Whatever else happens in mid stream must hold at once.
+//! A long stream to one audience takes a shortcut, and its reader gets a streak. Whatever else happens in mid stream must hold at once.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -140,4 +140,54 @@ fn publishers_that_take_turns_or_run_at_once_each_keep_their_order() {
             assert!(is_in_order);
         });
     });
+}
+
+#[test]
+fn a_reader_in_a_streak_shares_with_other_readers_and_is_counted_exactly() {
+    on_each(|near, far| {
+        let all = mailbox_of_all(far, PATIENT);
+        publish(near, 0..2 * STREAM);
+        for start in (0..STREAM).step_by(2000) {
+            (start..start + 1999).for_each(|number| assert_eq!(next(&all), number));
+            thread::scope(|scope| {
+                if start % 4000 == 0 {
+                    scope.spawn(|| assert_eq!(all.queued().messages as u64, 2 * STREAM - start - 1999)).join().unwrap();
+                }
+                scope.spawn(|| assert_eq!(next(&all), start + 1999));
+            });
+        }
+        let mut taken = thread::scope(|scope| {
+            let other = scope.spawn(|| Vec::from_iter((0..100).map(|_| (thread::yield_now(), next(&all)).1)));
+            [Vec::from_iter((100..STREAM).map(|_| next(&all))), other.join().unwrap()].concat()
+        });
+        taken.sort_unstable();
+        assert!(taken.into_iter().eq(STREAM..2 * STREAM));
+    });
+}
+
+#[test]
+fn the_room_that_a_reader_makes_in_a_streak_is_used_and_no_more() {
+    let broker = Broker::new();
+    let mailbox = mailbox_of_all(&broker, PATIENT.max_messages(STREAM as usize));
+    let fill = || std::iter::repeat_with(|| broker.try_publish("a", "b")).take_while(|sent| *sent == Ok(1)).count();
+    // On a thread of its own, since a thread that reads has a reserve.
+    let fill = || thread::scope(|scope| scope.spawn(fill).join().unwrap());
+    assert_eq!(fill() as u64, STREAM);
+    for count in [1500, 1, 3000, 15_000] {
+        (0..count).for_each(|_| drop(mailbox.try_receive().unwrap()));
+        assert_eq!(fill(), count);
+    }
+}
+
+#[test]
+fn a_reader_that_stalls_in_a_streak_loses_exactly_its_oldest_messages() {
+    let broker = Broker::new();
+    broker.on_error(|_, _| ());
+    let options = MailboxOptions::new().max_messages(STREAM as usize).block_timeout(Duration::from_millis(50));
+    let mailbox = mailbox_of_all(&broker, options);
+    publish(&broker, 0..STREAM);
+    (0..2000).for_each(|number| assert_eq!(next(&mailbox), number));
+    thread::scope(|scope| drop(scope.spawn(|| publish(&broker, STREAM..2 * STREAM))));
+    assert_eq!(mailbox.dropped(), STREAM - 2000);
+    expect(&mailbox, STREAM..2 * STREAM);
 }

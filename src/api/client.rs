@@ -264,6 +264,22 @@ impl Client {
         most: usize,
         mut take: impl FnMut(OwnedMessage),
     ) -> Result<usize> {
+        if most == 1
+            && let Some(message) = self.state.cursor.take_in_streak()
+        {
+            take(message);
+            return Ok(1);
+        }
+        self.take_under_lock(timeout, most, take)
+    }
+
+    #[inline(never)]
+    fn take_under_lock(
+        &self,
+        timeout: Option<Duration>,
+        most: usize,
+        mut take: impl FnMut(OwnedMessage),
+    ) -> Result<usize> {
         let mailbox = self.state.mailbox()?;
         let received = mailbox.receive(
             self.owner(),

@@ -68,7 +68,7 @@ impl<R: Receiver> Writer<'_, R> {
         apart.retain(|&index| {
             let member = audience.members[index as usize].clone();
             let (cursor, mut tell) = (member.cursor(), |news| appended.news.push((member.clone(), news)));
-            let state = &mut *cursor.state.lock();
+            let state = &mut *cursor.lock_to_add();
             // A client that matched twice has just begun to follow for its first subscription.
             if let Some((_, earlier)) = stop_following(cursor, state) {
                 audience.apart.push(earlier);
@@ -127,7 +127,7 @@ impl<R: Receiver> Writer<'_, R> {
         let mut next = 0;
         while let Some(&index) = audience.apart.get(next) {
             let cursor = audience.members[index as usize].cursor();
-            let state = &mut *cursor.state.lock();
+            let state = &mut *cursor.lock_to_add();
             match stop_following(cursor, state) {
                 Some((key, index)) if key != audience.key => self.note_apart(key, index),
                 Some((_, index)) if !everybody => audience.apart.push(index),
@@ -149,6 +149,7 @@ impl<R: Receiver> Writer<'_, R> {
         if state.spans.queued.messages == 0 {
             state.progress.start_waiting();
         }
+        cursor.end_streak_unless_room(state, span.queued());
         let verdict = cursor.judge_total(state, state.spans.queued.plus(span.queued()), &paced);
         cursor.apply(state, verdict, false, || span, &mut tell);
         cursor.tell_if_full(state, &mut tell);
@@ -168,7 +169,7 @@ impl<R: Receiver> Writer<'_, R> {
             if cursor.options.policy() != Overflow::Block {
                 return Ok(());
             }
-            let state = &mut *cursor.state.lock();
+            let state = &mut *cursor.lock_to_add();
             cursor.catch_up(state);
             match cursor.judge(state, envelope, receiver, patience) {
                 Verdict::CannotWait => return Err(Error::BufferFull),

@@ -127,7 +127,7 @@ impl<R: Receiver> Audience<R> {
         // A stalled member loses its oldest messages until it is half empty, so it has room for half of its bounds.
         let is_stalled = verdict == Verdict::DropOldest && state.progress.is_stalled && self.is_crowd();
         let room = if is_stalled { options.bounds().divided_by(2) } else { options.bounds().minus(state.spans.queued) };
-        let room = room.minus(Queued { messages: 0, bytes: state.claimed });
+        let room = room.minus(Queued { messages: 0, bytes: state.claimed as usize });
         // When room runs out every member is visited, so it must last for longer the more of them there are.
         let least = (self.members.len() / 16).clamp(1, 64);
         let is_ample = room.messages >= least && room.bytes >= least * 4 * overhead.bytes;

@@ -3,13 +3,14 @@
 //! Invariant: a cursor starts and stops following an audience only under the log's lock, which is taken before the
 //! cursor's own. An armed cursor follows none, so the next message for it is handed over one by one, and wakes its reader.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Instant;
 
 use super::spans::{Span, Spans};
 use super::stall::{Progress, Readers};
+use super::streak::{Run, Streak};
 use super::{MailboxOptions, Overflow, Queued, Receiver};
 use crate::Error;
 use crate::message::{Envelope, Gap};
@@ -30,6 +31,8 @@ pub(crate) struct Cursor<R> {
     dropped: AtomicU64,
     /// The count for the whole log.
     all_dropped: Arc<AtomicU64>,
+    pub(super) streak: OnceLock<Box<Streak<R>>>,
+    /// It is locked through [`lock`](Self::lock) or [`lock_to_add`](Self::lock_to_add).
     pub(super) state: Lock<State<R>>,
 }
 
@@ -42,11 +45,14 @@ pub(super) struct State<R> {
     /// Whether the client's subscriptions have been out of force, so that a gap must come before its next message.
     pub owes_gap: bool,
     pub ended: Option<Error>,
+    /// Whether a thread may be taking from the first span without the lock.
+    pub has_streak: bool,
+    pub run: Run,
     /// The position of a message for which the publisher must wait. If the message also matched other subscriptions of
     /// this client, those deliveries wait too, which keeps their order.
     pub held_at: u64,
     /// The bytes that smaller messages must leave free for a large message that has been waiting for room.
-    pub claimed: usize,
+    pub claimed: u32,
     pub progress: Progress,
     /// Those who wait for room.
     pub publishers: Vec<Waker>,
@@ -82,13 +88,15 @@ pub(crate) struct Reading<'a, R: Receiver> {
 impl<R: Receiver> Cursor<R> {
     pub(super) fn new(options: MailboxOptions, readers: Arc<Readers>, all_dropped: Arc<AtomicU64>) -> Self {
         let (following, is_untrimmed, owes_gap, ended, held_at, progress, publishers, streamed_at) = Default::default();
-        let (spans, claimed) = (Spans::of(&options), 0);
+        let (spans, (claimed, has_streak, run, streak)) = (Spans::of(&options), Default::default());
         let state = State {
             spans,
             following,
             is_untrimmed,
             owes_gap,
             ended,
+            has_streak,
+            run,
             held_at,
             claimed,
             progress,
@@ -97,12 +105,12 @@ impl<R: Receiver> Cursor<R> {
         };
         let (marks_gaps, (is_on_loop, dropped)) = (options.gaps_as_messages.into(), Default::default());
         let (is_armed, state) = (true.into(), Lock::new(state));
-        Self { options, readers, is_armed, marks_gaps, is_on_loop, dropped, all_dropped, state }
+        Self { options, readers, is_armed, marks_gaps, is_on_loop, dropped, all_dropped, streak, state }
     }
 
     #[inline(always)]
     pub fn read(&self) -> Reading<'_, R> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         if state.is_untrimmed {
             rare();
             self.catch_up(&mut state);
@@ -119,12 +127,15 @@ impl<R: Receiver> Cursor<R> {
         (most, gathers): (usize, bool),
         take: &mut impl FnMut(&Envelope<'_>, Option<&[u8]>),
     ) -> Result<(usize, bool), Nothing> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let count = if state.is_untrimmed || most == 0 { 0 } else { state.spans.take_first(most, take) };
         // Mostly that is all, and nobody waits for room.
         let may_be_room = !state.publishers.is_empty() || self.options.is_half_empty(state.spans.queued);
         if count == most && count > 0 && !(state.progress.has_been_full() && may_be_room) {
             state.progress.note();
+            if most == 1 {
+                self.count_towards_streak(&mut state);
+            }
             return Ok((count, state.spans.queued.messages == 0));
         }
         rare();

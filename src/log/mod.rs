@@ -20,6 +20,7 @@ mod ring;
 mod shortcut;
 mod spans;
 mod stall;
+mod streak;
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -136,7 +137,7 @@ impl<'a, R: Receiver> Writer<'a, R> {
 
     /// Locks a cursor, which then follows no audience and has caught up.
     fn set_apart<'c>(&mut self, cursor: &'c Cursor<R>) -> Locked<'c, State<R>> {
-        let mut state = cursor.state.lock();
+        let mut state = cursor.lock_to_add();
         if let Some((key, index)) = stop_following(cursor, &mut state) {
             self.note_apart(key, index);
         }
@@ -229,6 +230,7 @@ impl<'a, R: Receiver> Writer<'a, R> {
     #[must_use]
     pub fn retain(&mut self, cursor: &Cursor<R>, keep: impl Fn(&Span<R>) -> bool) -> (u64, Vec<Waker>) {
         let state = &mut *self.set_apart(cursor);
+        cursor.end_streak(state);
         cursor.trim(state);
         (state.spans.retain(keep), cursor.make_room(state))
     }
@@ -249,6 +251,7 @@ impl<'a, R: Receiver> Writer<'a, R> {
         let state = &mut *self.set_apart(cursor);
         let is_reopened = state.ended.take_if(|reason| *reason == Error::Forked).is_some();
         if is_reopened {
+            cursor.end_streak(state);
             (state.spans, state.progress) = (spans::Spans::of(&cursor.options), Default::default());
         }
         is_reopened

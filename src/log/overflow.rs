@@ -66,16 +66,18 @@ impl<R: Receiver> Cursor<R> {
     ) -> Verdict {
         let address = if receiver.is_named_in_span() { std::ptr::from_ref(receiver).addr() } else { 0 };
         let own = Queued::one(envelope, receiver.pattern());
+        let claimed = state.claimed as usize;
+        self.end_streak_unless_room(state, own.plus(Queued { messages: 0, bytes: claimed }));
         let mut after = state.spans.queued_beside(envelope, address).plus(own);
-        if own.bytes < state.claimed && !patience.is_reader && matches!(patience.mode, Mode::Waits | Mode::Tries) {
-            after.bytes += state.claimed;
+        if own.bytes < claimed && !patience.is_reader && matches!(patience.mode, Mode::Waits | Mode::Tries) {
+            after.bytes += claimed;
         }
         let verdict = self.judge_total(state, after, patience);
         match verdict {
-            Verdict::Wait(_) if patience.waited >= CLAIM_AFTER => state.claimed = state.claimed.max(own.bytes),
+            Verdict::Wait(_) if patience.waited >= CLAIM_AFTER => state.claimed = claimed.max(own.bytes) as u32,
             Verdict::Wait(_) => {}
             // Whoever made the claim may have given up, so it also ends when the cursor has run empty.
-            _ if own.bytes >= state.claimed || after.messages == 1 || state.progress.is_stalled => state.claimed = 0,
+            _ if own.bytes >= claimed || after.messages == 1 || state.progress.is_stalled => state.claimed = 0,
             _ => {}
         }
         verdict
@@ -193,7 +195,7 @@ impl<R: Receiver> Cursor<R> {
     /// whose only sender can hold messages back.
     #[allow(dead_code, reason = "only presence holds messages back")]
     pub fn has_room_for(&self, envelope: &Envelope<'_>, pattern: Option<&[u8]>, waker: &std::task::Waker) -> bool {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock();
         self.catch_up(state);
         let has_room =
             state.ended.is_some() || self.options.holds(state.spans.queued.plus(Queued::one(envelope, pattern)));
@@ -222,8 +224,11 @@ impl<R: Receiver> Cursor<R> {
     /// `waker` is then woken when the reader takes something.
     #[cfg(feature = "ipc")]
     pub fn pressure(&self, waker: &std::task::Waker) -> Option<(Pressure, Duration)> {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock_to_add();
         self.catch_up(state);
+        if self.options.is_full(state.spans.queued) {
+            self.end_streak(state);
+        }
         state.progress.look_at_pulse(&self.readers);
         if state.ended.is_some() || !self.options.is_full(state.spans.queued) {
             return None;
@@ -240,7 +245,7 @@ impl<R: Receiver> Cursor<R> {
     /// For a `block` client: whether it is full, and whether it has stalled.
     #[allow(dead_code, reason = "only the list of peers asks")]
     pub fn condition(&self) -> (bool, bool) {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock();
         self.catch_up(state);
         state.progress.look_at_pulse(&self.readers);
         let is_patient = state.ended.is_none() && self.options.policy() == Overflow::Block;

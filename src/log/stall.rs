@@ -62,6 +62,7 @@ impl Readers {
         self.pulse.store(self.pulse.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
+    #[inline(always)]
     pub fn last_is_this_thread(&self) -> bool {
         self.last.load(Relaxed) == ThreadId::current().number()
     }
@@ -98,6 +99,10 @@ impl Progress {
     #[inline(always)]
     pub fn note(&mut self) {
         (self.at, self.made_in) = (tick(), ForkGeneration::current());
+    }
+
+    pub fn note_at(&mut self, taken_at: u64) {
+        self.at = self.at.max(taken_at);
     }
 
     /// A message has come where none was waiting.

@@ -266,6 +266,11 @@ impl Records {
         (self.to.messages - self.from.messages) as usize
     }
 
+    /// The marks before the first record, and after the last.
+    pub fn marks(&self) -> (Mark, Mark) {
+        (self.from, self.to)
+    }
+
     /// The total length of the records' channels and payloads.
     #[inline(always)]
     pub fn bytes(&self) -> usize {

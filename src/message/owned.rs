@@ -43,14 +43,11 @@ impl OwnedMessage {
             if slack > 0 {
                 next = next.add(next.align_offset(slack));
             }
-            let mut copy = |bytes: &[u8]| {
-                record::copy(bytes, next);
-                next = next.add(bytes.len());
-                slice::from_raw_parts(next.sub(bytes.len()).cast_const(), bytes.len())
-            };
-            let data = if envelope.stored.is_some() { envelope.data } else { copy(copied) };
-            let mut view = View::new(copy(envelope.channel), data);
-            view.set_pattern(pattern.map(copy));
+            let data = if envelope.stored.is_some() { envelope.data } else { append(copied, &mut next) };
+            let mut view = View::new(append(envelope.channel, &mut next), data);
+            if let Some(pattern) = pattern {
+                view.set_pattern(Some(append(pattern, &mut next)));
+            }
             let message = Message::new(view, &OWNED, ptr::null(), 0);
             block.write(Block { message, chunk: None, size });
             if let Some(chunk) = envelope.stored {
@@ -78,6 +75,20 @@ impl OwnedMessage {
     pub(crate) unsafe fn from_view(view: NonNull<View>) -> Self {
         // SAFETY: `into_view` gave the address of a field of a message.
         Self(unsafe { view.byte_sub(Message::VIEW_AT) }.cast())
+    }
+}
+
+/// Copies `bytes` to `next`, moves that past them, and returns the copy.
+///
+/// # Safety
+/// There is room for them, which stays as it is while the result is used.
+#[inline(always)]
+unsafe fn append<'a>(bytes: &[u8], next: &mut *mut u8) -> &'a [u8] {
+    // SAFETY: the contract is the same.
+    unsafe {
+        record::copy(bytes, *next);
+        *next = next.add(bytes.len());
+        slice::from_raw_parts(next.sub(bytes.len()), bytes.len())
     }
 }
 

@@ -143,3 +143,19 @@ fn a_chunk_that_the_log_gives_up_lasts_for_whoever_reads_it() {
         [whole(held.data()), polled]
     });
 }
+
+#[test]
+fn a_streak_and_another_reader_take_each_message_once() {
+    check(2, &[(*b"23", b'4'), (*b"24", b'3'), (*b"34", b'2')], || {
+        // The next chunk holds eight.
+        let (broker, [mailbox]) = following(MailboxOptions::new(), 0);
+        publish_each(&broker, "123456");
+        let next = |mailbox: &Mailbox| mailbox.try_receive().unwrap().data()[0];
+        assert_eq!(next(&mailbox), b'1');
+        let to_read = mailbox.clone();
+        let other = spawn(move || next(&to_read));
+        let taken = ([next(&mailbox), next(&mailbox)], other.join().unwrap());
+        assert_eq!(rest(&mailbox), "56");
+        taken
+    });
+}
