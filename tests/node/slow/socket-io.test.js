@@ -14,6 +14,9 @@ const { code, inProcess, prints, ROOT, until } = require('../support');
 
 const msgpack = require(require.resolve('socket.io-msgpack-parser', { paths: [`${ROOT}/tests/node/tools`] }));
 
+/** What starts a payload. */
+const SENDER = '0123456789abcdef';
+
 /** A parser that carries whatever `structuredClone` does. */
 const cloning = {
   Encoder: class {
@@ -260,32 +263,50 @@ it('applications with different prefixes do not meet', async (t) => {
   assert.deepEqual([await a.count(), await b.count()], [1, 1]);
 });
 
+it("a namespace whose name spells a room's channel is kept apart from that room", async (t) => {
+  const [a, b] = await pair(t, await URLS.ipc(t));
+  const [here, there] = [a, b].map(({ io }) => io.of('/#tea'));
+  const [inRoom, inNamespace] = [await b.join({ rooms: ['tea'] }), await b.join({ namespace: there.name })];
+  a.io.to('tea').emit('room');
+  here.emit('namespace');
+  assert.deepEqual([await heardBy(here, inNamespace), await heardBy(a.io, inRoom)], [[[['namespace']]], [[['room']]]]);
+});
+
+it('a server is known to the others once its init has resolved', async (t) => {
+  const url = await URLS.ipc(t);
+  const a = await serve(t, url);
+  for (let count = 2; count < 6; count++) {
+    await serve(t, url);
+    assert.equal(await a.count(), count);
+  }
+});
+
 it('a message that cannot be decoded is reported and skipped', async (t) => {
   const [a, b] = await pair(t, await URLS.ipc(t));
   const socket = await b.join();
-  const message = (type, data) => JSON.stringify({ uid: 'emitter', nsp: '/', type, data });
-  const broadcast = message(3, { packet: { type: 2, data: ['event', null] }, opts: { rooms: [], except: [] } });
-  const bad = ['{', 'null', '[]', Buffer.of(255), message('3'), '~', '~["constructor"]', '~["bigint","x"]', `~${broadcast}`];
-  bad.push('["emitter","/"]', '["emitter","/",2,"event",[],[],{}]', '["emitter","/",2,["event"],[],null,{}]');
-  for (let type = 3; type <= 12; type++) bad.push(message(type), message(type, 1));
-  for (const payload of [...bad, message(99), broadcast]) a.broker.publish('socket.io#/', payload);
+  const message = (method, data, ...rest) => JSON.stringify(Object.assign([method, data, [], [], {}, ''], ...rest));
+  const broadcast = message('broadcast', ['event', null]);
+  const bad = ['', '{', 'null', '[]', '\ufffd', '~', '~["constructor"]', '~["bigint","x"]', `~${broadcast}`];
+  for (const at of [1, 2, 3, 4, 5]) bad.push(message('broadcast', ['event'], { [at]: null }));
+  for (const method of ['broadcast', 'broadcastWithAck', 'addSockets', 'delSockets', 'serverSideEmit']) bad.push(message(method, {}), message(method, 1));
+  for (const text of [...bad, message('close'), broadcast]) a.broker.publish('socket.io#/', SENDER + text);
   assert.deepEqual(await heardBy(a.io, socket), [[['event', null]]]);
   assert.deepEqual([b.broker.errors.length, await b.count()], [bad.length, 2]);
 });
 
 it('with no error hook that is a warning, and a program that closes its server ends', () => {
-  const program = async ({ Broker, ROOT }) => {
+  const program = async ({ Broker, ROOT, SENDER }) => {
     const load = require('node:module').createRequire(`${ROOT}/`);
     process.removeAllListeners('warning').on('warning', ({ message }) => console.log(message));
     const broker = Broker.shared('chat');
     const io = new (load('socket.io').Server)(require('node:http').createServer());
     io.adapter(load('libpubsub/socket.io').createAdapter(broker));
-    broker.publish('socket.io#/', '{}');
+    broker.publish('socket.io#/', `${SENDER}{}`);
     await io.timeout(1e6).emitWithAck('nobody');
     await io.close();
   };
   const warning = 'a message on "socket.io#/" was skipped: it is not a message of a Socket.IO server\n';
-  return prints(inProcess(program, { ROOT }), warning);
+  return prints(inProcess(program, { ROOT, SENDER }), warning);
 });
 
 for (const scheme of ['ipc', 'redis']) {
@@ -360,9 +381,9 @@ for (const scheme of ['ipc', 'redis']) {
 
   it(`on ${scheme}://, a frozen server is given up after the heartbeat timeout, and asked again when it wakes`, async (t) => {
     const url = await URLS[scheme](t);
+    const a = await serve(t, url, { heartbeatInterval: 100, heartbeatTimeout: 900 });
     const frozen = await startWorker(t, 'socket-io-worker.js', url);
     await socketTo(t, frozen.port);
-    const a = await serve(t, url, { heartbeatInterval: 100, heartbeatTimeout: 900 });
     await until(async () => (await a.count()) === 2);
     await frozen.stop();
     await assert.rejects(a.io.timeout(1).fetchSockets(), /timeout reached: missing 1 responses/);

@@ -25,8 +25,7 @@ const flushAll = () => gathering.forEach((outbox) => outbox.flush());
 
 class Outbox {
   #handle;
-  #namespace;
-  #maxBytes;
+  #settings;
   #isGathering = false;
   #channel = '';
   /** @type {string[]} */
@@ -38,13 +37,11 @@ class Outbox {
 
   /**
    * @param {Handle} handle
-   * @param {string} namespace for reports
-   * @param {number} maxBytes
+   * @param {{ uid: string, namespace: string, maxBytes: number }} settings
    */
-  constructor(handle, namespace, maxBytes) {
+  constructor(handle, settings) {
     this.#handle = handle;
-    this.#namespace = namespace;
-    this.#maxBytes = maxBytes;
+    this.#settings = settings;
   }
 
   /**
@@ -79,8 +76,8 @@ class Outbox {
     if (batch.length === 0) return;
     this.#batch = [];
     this.#length = 0;
-    if (this.#waitingBytes > this.#maxBytes) return this.#drop(batch.length);
-    this.#publish(batch.join(BETWEEN), batch.length);
+    if (this.#waitingBytes > this.#settings.maxBytes) return this.#drop(batch.length);
+    this.#publish(this.#settings.uid + batch.join(BETWEEN), batch.length);
   }
 
   /**
@@ -119,8 +116,7 @@ class Outbox {
 
   /** @param {string} what */
   #reportDrops(what) {
-    const name = JSON.stringify(this.#namespace);
-    const text = `the namespace ${name} ${what} for other servers, because too much is unsent`;
+    const text = `the namespace ${JSON.stringify(this.#settings.namespace)} ${what} for other servers, because too much is unsent`;
     this.#handle.report(coded(Error, 'ERR_PUBSUB_BUFFER_FULL', text));
   }
 }

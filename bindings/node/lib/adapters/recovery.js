@@ -6,12 +6,11 @@
 // an event's arguments has three parts: a position, a server's id and a number. It says that the client has had the
 // stream up to that position, and that server's messages up to that number, wherever those lie.
 //
-// An entry of the stream is a server's number and message, a claim on a session, or empty.
+// An entry of the stream is a server's number and payload, a claim on a session, or empty.
 
 const { randomUUID } = require('node:crypto');
 const { performance } = require('node:perf_hooks');
 const { setTimeout: sleep } = require('node:timers/promises');
-const { MessageType } = require('socket.io-adapter');
 const { coded } = require('../native/check');
 const { Sessions, TICK } = require('./sessions');
 const wire = require('./wire');
@@ -28,8 +27,6 @@ const wire = require('./wire');
  * @property {number} since
  */
 
-/** Socket.IO's type of packet. */
-const EVENT = 2;
 const CLAIM = 'claim';
 /** How many milliseconds a client waits for its session, before it is given a new one. */
 const RESTORE_TIMEOUT = 10_000;
@@ -40,7 +37,7 @@ const RESTORE_TIMEOUT = 10_000;
  * @param {BroadcastOptions['flags']} flags
  */
 function isRecovered(packet, flags) {
-  return packet.type === EVENT && packet.id === undefined && flags?.volatile === undefined;
+  return packet.type === wire.EVENT && packet.id === undefined && flags?.volatile === undefined;
 }
 
 /**
@@ -53,34 +50,27 @@ function split(entry) {
 }
 
 /**
- * The servers have reported an entry that is no message, when they read it live.
- * @param {string} text
- * @returns {any}
- */
-function tryDecode(text) {
-  try {
-    return wire.decode(text);
-  } catch {
-    return {};
-  }
-}
-
-/**
  * The packet of an entry, with an offset, if the client is owed it.
  * @param {Returning} client
  * @param {string} entry
  * @param {string} offset
  */
 function owed(client, entry, offset) {
-  const [number, text] = split(entry);
+  const [number, payload] = split(entry);
   if (entry === '' || number === CLAIM) return [];
-  const { uid, type, data } = tryDecode(text);
-  if (type !== MessageType.BROADCAST || data.requestId !== undefined || !isRecovered(data.packet, data.opts.flags)) return [];
-  const { rooms, except, flags } = data.opts;
-  if (uid === client.uid ? Number(number) <= client.number : flags?.local) return [];
-  const isIn = (/** @type {Room} */ room) => client.rooms.includes(room);
-  if ((rooms.length > 0 && !rooms.some(isIn)) || except.some(isIn)) return [];
-  return [{ ...data.packet, data: [...data.packet.data, offset] }];
+  let message;
+  try {
+    message = wire.decode(payload.slice(wire.UID_LENGTH));
+  } catch {
+    // The servers reported it when they read it live.
+    return [];
+  }
+  const { method, data: packet, selection } = message;
+  const { rooms, except, flags } = selection;
+  if (method !== 'broadcast' || !isRecovered(packet, flags)) return [];
+  if (payload.slice(0, wire.UID_LENGTH) === client.uid ? Number(number) <= client.number : flags.local) return [];
+  const isIn = (/** @type {Set<Room>} */ some) => client.rooms.some((room) => some.has(room));
+  return (rooms.size > 0 && !isIn(rooms)) || isIn(except) ? [] : [{ ...packet, data: [...packet.data, offset] }];
 }
 
 class Recovery {
@@ -89,7 +79,6 @@ class Recovery {
   ready;
   #adapter;
   #uid;
-  #isOwn;
   #receive;
   #report;
   /** The kinds of failure since the last tick. An outage fails every message and session alike. */
@@ -122,13 +111,12 @@ class Recovery {
    * @param {Adapter} adapter
    * @param {Broker} broker
    * @param {{ uid: string, name: string, keep: number }} settings `name` is the stream's
-   * @param {(text: string) => void} receive is given the other servers' messages
+   * @param {(payload: string) => void} receive is given the other servers' payloads
    * @param {(error: unknown) => void} report
    */
   constructor(adapter, broker, { uid, name, keep }, receive, report) {
     this.#adapter = adapter;
     this.#uid = uid;
-    this.#isOwn = wire.sentBy(uid);
     this.#receive = receive;
     this.#report = (/** @type {any} */ error) => {
       const kind = error.code ?? error.message;
@@ -184,7 +172,7 @@ class Recovery {
   /** @param {string} text a message for the other servers */
   send(text) {
     const number = ++this.#sent;
-    const entry = `${number} ${text}`;
+    const entry = `${number} ${this.#uid}${text}`;
     this.#unread.set(number, entry);
     this.#keepForReturning(entry);
     this.#stream.publish(entry).catch((error) => {
@@ -200,7 +188,7 @@ class Recovery {
     if (entry === '') return;
     const [number, text] = split(entry);
     if (number === CLAIM) return this.#onClaim(text);
-    if (!this.#isOwn(text)) {
+    if (!text.startsWith(this.#uid)) {
       this.#keepForReturning(entry);
       return this.#receive(text);
     }

@@ -5,8 +5,7 @@
 // message, so that it keeps its place among joins and broadcasts. Requests then fetch the answers to it, from the servers
 // that were present before it was sent. Those have had it, since a server joins only once it hears the messages.
 
-const { randomUUID } = require('node:crypto');
-const { EventEmitter, once, setMaxListeners } = require('node:events');
+const { setMaxListeners } = require('node:events');
 const { performance } = require('node:perf_hooks');
 const { setTimeout: sleep } = require('node:timers/promises');
 const { coded } = require('../native/check');
@@ -16,7 +15,7 @@ const { unpack } = require('./values');
 /** @import { Broker, Joined, Presence, PresenceEntry, PresenceEvent } from '../index' */
 /** @import { Handle } from '../dispatch/handle' */
 /** @typedef {{ recovers: boolean, pid: number }} Card what a server tells of itself. Its key is its channel. */
-/** @typedef {EventEmitter & { texts: string[], isComplete: boolean, failure?: unknown, timer: NodeJS.Timeout }} Answers */
+/** @typedef {{ texts: string[], isComplete: boolean, failure?: unknown, timer: NodeJS.Timeout, wake?: (value?: unknown) => void }} Answers */
 
 /** A reply starts with one of these. Answers follow. */
 const [MORE, LAST] = '+.';
@@ -60,11 +59,9 @@ class Servers {
     const watch = this.#room.watch(this.#onChange, { signal });
     const join = () => void (service.closed || (this.#entry = this.#room.join(settings.channel, { recovers: settings.recovers, pid: process.pid })));
     const report = (/** @type {unknown} */ error) => void (service.closed || handle.report(error));
-    // Elsewhere a subscription holds at once, and so does an entry.
-    if (handle.isOnServer) {
-      const entered = Promise.all([listening(), service.flush()]).catch(report).then(join).then(() => watch.flush());
-      this.#entering = entered.catch(report).then(() => (this.#entering = undefined));
-    } else join();
+    // Only on Redis does a subscription take time to hold.
+    const joined = handle.isOnServer ? Promise.all([listening(), service.flush()]).catch(report).then(join) : Promise.resolve(join());
+    this.#entering = joined.then(() => watch.flush()).catch(report).then(() => (this.#entering = undefined));
   }
 
   close() {
@@ -91,11 +88,11 @@ class Servers {
   }
 
   async list() {
-    if (this.#entering && this.#broker.status === 'connected') await this.#entering;
-    // A watch can be behind, but on Redis it saves a round trip, and lasts through an outage.
-    const isWatched = this.#handle.isOnServer && !this.#closed.signal.aborted;
+    const [{ channel, recovers }, { isOnServer }] = [this.#settings, this.#handle];
+    if (isOnServer && this.#entering && this.#broker.status === 'connected') await this.#entering;
+    // The watch saves a wait, and lasts through an outage.
+    const isWatched = (isOnServer || !this.#entering) && !this.#closed.signal.aborted;
     const entries = isWatched ? [...this.#present.values()] : await this.#room.list().catch(() => []);
-    const { channel, recovers } = this.#settings;
     const hearing = entries.filter(({ value }) => value?.recovers || !recovers).map(({ key }) => key);
     return hearing.filter((other) => other !== channel && !this.#tested.get(other)?.silence.signal.aborted);
   }
@@ -103,16 +100,15 @@ class Servers {
   /**
    * Sends a question, and gives a promise for each other server. That resolves to the number of its answers once it has
    * given them all or gone, and rejects if it fails or the time runs out.
-   * @param {(id: string) => () => void} prepare encodes the question, and returns what sends it
-   * @param {number} timeout
+   * @param {string} id of the question. It starts with the timeout.
+   * @param {() => void} send
    * @param {(answer: any) => void} onAnswer
    */
-  ask(prepare, timeout, onAnswer) {
-    const [id, deadline] = [randomUUID(), performance.now() + timeout];
-    const [send, others] = [prepare(id), this.others()];
-    if (this.#entering || (this.#handle.isOnServer && this.#closed.signal.aborted)) others.then(send);
-    else send();
-    return others.then((channels) => channels.map((channel) => this.#fetch(channel, id, deadline, onAnswer)));
+  async ask(id, send, onAnswer) {
+    const [deadline, others] = [performance.now() + parseFloat(id), this.others()];
+    if (this.#handle.isOnServer && (this.#entering || this.#closed.signal.aborted)) await others;
+    send();
+    return (await others).map((channel) => this.#fetch(channel, id, deadline, onAnswer));
   }
 
   /** @type {(channel: string, id: string, deadline: number, onAnswer: (answer: any) => void) => Promise<number>} */
@@ -124,7 +120,7 @@ class Servers {
     try {
       for (let reply = MORE; reply[0] === MORE; ) {
         const timeout = Math.max(Math.ceil(deadline - performance.now()), 0);
-        reply = await broker.request(channel, `${id} ${timeout}`, { timeout, signal });
+        reply = await broker.request(channel, id, { timeout, signal });
         for (const text of reply.split(BETWEEN).slice(1)) (count++, onAnswer(unpack(text)));
       }
     } catch (/** @type {any} */ error) {
@@ -156,28 +152,26 @@ class Servers {
   }
 
   /**
-   * Returns what takes this server's answers to a question.
+   * Takes one of this server's answers to a question, or with `null` only says whether more will follow.
    * @param {string} id
-   * @param {number} timeout
-   * @returns {(encode: (() => string) | null, isLast: boolean) => void}
+   * @param {(() => string) | null} encode
+   * @param {boolean} isLast
    */
-  answerer(id, timeout) {
-    const answers = this.#answersTo(id, timeout);
-    return (encode, isLast) => {
-      try {
-        if (encode && !answers.isComplete) answers.texts.push(encode());
-      } catch (error) {
-        this.#handle.report((answers.failure = error));
-      }
-      answers.isComplete ||= isLast;
-      if (encode || isLast) answers.emit('change');
-    };
+  answer(id, encode, isLast) {
+    const answers = this.#answersTo(id);
+    try {
+      if (encode && !answers.isComplete) answers.texts.push(encode());
+    } catch (error) {
+      this.#handle.report((answers.failure = error));
+    }
+    answers.isComplete ||= isLast;
+    if (encode || isLast) answers.wake?.();
   }
 
-  /** @type {(id: string, timeout: number) => Answers} The question and the request can come in either order. */
-  #answersTo(id, timeout) {
-    const startTimer = () => setTimeout(() => this.#forget(id), Math.min(timeout + GRACE, 2 ** 31 - 1)).unref();
-    const answers = this.#answers.get(id) ?? Object.assign(new EventEmitter(), { texts: [], isComplete: false, timer: startTimer() });
+  /** @type {(id: string) => Answers} The answer and the request can come in either order. */
+  #answersTo(id) {
+    const startTimer = () => setTimeout(() => this.#forget(id), Math.min(parseFloat(id) + GRACE, 2 ** 31 - 1)).unref();
+    const answers = this.#answers.get(id) ?? { texts: [], isComplete: false, timer: startTimer() };
     this.#answers.set(id, answers);
     return answers;
   }
@@ -185,15 +179,16 @@ class Servers {
   /** @param {string} id */
   #forget(id) {
     clearTimeout(this.#answers.get(id)?.timer);
-    this.#answers.get(id)?.emit('change');
+    this.#answers.get(id)?.wake?.();
     this.#answers.delete(id);
   }
 
-  /** @param {string} request is given the answers that there are, as soon as there are any */
-  async #reply(request) {
-    const [id, timeout] = request.split(' ');
-    const answers = this.#answersTo(id, Number(timeout));
-    if (answers.texts.length === 0 && !answers.isComplete && !answers.failure) await once(answers, 'change');
+  /** @param {string} id of the question whose answers are given, as soon as there are any */
+  async #reply(id) {
+    // The question has usually come too, and reading it now saves a turn of the event loop.
+    if (!this.#answers.has(id)) this.#handle.dispatcher.catchUpNow(1);
+    const answers = this.#answersTo(id);
+    if (answers.texts.length === 0 && !answers.isComplete && !answers.failure) await new Promise((wake) => (answers.wake = wake));
     if (answers.isComplete) this.#forget(id);
     if (answers.failure) throw answers.failure;
     return [answers.isComplete || this.#closed.signal.aborted ? LAST : MORE, ...answers.texts.splice(0)].join(BETWEEN);

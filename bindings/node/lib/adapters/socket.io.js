@@ -8,7 +8,8 @@ const { addon } = require('../native/addon');
 const { Buffer } = require('node:buffer');
 const { createHash, randomBytes } = require('node:crypto');
 const { performance } = require('node:perf_hooks');
-const { Adapter, MessageType } = require('socket.io-adapter');
+const { setTimeout: sleep } = require('node:timers/promises');
+const { Adapter } = require('socket.io-adapter');
 const { insideOf } = require('../api/broker');
 const check = require('../native/check');
 const { BETWEEN, Outbox } = require('./outbox');
@@ -41,12 +42,12 @@ const LONGEST_TIMER = 2 ** 31;
 const TIMEOUT = 5000;
 /** How long a server may take over a join before it can miss the new room's broadcasts. It is then stalled in any case. */
 const JOIN_TIMEOUT = 10_000;
-/** The types of the messages that have other servers do to their sockets what a method does to this one's. */
-const OPERATIONS = new Map([
-  [MessageType.SOCKETS_JOIN, 'addSockets'],
-  [MessageType.SOCKETS_LEAVE, 'delSockets'],
-  [MessageType.DISCONNECT_SOCKETS, 'disconnectSockets'],
-]);
+/** For how long joins gather before the other servers are asked whether they have acted on them. */
+const JOINS_GATHER = 10;
+/** How long a new server waits for the others to hear of it. */
+const GREETING_TIMEOUT = 1000;
+/** The methods that other servers apply to their sockets as this one does, and do not answer. */
+const OPERATIONS = ['addSockets', 'delSockets', 'disconnectSockets'];
 /** @type {any} */
 const LOCAL = Adapter.prototype;
 
@@ -67,7 +68,7 @@ async function failureOf(asked) {
 }
 
 class BrokerAdapter extends Adapter {
-  uid = randomBytes(8).toString('hex');
+  uid = randomBytes(wire.UID_LENGTH / 2).toString('hex');
   #handle;
   #channel;
   #client;
@@ -82,14 +83,14 @@ class BrokerAdapter extends Adapter {
    * @type {Map<string, number>}
    */
   #joining = new Map();
-  #isSettling = false;
-  #hasNewJoins = false;
+  #unsettledJoins = 0;
+  #questions = 0;
 
   static {
-    for (const [type, method] of OPERATIONS) {
+    for (const method of OPERATIONS) {
       /** @type {(this: BrokerAdapter, selection: BroadcastOptions, argument: unknown) => void} */
       const everywhere = function (selection, argument) {
-        if (!selection.flags?.local) this.#send(type, this.#encode(type, { argument }, selection));
+        if (!selection.flags?.local) this.#send(method, wire.encode(this.nsp, method, argument, selection));
         LOCAL[method].call(this, selection, argument);
       };
       Object.assign(this.prototype, { [method]: everywhere });
@@ -104,23 +105,18 @@ class BrokerAdapter extends Adapter {
   constructor(namespace, broker, options) {
     const { handle } = insideOf(broker);
     super(namespace);
-    const [prefix, name] = [options.prefix + SEPARATOR, fits(namespace.name) ? namespace.name : hash(namespace.name)];
+    const prefix = options.prefix + SEPARATOR;
+    // With the separator, a namespace's name could spell the channel of another's room.
+    const name = fits(namespace.name) && !namespace.name.includes(SEPARATOR) ? namespace.name : hash(namespace.name);
     this.#handle = handle;
     this.#channel = prefix + name;
     if (namespace.server.opts.connectionStateRecovery) {
       const settings = { uid: this.uid, name: `${prefix}kept:${name}`, keep: options.keep };
-      const receive = (/** @type {string} */ text) => this.#read(text, settings.name);
-      this.#recovery = new Recovery(this, broker, settings, receive, (error) => handle.report(error));
+      this.#recovery = new Recovery(this, broker, settings, (data) => this.#read(data, settings.name), (error) => handle.report(error));
     }
 
-    this.#outbox = new Outbox(handle, namespace.name, options.maxBytes);
-    // Several servers may share a broker, so `echo: false` would not do.
-    const isOwn = wire.sentBy(this.uid);
-    /** @type {(data: string, channel: string) => void} */
-    const listener = (data, channel) => {
-      if (!isOwn(data)) for (const text of data.split(BETWEEN)) this.#read(text, channel);
-    };
-    const client = (this.#client = broker.subscribe(this.#channel, listener, { maxBytes: options.maxBytes, onGap: () => this.#outbox.endDrops() }));
+    this.#outbox = new Outbox(handle, { uid: this.uid, namespace: namespace.name, maxBytes: options.maxBytes });
+    const client = (this.#client = broker.subscribe(this.#channel, this.#read, { maxBytes: options.maxBytes, onGap: () => this.#outbox.endDrops() }));
     this.#hasRoomChannels = !handle.isOnServer && !this.#recovery;
     if (this.#hasRoomChannels) {
       this.on('create-room', (room) => fits(room) && !client.closed && client.subscribe(this.#channelOf(room)));
@@ -143,6 +139,7 @@ class BrokerAdapter extends Adapter {
    */
   async init() {
     await Promise.all([this.#servers.list(), this.#recovery?.ready]);
+    if (!this.#client.closed) await this.#catchUp(GREETING_TIMEOUT);
   }
 
   /** @override */
@@ -153,96 +150,82 @@ class BrokerAdapter extends Adapter {
     this.#recovery?.close();
   }
 
-  /**
-   * A failure costs only this message of its payload. A handler's exception counts as a listener's.
-   * @param {string} data
-   * @param {string} channel
-   */
-  #read(data, channel) {
-    let message;
-    try {
-      this.#receive((message = wire.decode(data)));
-    } catch (error) {
-      if (message) this.#handle.fail(error, { channel, data, pattern: undefined });
-      else this.#handle.report(error, { channel, data, pattern: undefined });
+  /** @type {(data: string, channel: string) => void} A failure costs only one message. A handler's exception counts as a listener's. */
+  #read = (data, channel) => {
+    // Several servers may share a broker, so `echo: false` would not do.
+    if (data.startsWith(this.uid)) return;
+    const sender = data.slice(0, wire.UID_LENGTH);
+    for (const text of data.slice(wire.UID_LENGTH).split(BETWEEN)) {
+      let message;
+      try {
+        this.#receive(sender, (message = wire.decode(text)));
+      } catch (error) {
+        this.#handle[message ? 'fail' : 'report'](error, { channel, data: text, pattern: undefined });
+      }
     }
-  }
+  };
 
-  /** @param {wire.Message} message */
-  #receive({ uid, nsp, type, data }) {
+  /** @type {(sender: string, message: wire.Message) => void} */
+  #receive(sender, { method, data, selection, id }) {
     // A local broadcast is in the stream only for its server's clients, should they come back elsewhere.
-    if (this.#client.closed || nsp !== this.nsp.name || data?.opts?.flags?.local) return;
-    const { packet, opts, requestId, timeout } = data ?? {};
-    const selection = opts && { rooms: new Set(opts.rooms), except: new Set(opts.except), flags: opts.flags };
-    const answer = requestId === undefined ? undefined : this.#servers.answerer(requestId, timeout);
-    const operation = OPERATIONS.get(type);
-    if (this.#mayJoin(type)) this.#joining.set(uid, performance.now() + JOIN_TIMEOUT);
-    if (operation) {
-      LOCAL[operation].call(this, selection, data.argument);
-    } else if (type === MessageType.BROADCAST && !answer) {
-      super.broadcast(this.#recovery?.withOffset(packet, selection) ?? packet, selection);
-    } else if (type === MessageType.BROADCAST && answer) {
+    if (this.#client.closed || selection.flags.local) return;
+    const servers = this.#servers;
+    if (this.#mayJoin(method)) this.#joining.set(sender, performance.now() + JOIN_TIMEOUT);
+    if (method === 'broadcast') {
+      super.broadcast(this.#recovery?.withOffset(data, selection) ?? data, selection);
+    } else if (OPERATIONS.includes(method)) {
+      LOCAL[method].call(this, selection, data);
+    } else if (method === 'broadcastWithAck') {
       let due = 0;
-      const onCount = (/** @type {number} */ count) => answer(null, (due += count) === 0);
-      super.broadcastWithAck(packet, selection, onCount, (ack) => answer(() => wire.encodeValue(ack), --due === 0));
-    } else if (type === MessageType.FETCH_SOCKETS) {
-      super.fetchSockets(selection).then((sockets) => answer?.(() => wire.encodeSockets(sockets), true));
-    } else if (type === MessageType.SERVER_SIDE_EMIT) {
-      if (answer) packet.push((/** @type {unknown} */ value) => answer(() => wire.encodeValue(value), true));
-      this.nsp._onServerSideEmit(packet);
-    } else if (type === wire.CAUGHT_UP) {
-      if (answer) answer(null, true);
-      else this.#joining.delete(uid);
-    }
+      const onCount = (/** @type {number} */ count) => servers.answer(id, null, (due += count) === 0);
+      super.broadcastWithAck(data, selection, onCount, (ack) => servers.answer(id, () => wire.encodeValue(ack), --due === 0));
+    } else if (method === 'fetchSockets') {
+      super.fetchSockets(selection).then((sockets) => servers.answer(id, () => wire.encodeSockets(sockets), true));
+    } else if (method === 'serverSideEmit') {
+      if (id) data.push((/** @type {unknown} */ value) => servers.answer(id, () => wire.encodeValue(value), true));
+      this.nsp._onServerSideEmit(data);
+    } else if (method === 'catchUp') servers.answer(id, null, true);
+    else if (method === 'joinsSettled') this.#joining.delete(sender);
   }
 
-  /** @type {(type: number, data: any, selection?: BroadcastOptions) => string} It throws for a value that cannot be carried. */
-  #encode(type, data, selection) {
-    if (selection) data.opts = { rooms: [...selection.rooms], except: [...(selection.except ?? [])], flags: selection.flags };
-    return wire.encode(this.uid, this.nsp, type, data);
-  }
-
-  /** @type {(type: number, text: string, room?: unknown) => void} With a room, only its servers need the message. */
-  #send(type, text, room) {
-    if (this.#mayJoin(type)) this.#settleJoins();
+  /** @type {(method: string, text: string, room?: unknown) => void} With a room, only its servers need the message. */
+  #send(method, text, room) {
+    if (this.#mayJoin(method) && this.#unsettledJoins++ === 0) this.#settleJoins();
     if (this.#recovery) this.#recovery.send(text);
     else this.#outbox.send(this.#hasRoomChannels && fits(room) && !this.#isJoining() ? this.#channelOf(room) : this.#channel, text);
   }
 
-  /**
-   * @param {number} type
-   * @param {object} data
-   * @param {BroadcastOptions | undefined} selection
-   * @param {(answer: any) => void} onAnswer
-   */
-  #ask(type, data, selection, onAnswer, timeout = selection?.flags?.timeout || TIMEOUT) {
-    const prepare = (/** @type {string} */ requestId) => this.#send.bind(this, type, this.#encode(type, { ...data, requestId, timeout }, selection), undefined);
-    return this.#servers.ask(prepare, timeout, onAnswer);
+  /** @type {(method: string, data: unknown, selection: Partial<BroadcastOptions>, onAnswer: (answer: any) => void) => Promise<Promise<number>[]>} */
+  #ask(method, data, selection, onAnswer) {
+    const id = `${selection.flags?.timeout || TIMEOUT} ${this.uid} ${++this.#questions}`;
+    const text = wire.encode(this.nsp, method, data, selection, id);
+    return this.#servers.ask(id, () => this.#send(method, text), onAnswer);
   }
 
-  /** @param {number} type of a message. A handler of the program's own may join a room too. */
-  #mayJoin(type) {
-    return this.#hasRoomChannels && (type === MessageType.SOCKETS_JOIN || type === MessageType.SERVER_SIDE_EMIT);
+  /** @param {number} timeout of the wait until the other servers have acted on all that this one has sent */
+  #catchUp(timeout) {
+    return failureOf(this.#ask('catchUp', null, { flags: { timeout } }, () => {}));
+  }
+
+  /** @param {string} method of a message. A handler of the program's own may join a room too. */
+  #mayJoin(method) {
+    return this.#hasRoomChannels && (method === 'addSockets' || method === 'serverSideEmit');
   }
 
   #isJoining() {
-    if (this.#joining.size === 0) return this.#isSettling;
     for (const [uid, deadline] of this.#joining) if (deadline < performance.now()) this.#joining.delete(uid);
-    return true;
+    return this.#joining.size > 0 || this.#unsettledJoins > 0;
   }
 
   /** Tells the other servers once they have all acted on this one's joins. */
   async #settleJoins() {
-    this.#hasNewJoins = true;
-    if (this.#isSettling) return;
-    this.#isSettling = true;
-    await null;
-    while (this.#hasNewJoins && !this.#handle.closed) {
-      this.#hasNewJoins = false;
-      await failureOf(this.#ask(wire.CAUGHT_UP, {}, undefined, () => {}, JOIN_TIMEOUT));
+    while (this.#unsettledJoins > 0) {
+      await sleep(JOINS_GATHER, null, { ref: false });
+      const count = this.#unsettledJoins;
+      if (!this.#handle.closed) await this.#catchUp(JOIN_TIMEOUT);
+      this.#unsettledJoins -= count;
     }
-    this.#isSettling = false;
-    if (!this.#handle.closed) this.#send(wire.CAUGHT_UP, this.#encode(wire.CAUGHT_UP, {}));
+    if (!this.#handle.closed) this.#send('joinsSettled', wire.encode(this.nsp, 'joinsSettled', null));
   }
 
   /**
@@ -252,8 +235,8 @@ class BrokerAdapter extends Adapter {
    * @param {BroadcastOptions} selection
    */
   broadcast(packet, selection) {
-    const [type, room] = [MessageType.BROADCAST, selection.rooms.size === 1 ? selection.rooms.values().next().value : undefined];
-    if (this.#recovery || !selection.flags?.local) this.#send(type, this.#encode(type, { packet }, selection), room);
+    const room = selection.rooms.size === 1 ? selection.rooms.values().next().value : undefined;
+    if (this.#recovery || !selection.flags?.local) this.#send('broadcast', wire.encode(this.nsp, 'broadcast', packet, selection), room);
     super.broadcast(this.#recovery?.withOffset(packet, selection) ?? packet, selection);
   }
 
@@ -306,7 +289,7 @@ class BrokerAdapter extends Adapter {
   broadcastWithAck(packet, selection, onCount, onAck) {
     const counts = selection.flags?.local
       ? this.#servers.others().then((servers) => servers.map(async () => 0))
-      : this.#ask(MessageType.BROADCAST, { packet }, selection, onAck);
+      : this.#ask('broadcastWithAck', packet, selection, onAck);
     counts.then((all) => all.forEach((count) => count.then(onCount, () => {})));
     super.broadcastWithAck(packet, selection, onCount, onAck);
   }
@@ -322,7 +305,7 @@ class BrokerAdapter extends Adapter {
    */
   async fetchSockets(selection) {
     const lists = [super.fetchSockets(selection)];
-    const asked = selection.flags?.local ? null : this.#ask(MessageType.FETCH_SOCKETS, {}, selection, (list) => lists.push(list));
+    const asked = selection.flags?.local ? null : this.#ask('fetchSockets', null, selection, (list) => lists.push(list));
     const failure = asked && (await failureOf(asked));
     if (failure) throw failure;
     return (await Promise.all(lists)).flat();
@@ -334,11 +317,11 @@ class BrokerAdapter extends Adapter {
    * @param {any[]} packet may end with the function that takes the answers
    */
   serverSideEmit(packet) {
-    const [type, onAnswers] = [MessageType.SERVER_SIDE_EMIT, typeof packet.at(-1) === 'function' ? packet.pop() : undefined];
-    if (!onAnswers) return this.#send(type, this.#encode(type, { packet }));
+    const onAnswers = typeof packet.at(-1) === 'function' ? packet.pop() : undefined;
+    if (!onAnswers) return this.#send('serverSideEmit', wire.encode(this.nsp, 'serverSideEmit', packet));
     /** @type {unknown[]} */
     const answers = [];
-    failureOf(this.#ask(type, { packet }, undefined, (answer) => answers.push(answer))).then((failure) => onAnswers(failure, answers));
+    failureOf(this.#ask('serverSideEmit', packet, {}, (answer) => answers.push(answer))).then((failure) => onAnswers(failure, answers));
   }
 }
 

@@ -123,4 +123,4 @@ function unpack(text, parse = JSON.parse) {
   return text.startsWith(MARK) ? untag(JSON.parse(text.slice(MARK.length))) : parse(text);
 }
 
-module.exports = { MARK, pack, unpack };
+module.exports = { pack, unpack };

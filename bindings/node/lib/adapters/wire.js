@@ -1,34 +1,44 @@
 'use strict';
 // The messages between Socket.IO servers, as text.
 //
-// A message is JSON with the sender's id first, or what `values.js` makes of that if JSON would change a value.
-//
-// The usual message, a broadcast of JSON with no acknowledgement, is an array of its values. Keys and
-// nesting would take a third of the time of writing and parsing it.
+// A payload starts with its sender's id. A message is an array: the adapter's method that it calls, that method's
+// argument, the rooms, exceptions and flags that select the sockets, and a question's id. It is JSON, or what
+// `values.js` makes of it if JSON would change a value. The usual packet goes as its data alone, which is quicker.
 
 const { isDeepStrictEqual, types } = require('node:util');
-const { MessageType } = require('socket.io-adapter');
 const json = require('../api/json');
-const { MARK, pack, unpack } = require('./values');
+const { pack, unpack } = require('./values');
 
-/** @typedef {{ uid: string, nsp: string, type: number, data: any }} Message */
+/** @import { BroadcastOptions } from 'socket.io-adapter' */
+/** @typedef {{ method: string, data: any, selection: Required<BroadcastOptions>, id: string }} Message */
 
-/** A type beside Socket.IO's. As a question it asks who has acted on the earlier messages, and otherwise says that all have. */
-const CAUGHT_UP = 64;
+const UID_LENGTH = 16;
+/** Socket.IO's usual type of packet. */
+const EVENT = 2;
+
+/** @param {any} packet */
+const isPacket = (packet) => Number.isInteger(packet?.type) && Array.isArray(packet.data);
+
+/**
+ * The tests of the methods' arguments. A method of a later version has none, and the adapter ignores it.
+ * @type {Map<string, (data: any) => boolean>}
+ */
+const ARGUMENTS = new Map([
+  ['broadcast', isPacket],
+  ['broadcastWithAck', isPacket],
+  ['addSockets', Array.isArray],
+  ['delSockets', Array.isArray],
+  ['serverSideEmit', (event) => Array.isArray(event) && ['string', 'number'].includes(typeof event[0])],
+]);
 
 /** @param {any} value */
 function isObject(value) {
   return typeof value === 'object' && value !== null;
 }
 
-/** @param {object} value */
+/** @param {object} value is spared a call out of JavaScript if it is an array or a literal */
 function isBinary(value) {
-  return ArrayBuffer.isView(value) || (!isPlain(value) && types.isAnyArrayBuffer(value));
-}
-
-/** Spares most values a call out of JavaScript. */
-function isPlain(/** @type {object} */ value) {
-  return Array.isArray(value) || value.constructor === Object;
+  return ArrayBuffer.isView(value) || (!Array.isArray(value) && value.constructor !== Object && types.isAnyArrayBuffer(value));
 }
 
 /** What JSON would write in the place of a value. */
@@ -62,53 +72,25 @@ function simplified(value) {
 }
 
 /**
- * Makes a test of whether a message is this sender's, which does not parse it.
- * @param {string} uid
- * @returns {(text: string) => boolean}
- */
-function sentBy(uid) {
-  const [inArray, inObject, packed] = [`["${uid}"`, `{"uid":"${uid}"`, `${MARK}{"uid":"${uid}"`];
-  return (text) => text.startsWith(inArray) || text.startsWith(inObject) || text.startsWith(packed);
-}
-
-/**
- * The values of a broadcast, or `null` if it has more than those.
- * @param {string} uid
- * @param {string} nsp
- * @param {any} data
- */
-function flatten(uid, nsp, { packet, opts, requestId }) {
-  const isUsual = requestId === undefined && Array.isArray(packet.data) && Object.keys(packet).length === 2;
-  return isUsual ? [uid, nsp, packet.type, packet.data, opts.rooms, opts.except, opts.flags] : null;
-}
-
-/** @param {any[]} values */
-function unflatten([uid, nsp, type, data, rooms, except, flags]) {
-  return { uid, nsp, type: MessageType.BROADCAST, data: { packet: { type, data }, opts: { rooms, except, flags } } };
-}
-
-/**
  * Throws unless another server's clients will get what this one's do.
- * @param {string} uid
  * @param {any} namespace
- * @param {any} data
+ * @param {any[]} message
  */
-function encodeBroadcast(uid, { name: nsp, server }, data) {
-  const { packet } = data;
-  const isCustom = Boolean(server.opts.parser);
-  const message = { uid, nsp, type: MessageType.BROADCAST, data };
+function encodeBroadcast({ name: nsp, server }, message) {
+  const [packet, isCustom] = [message[1], Boolean(server.opts.parser)];
   // The default parser writes JSON itself. Another may tell an `undefined` property from none.
   if (isCustom ? json.isPlain(packet.data, true) : !hasBinary(packet.data)) {
-    return JSON.stringify(flatten(uid, nsp, data) ?? message);
+    if (packet.type === EVENT && packet.id === undefined) message[1] = packet.data;
+    return JSON.stringify(message);
   }
   let isChanged = false;
   const text = pack(message, 'the broadcast', (value) => ((isChanged = true), simplified(value)));
   // What the parser refuses must fail here, and not on every other server.
   const forClients = server.encoder.encode({ ...packet, nsp });
   if (!isCustom || !isChanged) return text;
-  if (isDeepStrictEqual(forClients, server.encoder.encode({ ...unpack(text).data.packet, nsp }))) return text;
+  if (isDeepStrictEqual(forClients, server.encoder.encode({ ...unpack(text)[1], nsp }))) return text;
   // The parser carries more of some value than is left of it, so this throws and names the first.
-  return pack(message, 'the broadcast');
+  return pack(packet.data, 'the broadcast');
 }
 
 /**
@@ -135,16 +117,16 @@ function encodeSockets(sockets) {
 
 /**
  * Throws for a value that cannot be carried.
- * @param {string} uid
  * @param {any} namespace
- * @param {number} type
- * @param {any} data
+ * @param {string} method
+ * @param {unknown} data
+ * @param {Partial<BroadcastOptions>} [selection]
  */
-function encode(uid, namespace, type, data) {
-  if (type === MessageType.BROADCAST) return encodeBroadcast(uid, namespace, data);
-  const message = { uid, nsp: namespace.name, type, data };
-  if (json.isPlain(data)) return JSON.stringify(message);
-  encodeValue(data.packet, 'the event');
+function encode(namespace, method, data, selection, id = '') {
+  const message = [method, data, [...(selection?.rooms ?? [])], [...(selection?.except ?? [])], selection?.flags ?? {}, id];
+  if (ARGUMENTS.get(method) === isPacket) return encodeBroadcast(namespace, message);
+  if (json.isPlain(message)) return JSON.stringify(message);
+  if (method === 'serverSideEmit') encodeValue(data, 'the event');
   return pack(message, 'the message', simplified);
 }
 
@@ -154,34 +136,13 @@ function encode(uid, namespace, type, data) {
  * @returns {Message}
  */
 function decode(text) {
-  const parsed = unpack(text);
-  const message = Array.isArray(parsed) ? unflatten(parsed) : parsed;
-  const hasSender = typeof message?.uid === 'string' && typeof message.nsp === 'string';
-  if (hasSender && fits(message.type, message.data)) return message;
-  throw new TypeError('it is not a message of a Socket.IO server');
+  const message = unpack(text);
+  const [method, given, rooms, except, flags, id] = Array.isArray(message) ? message : [];
+  const fits = ARGUMENTS.get(method);
+  const data = fits === isPacket && Array.isArray(given) ? { type: EVENT, data: given } : given;
+  const selects = Array.isArray(rooms) && Array.isArray(except) && isObject(flags);
+  if (!selects || typeof id !== 'string' || fits?.(data) === false) throw new TypeError('it is not a message of a Socket.IO server');
+  return { method, data, selection: { rooms: new Set(rooms), except: new Set(except), flags }, id };
 }
 
-/**
- * Whether `data` is what a message of this type has. A type of a later version passes, and the adapter ignores it.
- * @param {number} type
- * @param {any} data
- */
-function fits(type, data) {
-  const selects = Array.isArray(data?.opts?.rooms) && Array.isArray(data.opts.except);
-  switch (type) {
-    case MessageType.BROADCAST:
-      return selects && Number.isInteger(data.packet?.type) && Array.isArray(data.packet.data);
-    case MessageType.SOCKETS_JOIN:
-    case MessageType.SOCKETS_LEAVE:
-      return selects && Array.isArray(data.argument);
-    case MessageType.DISCONNECT_SOCKETS:
-    case MessageType.FETCH_SOCKETS:
-      return selects;
-    case MessageType.SERVER_SIDE_EMIT:
-      return Array.isArray(data?.packet) && ['string', 'number'].includes(typeof data.packet[0]);
-    default:
-      return Number.isInteger(type) && type >= CAUGHT_UP;
-  }
-}
-
-module.exports = { CAUGHT_UP, decode, encode, encodeSockets, encodeValue, sentBy };
+module.exports = { EVENT, UID_LENGTH, decode, encode, encodeSockets, encodeValue };
