@@ -153,7 +153,7 @@ async def test_what_cannot_be_decoded_is_reported_and_skipped(layers, url, prefi
     commands = [b"", b"[]", b'["a","b"]', b"[1,2]", b'["a",null]']
     async with await libpubsub.Broker.aconnect(url) as broker:
         for command in commands:
-            broker.publish(f"{prefix}:process:{layer._layer._id}", command)
+            broker.publish(f"{prefix}:process:{layer._connection.queues.id}", command)
         for body in [*bodies, b'{"n":1}']:
             broker.publish(f"{prefix}:group:g", body)
     assert await receive(layer, channel) == {"n": 1}
@@ -321,8 +321,8 @@ async def test_consumers_that_ended_leave_nothing(layers, clock):
         await layer.group_send(f"g{number}", {})
     clock.now = 61
     await layer.send(channel, {})
-    assert len(layer._layer._queues._queues) == 1
-    assert layer._layer._broker.channels("*:group:*") == []
+    assert len(layer._connection.queues._queues) == 1
+    assert layer._connection.broker.channels("*:group:*") == []
 
 
 async def test_cancelling_a_receive_loses_nothing(layers):

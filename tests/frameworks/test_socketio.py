@@ -153,12 +153,17 @@ def test_an_emitter_may_have_a_json_of_its_own(url):
         assert heard() == "2000-01-02"
 
 
-def test_it_hears_the_frameworks_own_redis_manager(redis):
+def test_it_runs_beside_the_frameworks_own_redis_manager(redis):
     theirs = socketio.RedisManager(redis.url, write_only=True)
     with closing(Manager(redis.url)) as manager:
         heard = listening(manager)
-        theirs.emit("said", "theirs")
+        theirs.emit("said", "theirs", to="room")
         assert heard() == "theirs"
+        with theirs.redis.pubsub() as subscriber:
+            subscriber.subscribe(theirs.channel)
+            assert subscriber.get_message(timeout=PATIENCE)["type"] == "subscribe"
+            manager.emit("said", "ours", to="room")
+            assert json.loads(subscriber.get_message(timeout=PATIENCE)["data"])["data"] == ["ours"]
     theirs.redis.close()
 
 

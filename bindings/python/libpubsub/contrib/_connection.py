@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import re
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 from urllib.parse import parse_qsl
 
-from .. import _options
+from .. import _checks, _options
 from .._broker import Broker
 from .._errors import AddressError, Error
 from .._message import Message
@@ -21,40 +22,10 @@ from .._together.service import Codec, Service
 PATIENCE = 2.0
 
 
-class Adapter(Protocol):
-    def _start_afresh(self) -> None: ...
-
-
-_adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
-
-
-def start_afresh_in_each_process(adapter: Adapter) -> None:
-    """Call its _start_afresh now, and in each forked child, which must not answer to its parent's names."""
-    adapter._start_afresh()
-    _adapters.add(adapter)
-
-
-def _after_fork() -> None:
-    for adapter in list(_adapters):
-        adapter._start_afresh()
-
-
-process.after_fork.append(_after_fork)
-
-
 def refuse_if_too_old(framework: str, tested: str, *, has_all_we_need: bool) -> None:
     if not has_all_we_need:
         installed = importlib.metadata.version(framework)
         raise ImportError(f"{framework} {installed} is too old for libpubsub's adapter, which is tested with {tested}")
-
-
-def checked_options(options: dict[str, Any]) -> dict[str, Any]:
-    """An adapter's options for Broker.connect. A misspelt one fails now, not at the first message."""
-    if own := options.keys() & {"wait", "after_fork"}:
-        raise TypeError(f"got an unexpected keyword argument {min(own)!r}")
-    hooks = "on_error", "on_status"
-    _options.checked(_options.ConnectOptions, {name: value for name, value in options.items() if name not in hooks})
-    return options
 
 
 def database_of(url: str) -> int:
@@ -73,40 +44,78 @@ def database_of(url: str) -> int:
 
 
 class Connection:
-    def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self.broker = Broker.connect(url, wait=False, after_fork="close", **options)
-        self._is_to_a_server = self.broker.members is None
-        self._is_new = True
+    def __init__(self, adapter: Adapter[Any]) -> None:
+        self.broker = Broker.connect(adapter._url, wait=False, after_fork="close", **adapter._options)
+        self.is_to_a_server = self.broker.members is None
         # On memory:// the adapters share one broker, and would not hear each other without its echo.
         self.echoes = self.broker.status == "embedded"
+        self.is_new = True
+        # The clients and services that others must reach.
+        self.receivers: list[Any] = []
 
     def serve(self, channel: str, method: Callable[[Message[bytes]], object]) -> Service:
         """Answer other processes on a thread, since the loop that happens to be running may be busy, or may end."""
         return Service(self.broker, channel, method, Codec(), {"weak": True, "echo": self.echoes}, None)
 
-    async def is_up(self) -> bool:
-        """The first call gives it time to connect."""
-        if self._is_new:
-            await self.asettle()
-        return self._is_worth_waiting_for()
-
-    def _is_worth_waiting_for(self) -> bool:
+    def is_up(self) -> bool:
         """Whether it is up, or may be about to be. In an outage nobody is kept waiting."""
-        return self._is_new or self.broker.status != "disconnected"
+        return self.is_new or self.broker.status != "disconnected"
 
-    def settle(self) -> None:
-        """Wait until what was published would survive os._exit, with which task queues end their workers.
+    def settle(self, *parts: Any) -> None:
+        """Flush the broker, or some receivers. A bus needs none of that, and the hook tells of failures.
 
-        On a bus it already would. A failure is the error hook's to tell.
+        What was published then survives os._exit, with which task queues end their workers.
         """
-        if self._is_to_a_server and self._is_worth_waiting_for():
+        if self.is_to_a_server and self.is_up():
             with contextlib.suppress(Error):
-                self.broker.flush(PATIENCE)
-            self._is_new = False
+                for part in parts:
+                    part.flush(PATIENCE)
+            self.is_new = False
 
-    async def asettle(self) -> None:
+    async def asettle(self, *parts: Any) -> None:
         """As settle, on an event loop."""
-        if self._is_to_a_server and self._is_worth_waiting_for():
+        if self.is_to_a_server and self.is_up():
             with contextlib.suppress(Error):
-                await self.broker.aflush(PATIENCE)
-            self._is_new = False
+                for part in parts:
+                    await part.aflush(PATIENCE)
+            self.is_new = False
+
+
+Kind = TypeVar("Kind", bound=Connection)
+
+
+class Adapter(Generic[Kind]):
+    """Each process connects when it first uses it, so that a forked child does not answer to its parent's names."""
+
+    def _prepare(self, kind: type[Kind], url: str, options: dict[str, Any]) -> None:
+        """The options are for Broker.connect. A misspelt one fails now, not at the first message."""
+        if own := options.keys() & {"wait", "after_fork"}:
+            raise TypeError(f"got an unexpected keyword argument {min(own)!r}")
+        hooks = "on_error", "on_status"
+        _options.checked(_options.ConnectOptions, {name: each for name, each in options.items() if name not in hooks})
+        self._kind, self._url, self._options = kind, _checks.text("url", url), options
+        self._start_afresh()
+        _adapters.add(self)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._connection: Kind | None = None
+
+    def _connected(self) -> Kind:
+        if (connection := self._connection) is None:
+            with self._lock:
+                connection = self._connection or self._kind(self)
+                # A lock from before gevent's patch lets the thread's other greenlets in.
+                connection = self._connection = self._connection or connection
+        return connection
+
+
+_adapters: weakref.WeakSet[Adapter[Any]] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for adapter in list(_adapters):
+        adapter._start_afresh()
+
+
+process.after_fork.append(_after_fork)

@@ -8,20 +8,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
+import re
+import secrets
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any
 
+from .._runtime import process
 from .._runtime.process import logger
 from .._runtime.waiting import wake
-from .._together.presence import Joined
-from .._together.service import Service
 
 # What may wait for one channel, as in a mailbox.
 MAX_BYTES = 32 << 20
+
+# A channel from new_channel is named for its process, and for the task that made it: a consumer, as a rule.
+_OWNER = re.compile(r"\.pubsub-([0-9a-f]{16})-([0-9a-f]+)-\d+!")
 
 Waiter = asyncio.Future[None]
 
@@ -29,27 +35,24 @@ Waiter = asyncio.Future[None]
 Entry = tuple[float, str, bytes]
 
 
-class Bounds(NamedTuple):
-    expiry: float
-    group_expiry: float
-    capacity_of: Callable[[str], int]
+def owner_of(channel: str) -> str | None:
+    return found[1] if (found := _OWNER.search(channel)) else None
 
 
 class Queue:
     """What waits for the channels whose names are the same up to the "!"."""
 
-    def __init__(self, name: str, capacity: int, *, is_own: bool) -> None:
+    def __init__(self, name: str, capacity: int, is_own: bool) -> None:
         self.name, self.capacity = name, capacity
         # Whether new_channel named it here. Any other may have its readers anywhere.
         self.is_own = is_own
         # Whether this process reads it, and so keeps its messages and accepts those that others hold.
         self.is_wanted = is_own
-        # What makes this process one of a named channel's readers.
-        self.service: Service | None = None
-        self.joined: Joined[None] | None = None
-        # While a thread hands its messages to other processes, what ends with that.
-        self.forwarding: Future[None] | None = None
-        self.may_have_readers = False
+        # While this process is one of a named channel's readers, what ends that.
+        self.reading: contextlib.ExitStack | None = None
+        # The handovers of its messages to other processes take turns, and this is the one that has yet to begin.
+        self.turn = threading.Lock()
+        self.next_handover: Future[None] | None = None
         self.entries: deque[Entry] = deque()
         self.size = 0
         self.waiters: list[Waiter] = []
@@ -66,18 +69,17 @@ class Queue:
         self.size -= len(entry[2])
         return entry
 
-    def expire(self, now: float) -> bool:
-        """Return whether any message had expired."""
-        count = len(self.entries)
+    def expire(self, now: float) -> None:
         while self.entries and self.entries[0][0] <= now:
             self.pop()
-        self.expired += count - len(self.entries)
-        return len(self.entries) < count
+            self.expired += 1
 
     def put(self, entry: Entry, now: float, woken: list[Waiter], force: bool = False) -> bool:
         """Return whether there was room. Its readers are added to woken."""
-        if not (self.has_room() or force or (self.expire(now) and self.has_room())):
-            return False
+        if not self.has_room():
+            self.expire(now)
+            if not (force or self.has_room()):
+                return False
         self.entries.append(entry)
         self.size += len(entry[2])
         if self.waiters:
@@ -100,11 +102,9 @@ class Queue:
         return None
 
     def stop_reading(self) -> None:
-        if self.service is not None:
-            self.service.close(wait=False)
-        if self.joined is not None:
-            self.joined.leave()
-        self.is_wanted, self.service, self.joined = self.is_own, None, None
+        if self.reading is not None:
+            self.reading.close()
+        self.is_wanted, self.reading = self.is_own, None
 
     def report_drop(self) -> None:
         """Only the first is logged, until the reader has caught up."""
@@ -117,13 +117,6 @@ class Queue:
         if self.entries and not self._has_warned:
             self._has_warned = True
             logger.warning("no reader is ready for %r, so its messages wait here and end with this process", self.name)
-
-
-class Membership(NamedTuple):
-    queue: Queue
-    deadline: float
-    # The time of day at which it was added, which other processes can compare.
-    added: float
 
 
 def _wake_each(waiters: list[Waiter]) -> None:
@@ -148,24 +141,30 @@ def wake_all(waiters: list[Waiter]) -> None:
 class Queues:
     """A channel costs nothing while it has no message, reader or group, since Channels never says that one has ended.
 
-    has_ended says whether the consumer of a queue is gone. group_ended hears of a group that has lost its last member
-    here.
+    config is the ChannelLayer. group_ended hears of a group that has lost its last member here.
     """
 
-    def __init__(
-        self,
-        bounds: Bounds,
-        is_own: Callable[[str], bool],
-        has_ended: Callable[[Queue], bool],
-        group_ended: Callable[[str], object],
-    ) -> None:
+    def __init__(self, config: Any, group_ended: Callable[[str], object]) -> None:
         # The collector may end an abandoned reader on a thread that holds it.
         self.lock = threading.RLock()
-        self.bounds = bounds
-        self._is_own, self._has_ended, self._group_ended = is_own, has_ended, group_ended
+        self.id = secrets.token_hex(8)
+        self._config, self._group_ended = config, group_ended
         self._queues: dict[str, Queue] = {}
-        self._groups: dict[str, dict[str, Membership]] = {}
+        # A member has its queue, its deadline, and the time of day at which it was added, for others to compare.
+        self._groups: dict[str, dict[str, tuple[Queue, float, float]]] = {}
+        self._makers: weakref.WeakValueDictionary[int, asyncio.Task[Any]] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count(1)
         self._next_sweep = 0.0
+        _all.add(self)
+
+    def new_name(self, prefix: str) -> str:
+        if (task := asyncio.current_task()) is not None:
+            self._makers[id(task)] = task
+        return f"{prefix.removesuffix('.')}.pubsub-{self.id}-{id(task):x}-{next(self._numbers)}!{secrets.token_hex(8)}"
+
+    def _has_ended(self, queue: Queue) -> bool:
+        found = _OWNER.search(queue.name) if queue.is_own else None
+        return found is not None and ((maker := self._makers.get(int(found[2], 16))) is None or maker.done())
 
     def find(self, channel: str) -> Queue | None:
         return self._queues.get(channel[: channel.find("!") + 1] or channel)
@@ -175,7 +174,7 @@ class Queues:
         self.sweep(time.monotonic())
         if (queue := self.find(channel)) is None:
             name = channel[: channel.find("!") + 1] or channel
-            queue = self._queues[name] = Queue(name, self.bounds.capacity_of(channel), is_own=self._is_own(name))
+            queue = self._queues[name] = Queue(name, self._config.get_capacity(channel), owner_of(name) == self.id)
         return queue
 
     def put(self, channel: str, body: bytes, lifetime: float, *, force: bool = False) -> tuple[Queue, bool]:
@@ -184,8 +183,7 @@ class Queues:
         with self.lock:
             queue, now = self.of(channel), time.monotonic()
             had_room = queue.put((now + lifetime, channel, body), now, woken, force)
-        if woken:
-            wake_all(woken)
+        wake_all(woken)
         return queue, had_room
 
     def put_in_group(self, group: str, body: bytes) -> list[Queue]:
@@ -196,7 +194,7 @@ class Queues:
             return unread
         with self.lock:
             self.sweep(now := time.monotonic())
-            expires = now + self.bounds.expiry
+            expires = now + self._config.expiry
             for channel, (queue, deadline, _) in self._groups.get(group, {}).items():
                 if deadline <= now:
                     continue
@@ -208,25 +206,15 @@ class Queues:
             wake_all(woken)
         return unread
 
-    def goes_on_forwarding(self, queue: Queue) -> bool:
-        with self.lock:
-            queue.expire(time.monotonic())
-            goes_on = bool(queue.entries) and queue.may_have_readers and not queue.is_wanted
-            queue.may_have_readers = False
-            if not goes_on and queue.forwarding is not None:
-                queue.forwarding.set_result(None)
-                queue.forwarding = None
-            return goes_on
-
     def add(self, group: str, channel: str, added: float) -> None:
         """The lock is held."""
-        membership = Membership(self.of(channel), time.monotonic() + self.bounds.group_expiry, added)
-        self._groups.setdefault(group, {})[channel] = membership
+        member = self.of(channel), time.monotonic() + self._config.group_expiry, added
+        self._groups.setdefault(group, {})[channel] = member
 
     def discard(self, group: str, channel: str, added_before: float = float("inf")) -> None:
         with self.lock:
             members = self._groups.get(group, {})
-            if channel in members and members[channel].added < added_before:
+            if channel in members and members[channel][2] < added_before:
                 del members[channel]
                 if not members:
                     del self._groups[group]
@@ -242,8 +230,7 @@ class Queues:
 
     def wake_readers(self) -> None:
         with self.lock:
-            waiters = [waiter for queue in self._queues.values() for waiter in queue.waiters]
-        wake_all(waiters)
+            wake_all([waiter for queue in self._queues.values() for waiter in queue.waiters])
 
     def abandon_unread(self) -> None:
         """The layer is ending, so the messages of named channels that wait here will reach nobody."""
@@ -262,8 +249,8 @@ class Queues:
         """
         if now < self._next_sweep:
             return
-        self._next_sweep = now + min(self.bounds.expiry, self.bounds.group_expiry, 10)
-        idle = {q for q in self._queues.values() if not q.waiters and q.read_at <= now - self.bounds.expiry}
+        self._next_sweep = now + min(self._config.expiry, self._config.group_expiry, 10)
+        idle = {q for q in self._queues.values() if not q.waiters and q.read_at <= now - self._config.expiry}
         abandoned = set()
         for queue in self._queues.values():
             queue.expire(now)
@@ -283,3 +270,15 @@ class Queues:
             queue.stop_reading()
             if not queue.entries and queue not in in_groups:
                 del self._queues[queue.name]
+
+
+_all: weakref.WeakSet[Queues] = weakref.WeakSet()
+
+
+def _at_exit() -> None:
+    for queues in list(_all):
+        queues.abandon_unread()
+
+
+process.after_fork.append(_all.clear)
+process.at_exit.append(_at_exit)

@@ -10,11 +10,12 @@ CHANNEL_LAYERS = {
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import json
 import re
 import secrets
-import threading
+import time
 from typing import Any
 
 from channels.exceptions import ChannelFull, MessageTooLarge
@@ -22,9 +23,9 @@ from channels.layers import BaseChannelLayer
 
 from .. import _checks, _native
 from .._runtime.process import logger
-from ._connection import Connection, checked_options, database_of, refuse_if_too_old, start_afresh_in_each_process
-from ._layer import Layer
-from ._queues import Bounds
+from ._connection import Adapter, database_of, refuse_if_too_old
+from ._layer import Layer, addressed
+from ._queues import owner_of
 
 __all__ = ["ChannelLayer"]
 
@@ -34,6 +35,9 @@ refuse_if_too_old("channels", "4.3", has_all_we_need=hasattr(BaseChannelLayer, "
 _MAX_MESSAGE_BYTES = 8 << 20
 
 _KEY_LENGTH = 32
+
+# A reader that always has messages lets its loop turn after this many.
+_RECEIVES_IN_A_ROW = 256
 
 
 class _HoldsBytes(Exception):
@@ -52,7 +56,7 @@ def _stop_at_bytes(value: object) -> None:
 
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=_stop_at_bytes).encode
-_from_json = json.JSONDecoder().decode
+_from_json = json.JSONDecoder().raw_decode
 
 
 def _encode(message: dict[str, Any]) -> bytes:
@@ -73,7 +77,7 @@ def _encode(message: dict[str, Any]) -> bytes:
 def _decode(body: bytes) -> dict[str, Any]:
     text = body.decode()
     if text.startswith("{"):
-        message = _from_json(text)
+        message, _ = _from_json(text)
     else:
         key, text = text[:_KEY_LENGTH], text[_KEY_LENGTH:]
         message = json.loads(text, object_hook=lambda each: base64.b64decode(each[key]) if key in each else each)
@@ -82,7 +86,7 @@ def _decode(body: bytes) -> dict[str, Any]:
     return message
 
 
-class ChannelLayer(BaseChannelLayer):
+class ChannelLayer(Adapter[Layer], BaseChannelLayer):
     """Channels and groups across all the processes that have the same url and prefix. Any loop or thread may call it.
 
     A message waits for up to expiry seconds, among at most capacity others, or what channel_capacity gives for
@@ -105,47 +109,53 @@ class ChannelLayer(BaseChannelLayer):
         channel_capacity: dict[re.Pattern[str] | str, int] | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(expiry=expiry, capacity=_checks.count("capacity", capacity))
+        super().__init__(capacity=_checks.count("capacity", capacity))
         capacities = {name: _checks.count("channel_capacity", most) for name, most in (channel_capacity or {}).items()}
         self.channel_capacity = self.compile_capacities(capacities)  # type: ignore[assignment]
-        self.group_expiry = group_expiry
-        self.prefix = _checks.text("prefix", prefix)
-        self._url, self._options = _checks.text("url", url), checked_options(options)
+        self.expiry: Any = _checks.period("expiry", expiry)
+        self.group_expiry = _checks.period("group_expiry", group_expiry)
+        self.prefix, self._receives = _checks.text("prefix", prefix), 0
+        self._prepare(Layer, url, options)
         # Redis's own channels belong to no database, so the number goes into their names.
         self._namespace = f"{prefix}:db{database}" if (database := database_of(url)) else prefix
-        lifetimes = _checks.period("expiry", expiry), _checks.period("group_expiry", group_expiry)
-        self._bounds = Bounds(*lifetimes, self.get_capacity)
-        start_afresh_in_each_process(self)
-
-    def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
-        self._layer: Layer | None = None
-
-    def _joined(self) -> Layer:
-        if (layer := self._layer) is None:
-            with self._lock:
-                layer = self._layer or Layer(Connection(self._url, self._options), self._namespace, self._bounds)
-                self._layer = layer
-        return layer
 
     async def new_channel(self, prefix: str = "specific") -> str:
         """Name a new channel of this process. What any process sends to it from now on is received."""
-        channel = await self._joined().new_channel(prefix)
-        self.require_valid_channel_name(channel)
+        layer = self._connected()
+        self.require_valid_channel_name(channel := layer.queues.new_name(prefix))
+        layer.has_readers = True
+        await layer.become_known()
         return channel
 
     async def send(self, channel: str, message: dict[str, Any]) -> None:
         """Send to a channel. Raise ChannelFull if the message would wait in this process, and there is no room."""
         self.require_valid_channel_name(channel)
-        if not await self._joined().send(channel, _encode(message)):
-            raise ChannelFull(channel)
+        layer, body = self._connected(), _encode(message)
+        if (owner := owner_of(channel)) not in (None, layer.queues.id):
+            await layer.broker.apublish(layer.address_of(owner), addressed(channel, self.expiry, body))
+        else:
+            queue, had_room = layer.queues.put(channel, body, self.expiry)
+            if not had_room:
+                raise ChannelFull(channel)
+            if not queue.is_wanted:
+                await layer.offer(queue)
+                # Such a process may end by os._exit, when nothing more can be said.
+                if not layer.has_readers:
+                    queue.report_no_reader()
+        if not layer.has_readers:
+            await layer.asettle(layer.broker)
 
     async def receive(self, channel: str) -> dict[str, Any]:
         """Take the channel's next message. Cancelling it loses no message and no membership."""
         self.require_valid_channel_name(channel)
-        layer = self._joined()
+        layer = self._connected()
         while True:
-            if (body := layer.take(channel)) is None:
+            self._receives += 1
+            if not self._receives % _RECEIVES_IN_A_ROW:
+                await asyncio.sleep(0)
+            with layer.queues.lock:
+                body = queue.take(channel) if (queue := layer.queues.find(channel)) else None
+            if body is None:
                 body = await layer.receive(channel)
             try:
                 return _decode(body)
@@ -156,25 +166,44 @@ class ChannelLayer(BaseChannelLayer):
         """Add any process's channel to a group. What is sent to the group from now on reaches it."""
         self.require_valid_group_name(group)
         self.require_valid_channel_name(channel)
-        await self._joined().group_add(group, channel)
+        layer = self._connected()
+        if (owner := owner_of(channel)) not in (None, layer.queues.id):
+            return await layer.tell(owner, "add", group, channel)
+        await layer.become_known()
+        layer.add(group, channel, added := time.time())
+        await layer.client.aflush()
+        if owner is None:
+            await layer.tell(None, "discard", group, channel, added)
 
     async def group_discard(self, group: str, channel: str) -> None:
         """Take any process's channel out of a group, if it is in it."""
         self.require_valid_group_name(group)
         self.require_valid_channel_name(channel)
-        await self._joined().group_discard(group, channel)
+        layer = self._connected()
+        layer.queues.discard(group, channel)
+        if (owner := owner_of(channel)) != layer.queues.id:
+            await layer.tell(owner, "discard", group, channel)
 
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
         """Send to each channel of a group. One that is full goes without."""
         self.require_valid_group_name(group)
-        await self._joined().group_send(group, _encode(message))
+        layer, body = self._connected(), _encode(message)
+        unread = [] if layer.echoes else layer.queues.put_in_group(group, body)
+        await layer.broker.apublish(layer.group_prefix + group, body)
+        for queue in unread:
+            await layer.offer(queue)
+        if not layer.has_readers:
+            await layer.asettle(layer.broker)
 
     async def flush(self) -> None:
         """Empty the channels and groups of every process."""
-        await self._joined().flush()
+        self._connected().queues.clear()
+        await self._connected().tell(None, "flush")
 
     async def close(self) -> None:
         """Leave the bus, and forget this process's channels. A later call joins anew."""
-        layer, self._layer = self._layer, None
+        layer, self._connection = self._connection, None
         if layer is not None:
-            await layer.close()
+            await layer.broker.aclose()
+            layer.queues.wake_readers()
+            layer.queues.abandon_unread()

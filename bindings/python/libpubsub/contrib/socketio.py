@@ -7,52 +7,36 @@ The messages are those of python-socketio's own Redis managers, which have one c
 with by_room on a server, what is emitted to one room has a channel of its own, which only that room's workers hear.
 """
 
-# mypy: disable-error-code="import-not-found, import-untyped"
+# mypy: disable-error-code="import-not-found, import-untyped", allow-subclassing-any
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import inspect
 import logging
-import threading
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+import socketio
 from socketio.packet import Packet
-from socketio.pubsub_manager import PubSubManager
 
 from .. import _checks
 from .._errors import ClosedError, Error
-from .._mailbox import Mailbox
 from .._message import Message
-from .._together.service import Service
-from ._connection import PATIENCE, Connection, checked_options, refuse_if_too_old, start_afresh_in_each_process
+from ._connection import PATIENCE, Adapter, Connection, refuse_if_too_old
 
 __all__ = ["AsyncManager", "Manager"]
 
-_takes_json = "json" in inspect.signature(PubSubManager).parameters
+_takes_json = "json" in inspect.signature(socketio.PubSubManager).parameters
 refuse_if_too_old("python-socketio", "5.20", has_all_we_need=_takes_json and hasattr(Packet, "reconstruct_binary"))
 
-# The oldest versions have it under another name, and are to be refused first.
-from socketio.async_pubsub_manager import AsyncPubSubManager  # noqa: E402
 
-
-class _Closed(BaseException):
-    """Ends the base classes' listening loop, which logs a return and starts again after any Exception."""
-
-
-class _BaseManager:
+class _BaseManager(Adapter[Connection], socketio.base_manager.BaseManager):
     name = "libpubsub"
-
-    # These are the framework's.
     channel: str
-    write_only: bool
-    server: Any
-    json: Any
-    rooms: dict[str, dict[object, Any]]
-    _get_logger: Any
 
     def __init__(
         self,
@@ -65,63 +49,47 @@ class _BaseManager:
         by_room: bool = False,
         **options: Any,
     ) -> None:
-        self._url, self._options = _checks.text("url", url), checked_options(options)
+        super().__init__(channel=_checks.text("channel", channel), write_only=write_only, logger=logger, json=json)
         self._by_room = _checks.flag("by_room", by_room)
-        framework: Any = super()
-        framework.__init__(channel=_checks.text("channel", channel), write_only=write_only, logger=logger, json=json)
-        start_afresh_in_each_process(self)
+        self._prepare(Connection, url, options)
 
     def _start_afresh(self) -> None:
+        super()._start_afresh()
         # Workers that shared an id would each skip the others' messages as their own.
         self.host_id = uuid.uuid4().hex
-        self._lock = threading.RLock()
-        self._connection: Connection | None = None
-        self._mailbox: Mailbox[bytes] | None = None
-        self._service: Service | None = None
-        self._has_flushed = False
+        self._mailbox: Any = None
         # The channels of the rooms that another process is about to put a client of this one in.
         self._expected: set[str] = set()
         if self.server is not None:
             self.server.manager_initialized = False
 
-    def _connected(self) -> Connection:
-        with self._lock:
-            if self._connection is None:
-                connection = Connection(self._url, self._options)
-                # A lock from before gevent's patch lets the thread's other greenlets in.
-                self._connection = self._connection or connection
-                self._by_room |= connection.broker.members is not None
-            return self._connection
-
     def initialize(self) -> None:
         """Subscribe, and start the server's listening task. The server calls this for its first client."""
         connection = self._connected()
         with self._lock:
-            if self._mailbox is not None:
+            if self._mailbox is not None or self.write_only:
                 return
-            if not self.write_only:
-                self._mailbox = connection.broker.mailbox(
-                    overflow="block", on_gap=self._log_gap, echo=connection.echoes
-                )
-                self._mailbox.subscribe(self.channel)
-                self._service = connection.serve(self.channel, self._expect) if self._by_room else None
-        framework: Any = super()
-        framework.initialize()
+            self._mailbox = connection.broker.mailbox(overflow="block", on_gap=self._log_gap, echo=connection.echoes)
+            self._mailbox.subscribe(self.channel)
+            connection.receivers, connection.is_new = [self._mailbox], True
+            if self._by_room or not connection.is_to_a_server:
+                connection.receivers.append(connection.serve(self.channel, self._expect))
+        super().initialize()
 
     def _log_gap(self, missed: int | None) -> None:
         if missed is not None:
             self._get_logger().error("%d messages were dropped: this worker is behind", missed)
 
-    def _unflushed(self) -> list[Mailbox[bytes] | Service]:
-        """What other workers may not know of yet. On a bus they know at once."""
-        if (self._has_flushed and not self._by_room) or self._connected().broker.members is not None:
-            return []
-        return [each for each in (self._mailbox, not self._has_flushed and self._service) if each]
+    def _unflushed(self) -> list[object]:
+        """What other workers may not know of yet."""
+        connection = self._connected()
+        return connection.receivers if connection.is_new else [self._mailbox] if self._by_room and self._mailbox else []
 
     def _channel_of(self, namespace: str, room: object) -> str:
         """A room whose name is no short text has the common channel, as a list of rooms does."""
-        if self._by_room and isinstance(room, str) and len(name := namespace + "\t" + room) < 1000:
-            return f"{self.channel}\t{name}" if (namespace + room).isprintable() else self.channel
+        has_its_own = self._by_room or not self._connected().is_to_a_server
+        if has_its_own and isinstance(room, str) and len(name := namespace + room) < 1000 and name.isprintable():
+            return self.channel + "\t" + namespace + "\t" + room
         return self.channel
 
     def _follow(self, namespace: str, room: object) -> None:
@@ -131,17 +99,17 @@ class _BaseManager:
                 self._mailbox.subscribe(channel) if is_wanted else self._mailbox.unsubscribe(channel)
 
     def basic_enter_room(self, sid: str, namespace: str, room: object, eio_sid: str | None = None) -> None:
-        super().basic_enter_room(sid, namespace, room, eio_sid)  # type: ignore[misc]
+        super().basic_enter_room(sid, namespace, room, eio_sid)
         self._follow(namespace, room)
 
     def basic_leave_room(self, sid: str, namespace: str, room: object) -> None:
-        super().basic_leave_room(sid, namespace, room)  # type: ignore[misc]
+        super().basic_leave_room(sid, namespace, room)
         self._follow(namespace, room)
 
     def _expect(self, request: Message[bytes]) -> None:
         """The asker's next emit to the room must find this worker, though its enter_room may still be waiting."""
         message = self.json.loads(request.data.decode())
-        if self._mailbox is not None and message["sid"] in self.rooms.get(message["namespace"], ()):
+        if message["sid"] in self.rooms.get(message["namespace"], ()):
             self._expected.add(self._channel_of(message["namespace"], message["room"]))
             self._follow(message["namespace"], message["room"])
             self._mailbox.flush(PATIENCE)
@@ -177,7 +145,7 @@ class _BaseManager:
         return message
 
 
-class Manager(_BaseManager, PubSubManager):  # type: ignore[misc]
+class Manager(_BaseManager, socketio.PubSubManager):
     """The client_manager of a socketio.Server, under threads or gevent. Other options are Broker.connect's.
 
     Servers with the same url and channel share their clients. With write_only it only emits, and needs no server.
@@ -189,19 +157,13 @@ class Manager(_BaseManager, PubSubManager):  # type: ignore[misc]
         """Admit a client once other workers' messages reach this one, or the link proves to be down."""
         self.initialize()
         sid = super().pre_connect(*arguments, **keywords)
-        self._flush()
+        self._connected().settle(*self._unflushed())
         return sid
 
     def enter_room(self, *arguments: Any, **keywords: Any) -> None:
         """Return once what any process emits to the room reaches the client."""
         super().enter_room(*arguments, **keywords)
-        self._flush()
-
-    def _flush(self) -> None:
-        with contextlib.suppress(Error):
-            for each in self._unflushed():
-                each.flush(PATIENCE)
-        self._has_flushed = True
+        self._connected().settle(*self._unflushed())
 
     def close(self) -> None:
         """Stop listening, and leave the bus. The process's exit does so too."""
@@ -209,49 +171,42 @@ class Manager(_BaseManager, PubSubManager):  # type: ignore[misc]
             self._connection.broker.close()
 
     def _publish(self, data: dict[str, Any]) -> None:
-        connection = self._connection or self._connected()
+        connection = self._connected()
         channel, payload = self._encoded(data)
-        if self._by_room and data["method"] == "enter_room":
+        if data["method"] == "enter_room" and (self._by_room or not connection.is_to_a_server):
             with contextlib.suppress(Error):
                 connection.broker.gather(channel, payload, PATIENCE)
         connection.broker.publish(channel, payload)
         if self._mailbox is None:
-            connection.settle()
+            connection.settle(connection.broker)
 
     def _listen(self) -> Iterator[dict[str, Any]]:
-        if (mailbox := self._mailbox) is not None:
-            with contextlib.suppress(ClosedError):
-                while True:
-                    if message := self._decoded(mailbox.get().data):
-                        yield message
-                        self._handled(message)
-        raise _Closed
+        for received in self._mailbox or ():
+            if message := self._decoded(received.data):
+                yield message
+                self._handled(message)
+        # The base classes log a return, and start again after any Exception.
+        raise asyncio.CancelledError
 
     def _thread(self) -> None:
-        with contextlib.suppress(_Closed):
+        with contextlib.suppress(asyncio.CancelledError):
             super()._thread()
 
 
-class AsyncManager(_BaseManager, AsyncPubSubManager):  # type: ignore[misc]
+class AsyncManager(_BaseManager, socketio.async_pubsub_manager.AsyncPubSubManager):
     """The client_manager of a socketio.AsyncServer. Its arguments are Manager's."""
 
     async def pre_connect(self, *arguments: Any, **keywords: Any) -> Any:
         """Admit a client once other workers' messages reach this one, or the link proves to be down."""
         self.initialize()
         sid = await super().pre_connect(*arguments, **keywords)
-        await self._flush()
+        await self._connected().asettle(*self._unflushed())
         return sid
 
     async def enter_room(self, *arguments: Any, **keywords: Any) -> None:
         """Return once what any process emits to the room reaches the client."""
         await super().enter_room(*arguments, **keywords)
-        await self._flush()
-
-    async def _flush(self) -> None:
-        with contextlib.suppress(Error):
-            for each in self._unflushed():
-                await each.aflush(PATIENCE)
-        self._has_flushed = True
+        await self._connected().asettle(*self._unflushed())
 
     async def close(self) -> None:
         """Stop listening, and leave the bus. The process's exit does so too."""
@@ -259,23 +214,19 @@ class AsyncManager(_BaseManager, AsyncPubSubManager):  # type: ignore[misc]
             await self._connection.broker.aclose()
 
     async def _publish(self, data: dict[str, Any]) -> None:
-        connection = self._connection or self._connected()
+        connection = self._connected()
         channel, payload = self._encoded(data)
-        if self._by_room and data["method"] == "enter_room":
+        if data["method"] == "enter_room" and (self._by_room or not connection.is_to_a_server):
             with contextlib.suppress(Error):
                 await connection.broker.agather(channel, payload, PATIENCE)
         await connection.broker.apublish(channel, payload)
         if self._mailbox is None:
-            await connection.asettle()
+            await connection.asettle(connection.broker)
 
     async def _listen(self) -> AsyncIterator[dict[str, Any]]:
-        if (mailbox := self._mailbox) is not None:
-            async for received in mailbox:
+        if self._mailbox is not None:
+            async for received in self._mailbox:
                 if message := self._decoded(received.data):
                     yield message
                     self._handled(message)
-        raise _Closed
-
-    async def _thread(self) -> None:
-        with contextlib.suppress(_Closed):
-            await super()._thread()
+        raise asyncio.CancelledError
