@@ -3,7 +3,7 @@
 //! The thread reads its own copy of the span, and says how far it has got. Whoever locks the cursor catches up with
 //! that, so a publisher can add messages meanwhile. Whoever removes messages, or waits for room, first ends the streak.
 //!
-//! Invariant: a streak leaves the span's last message. So a cursor becomes empty only under its lock.
+//! Invariant: a streak never takes the span's last message, so a cursor becomes empty only under its lock.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -27,7 +27,7 @@ pub(super) struct Streak<R> {
     span: BiasedLock<Option<Span<R>>>,
     /// The packed mark before the first message that has not been taken.
     next: AtomicU64,
-    /// When the last was taken.
+    /// The time at which the streak last took a message.
     taken_at: AtomicU64,
 }
 
@@ -67,11 +67,12 @@ impl<R: Receiver> Cursor<R> {
     #[inline(never)]
     fn begin_streak(&self, state: &mut State<R>, thread: &Thread) {
         let Some(first) = state.spans.first().filter(|first| first.records.count() >= LEAST) else { return };
-        // The moment at which a cursor gets back to half empty is noted under its lock.
+        // A streak cannot note that a full or stalled cursor is half empty again, so none begins that would get there.
         let recovers =
             state.progress.has_been_full() && self.options.is_half_empty(state.spans.queued.minus(first.queued()));
         let (start, end) = first.records.marks();
         let is_plain = self.options.policy() == Overflow::Block && first.gap == Gap::NONE;
+        // Another process's marks may be too large to pack. After a refusal, the next try comes a few receives later.
         if !is_plain || recovers || Mark::unpack(end.pack()) != end {
             state.run.1 = RUN.saturating_sub(LEAST as u16);
             return;
@@ -105,7 +106,12 @@ impl<R: Receiver> Cursor<R> {
         state
     }
 
-    /// Ends a streak unless there is room for `more`, so that what waits is known exactly when that matters.
+    /// In a forked child, has the next receive take the lock, which shows that the child has a reader.
+    pub fn forget_streak(&self) {
+        self.streak.get().inspect(|_| drop(self.lock()));
+    }
+
+    /// Ends a streak unless `more` surely fits, so that overflow is judged on an exact count.
     #[inline(always)]
     pub(super) fn end_streak_unless_room(&self, state: &mut State<R>, more: Queued) {
         if state.has_streak && !self.options.holds(state.spans.queued.plus(more)) {

@@ -151,10 +151,12 @@ fn a_streak_and_another_reader_take_each_message_once() {
         let (broker, [mailbox]) = following(MailboxOptions::new(), 0);
         publish_each(&broker, "123456");
         let next = |mailbox: &Mailbox| mailbox.try_receive().unwrap().data()[0];
-        assert_eq!(next(&mailbox), b'1');
+        // A streak begins only with messages that the cursor has seen.
+        assert_eq!((mailbox.queued().messages, next(&mailbox)), (6, b'1'));
         let to_read = mailbox.clone();
         let other = spawn(move || next(&to_read));
         let taken = ([next(&mailbox), next(&mailbox)], other.join().unwrap());
+        assert!(!taken.0.contains(&taken.1), "a message is repeated");
         assert_eq!(rest(&mailbox), "56");
         taken
     });

@@ -28,8 +28,8 @@ use crate::sync::reclaim::{Garbage, Pin};
 const ALLOWANCE: usize = 1 << 20;
 const ALLOWANCE_PER_ITEM: usize = 1 << 10;
 
-/// A part of the trie is crowded if a search takes more steps than these: so many, and so many more for each byte of
-/// the channel. A fuzzer's few patterns would never get that far.
+/// A part of the trie is crowded if a search takes more than `.0` steps, and `.1` more for each byte of the channel.
+/// Fuzzing lowers this, to reach the sieve.
 const CROWDED: (usize, usize) = if cfg!(fuzzing) { (4, 0) } else { (64, 4) };
 /// About what the matcher takes for one pattern.
 const STEPS_PER_CANDIDATE: usize = 32;
@@ -70,8 +70,8 @@ pub(crate) struct Index<T> {
     globs: Edge,
     paths: Edge,
     pub(super) sieve: Sieve,
-    /// What the last look for a crowded part cost beyond its share. Until the next patterns have paid that off, they are
-    /// taken to be crowded with no look. So adding patterns takes linear time, however many match one channel.
+    /// The steps by which the last trial search passed its budget. Each later pattern deducts its own budget, and counts
+    /// as crowded with no trial while more is left. So adding patterns takes linear time, however many match one channel.
     unpaid_steps: AtomicUsize,
     hasher: RandomState,
     items: PhantomData<fn() -> T>,

@@ -29,7 +29,7 @@ const LEAST_WILDCARDS: usize = 4;
 
 /// What a block would hold of a pattern.
 pub(super) struct Outline {
-    /// The first of its places. The pattern is literal before it.
+    /// The first place that is tested: that of the first wildcard, rounded down to a multiple of 8.
     start: usize,
     /// For each place, a bit for each row that it accepts.
     rows: [u32; PLACES],
@@ -143,7 +143,7 @@ impl Sieve {
         }
     }
 
-    /// Returns false, having done nothing, if its places would not tell the item from the others of its block.
+    /// Returns false, having added nothing, if two patterns of the block pass the item's sample channel already.
     ///
     /// # Safety
     /// The caller is the only writer.

@@ -201,6 +201,26 @@ BROKER_TEST(the_child_does_not_wait_for_a_reader_that_it_lacks) {
     CHECK_EQ(in_child(overfill), 0);
 }
 
+static void skip_messages(int count) {
+    for (pubsub_message *message; count > 0; count--) {
+        CHECK_EQ(pubsub_receive(shared_mailbox, 0, &message), 0);
+        pubsub_message_free(message);
+    }
+}
+
+static void read_on_and_overfill(void) {
+    skip_messages(1);
+    for (int i = 0; i < 2000; i++) CHECK_EQ(publish("news", "x"), 1);
+    CHECK_EQ(pubsub_client_dropped(shared_mailbox), 0);
+}
+
+BROKER_TEST(a_child_that_goes_on_with_a_long_run_of_receives_has_a_reader) {
+    shared_mailbox = keep(bounded_mailbox_on("news", 3000, PUBSUB_OVERFLOW_BLOCK));
+    for (int i = 0; i < 3000; i++) publish("news", "x");
+    skip_messages(1500);
+    CHECK_EQ(in_child(read_on_and_overfill), 0);
+}
+
 static pthread_mutex_t log_lock = PTHREAD_MUTEX_INITIALIZER;
 static void lock_log(void) { pthread_mutex_lock(&log_lock); }
 static void unlock_log(void) { pthread_mutex_unlock(&log_lock); }

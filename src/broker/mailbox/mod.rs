@@ -309,6 +309,7 @@ impl Mailbox {
     /// This is the process's only thread, and it did not fork from a signal handler in mid publish.
     pub(super) unsafe fn forget_other_threads(&self, client: &ClientState) {
         self.watchers.forget_other_threads();
+        client.cursor.forget_streak();
         client.member().inspect(|member| member.forget_other_threads());
         if let Some(realtime) = &self.realtime {
             // SAFETY: the contract is the same.
