@@ -29,6 +29,8 @@ class Servers {
   #tested = new Map();
   /** @type {Map<string, Answers>} this server's, by the id of the question, until they are fetched */
   #answers = new Map();
+  /** @type {Promise<PresenceEntry<Card>[]> | undefined} the room's list, until it may have changed */
+  listed;
   /** @type {Promise<string[]> | undefined} */
   #others;
   /** @type {Promise<void> | undefined} */
@@ -59,9 +61,11 @@ class Servers {
     const watch = this.#room.watch(this.#onChange, { signal });
     const join = () => void (service.closed || (this.#entry = this.#room.join(settings.channel, { recovers: settings.recovers, pid: process.pid })));
     const report = (/** @type {unknown} */ error) => void (service.closed || handle.report(error));
-    // Only on Redis does a subscription take time to hold.
-    const joined = handle.isOnServer ? Promise.all([listening(), service.flush()]).catch(report).then(join) : Promise.resolve(join());
-    this.#entering = joined.then(() => watch.flush()).catch(report).then(() => (this.#entering = undefined));
+    // Elsewhere a subscription holds at once, and so does an entry.
+    if (handle.isOnServer) {
+      const entered = Promise.all([listening(), service.flush()]).catch(report).then(join).then(() => watch.flush());
+      this.#entering = entered.catch(report).then(() => (this.#entering = undefined));
+    } else join();
   }
 
   close() {
@@ -72,6 +76,7 @@ class Servers {
 
   /** @param {PresenceEvent<Card>} event */
   #onChange = ({ kind, entry }) => {
+    this.listed = undefined;
     if (kind === 'leave') return void this.#present.delete(entry.id);
     this.#present.set(entry.id, entry);
     const { room, recovers } = this.#settings;
@@ -88,11 +93,13 @@ class Servers {
   }
 
   async list() {
-    const [{ channel, recovers }, { isOnServer }] = [this.#settings, this.#handle];
-    if (isOnServer && this.#entering && this.#broker.status === 'connected') await this.#entering;
-    // The watch saves a wait, and lasts through an outage.
-    const isWatched = (isOnServer || !this.#entering) && !this.#closed.signal.aborted;
-    const entries = isWatched ? [...this.#present.values()] : await this.#room.list().catch(() => []);
+    if (this.#entering && this.#broker.status === 'connected') await this.#entering;
+    const [{ channel, recovers }, isClosed] = [this.#settings, this.#closed.signal.aborted];
+    // Only a watch that is under way tells of changes.
+    if (isClosed || this.#present.size === 0) this.listed = undefined;
+    // A watch can be behind, but on Redis it saves a round trip, and lasts through an outage.
+    const isWatched = this.#handle.isOnServer && !isClosed;
+    const entries = isWatched ? [...this.#present.values()] : await (this.listed ??= this.#room.list().catch(() => []));
     const hearing = entries.filter(({ value }) => value?.recovers || !recovers).map(({ key }) => key);
     return hearing.filter((other) => other !== channel && !this.#tested.get(other)?.silence.signal.aborted);
   }
@@ -106,7 +113,7 @@ class Servers {
    */
   async ask(id, send, onAnswer) {
     const [deadline, others] = [performance.now() + parseFloat(id), this.others()];
-    if (this.#handle.isOnServer && (this.#entering || this.#closed.signal.aborted)) await others;
+    if (this.#entering || (this.#handle.isOnServer && this.#closed.signal.aborted)) await others;
     send();
     return (await others).map((channel) => this.#fetch(channel, id, deadline, onAnswer));
   }

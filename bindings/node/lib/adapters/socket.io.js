@@ -184,8 +184,11 @@ class BrokerAdapter extends Adapter {
     } else if (method === 'serverSideEmit') {
       if (id) data.push((/** @type {unknown} */ value) => servers.answer(id, () => wire.encodeValue(value), true));
       this.nsp._onServerSideEmit(data);
-    } else if (method === 'catchUp') servers.answer(id, null, true);
-    else if (method === 'joinsSettled') this.#joining.delete(sender);
+    } else if (method === 'catchUp') {
+      // The sender may be new, and the watch behind.
+      servers.listed = undefined;
+      servers.answer(id, null, true);
+    } else if (method === 'joinsSettled') this.#joining.delete(sender);
   }
 
   /** @type {(method: string, text: string, room?: unknown) => void} With a room, only its servers need the message. */
