@@ -13,8 +13,8 @@ const { CHANNEL, canonical } = require('../native/names');
 
 /** Stands between the messages of one payload. JSON and base64 never hold it. */
 const BETWEEN = '\x1e';
-/** In characters, so that a batch needs no chunk of its own on a bus. A longer message goes alone. */
-const LONGEST_BATCH = 10_000;
+/** In characters. A longer message goes alone. */
+const LONGEST_BATCH = 4000;
 
 /**
  * Those with a batch that the end of the running code will publish. `process.exit()` comes before that.

@@ -84,6 +84,8 @@ class BrokerAdapter extends Adapter {
    */
   #joining = new Map();
   #unsettledJoins = 0;
+  /** @type {{ room?: string, channel: string }} A burst to one room then compares no channels' names. */
+  #last = { channel: '' };
   #questions = 0;
 
   static {
@@ -130,7 +132,8 @@ class BrokerAdapter extends Adapter {
 
   /** @param {string} room */
   #channelOf(room) {
-    return this.#channel + SEPARATOR + room;
+    if (room !== this.#last.room) this.#last = { room, channel: this.#channel + SEPARATOR + room };
+    return this.#last.channel;
   }
 
   /**

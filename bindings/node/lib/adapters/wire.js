@@ -3,7 +3,8 @@
 //
 // A payload starts with its sender's id. A message is an array: the adapter's method that it calls, that method's
 // argument, the rooms, exceptions and flags that select the sockets, and a question's id. It is JSON, or what
-// `values.js` makes of it if JSON would change a value. The usual packet goes as its data alone, which is quicker.
+// `values.js` makes of it if JSON would change a value. For speed, the usual packet goes as its data alone, and the last
+// three are left out if all are empty.
 
 const { isDeepStrictEqual, types } = require('node:util');
 const json = require('../api/json');
@@ -122,8 +123,9 @@ function encodeSockets(sockets) {
  * @param {unknown} data
  * @param {Partial<BroadcastOptions>} [selection]
  */
-function encode(namespace, method, data, selection, id = '') {
-  const message = [method, data, [...(selection?.rooms ?? [])], [...(selection?.except ?? [])], selection?.flags ?? {}, id];
+function encode(namespace, method, data, { rooms = new Set(), except, flags = {} } = {}, id = '') {
+  const message = [method, data, [...rooms]];
+  if (id || except?.size || Object.keys(flags).length > 0) message.push([...(except ?? [])], flags, id);
   if (ARGUMENTS.get(method) === isPacket) return encodeBroadcast(namespace, message);
   if (json.isPlain(message)) return JSON.stringify(message);
   if (method === 'serverSideEmit') encodeValue(data, 'the event');
@@ -137,7 +139,7 @@ function encode(namespace, method, data, selection, id = '') {
  */
 function decode(text) {
   const message = unpack(text);
-  const [method, given, rooms, except, flags, id] = Array.isArray(message) ? message : [];
+  const [method, given, rooms, except = [], flags = {}, id = ''] = Array.isArray(message) ? message : [];
   const fits = ARGUMENTS.get(method);
   const data = fits === isPacket && Array.isArray(given) ? { type: EVENT, data: given } : given;
   const selects = Array.isArray(rooms) && Array.isArray(except) && isObject(flags);
