@@ -81,7 +81,7 @@ impl<T: Send + 'static> Reply<T> {
             *answerer.0.lock() = Some(outcome);
             answerer.1.wake();
         });
-        shared.1.sleep(Deadline::NEVER);
+        shared.1.sleep_for_answer(Deadline::NEVER);
         shared.0.lock().take().expect("the answer comes before the wake-up")
     }
 }

@@ -28,7 +28,7 @@ impl<T: Clone> OneShot<T> {
         if state.0.is_none() {
             state.1.push(parker.clone());
             drop(state);
-            parker.sleep(deadline);
+            parker.sleep_for_answer(deadline);
             state = self.0.lock();
         }
         state.0.clone()

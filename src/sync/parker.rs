@@ -1,10 +1,20 @@
 //! Sleeping until woken, or until a deadline.
 
+use std::cell::Cell;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::fork::ForkGeneration;
 use super::primitives::{Condvar, CondvarMutex};
+
+/// A server on this machine answers within this time. Waking a processor that has gone idle takes about as long.
+const SPIN: Duration = Duration::from_micros(100);
+/// After a spin in vain, a thread does without for this many times as long as that wait took, up to a second.
+const REST: u32 = 10;
+
+thread_local! {
+    static RESTS_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 /// When a wait gives up.
 #[derive(Clone, Copy)]
@@ -51,6 +61,21 @@ impl Parker {
             };
         }
         *woken = false;
+    }
+
+    /// Like [`sleep`](Self::sleep), for an answer that is on its way. While answers come quickly it spins for them.
+    pub fn sleep_for_answer(&self, deadline: Deadline) {
+        let start = Instant::now();
+        let spins = RESTS_UNTIL.get().is_none_or(|end| end <= start);
+        let end = deadline.earlier(Deadline(Some(start + SPIN)));
+        while spins && !*self.0.0.lock().unwrap_or_else(PoisonError::into_inner) && !end.has_passed() {
+            std::thread::yield_now();
+        }
+        self.sleep(deadline);
+        let waited = start.elapsed();
+        if spins && waited > SPIN {
+            RESTS_UNTIL.set(Some(start + waited + (waited * REST).min(Duration::from_secs(1))));
+        }
     }
 
     pub fn is(&self, other: &Self) -> bool {
