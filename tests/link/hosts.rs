@@ -75,6 +75,24 @@ fn a_daemon_keeps_its_subscriptions_and_its_own_descriptors() {
 }
 
 #[test]
+fn a_daemon_appends_to_its_stream_and_not_to_its_own_descriptors() {
+    alone(&[], || {
+        let server = RedisServer::start(&[]);
+        in_child(|| {
+            let broker = Watched::connect_with(&server.url(), ConnectOptions::new().heartbeat(Duration::MAX));
+            let stream = broker.stream("a", pubsub::StreamOptions::new()).unwrap();
+            stream.publish("1").unwrap();
+            broker.flush(PATIENCE).unwrap();
+            std::thread::sleep(Duration::from_millis(5));
+            let is_untouched = become_a_daemon();
+            stream.publish("2").unwrap();
+            assert_eq!(stream.read(pubsub::After::Start, 10).unwrap().len(), 2);
+            is_untouched()
+        });
+    });
+}
+
+#[test]
 #[cfg(feature = "server")]
 fn a_server_whose_descriptors_are_closed_says_so_and_another_can_be_started() {
     alone(&[], || {

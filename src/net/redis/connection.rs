@@ -154,11 +154,10 @@ impl Connection {
         })
     }
 
-    fn write_now(&mut self, cx: &mut Context<'_>) {
+    /// Writes all that it can, and returns whether nothing is left.
+    pub fn write_now(&mut self, cx: &mut Context<'_>) -> bool {
         // The reading side finds the end too, after the server's last words, which often give the cause.
-        if let Poll::Ready(Err(_)) = self.poll_write(cx) {
-            self.output = Output::default();
-        }
+        self.poll_write(cx).map_err(|_| self.output = Output::default()).is_ready()
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

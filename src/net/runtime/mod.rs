@@ -17,9 +17,12 @@ use std::task::Poll;
 
 use tokio::sync::oneshot;
 
+#[cfg(not(feature = "redis"))]
 use self::reactor::Reactor;
 #[cfg(feature = "server")]
 pub(crate) use self::reactor::is_network_thread;
+#[cfg(feature = "redis")]
+pub(crate) use self::reactor::{Reactor, own as own_reactor};
 pub(crate) use self::reactor::{guarded, unless_disowned};
 use crate::sync::Lock;
 use crate::sync::inherited::ThisProcess;

@@ -29,7 +29,7 @@ const SETTLING: Duration = Duration::from_millis(50);
 const FIRST_LOOK: Duration = Duration::from_millis(20);
 const RAREST_LOOK: Duration = Duration::from_secs(5);
 
-pub(super) struct Reactor {
+pub(crate) struct Reactor {
     handle: ManuallyDrop<Handle>,
     witness: Witness,
     /// Another has taken over its tasks.
@@ -45,7 +45,8 @@ thread_local! {
     static OWN: OnceCell<Arc<Reactor>> = const { OnceCell::new() };
 }
 
-fn own() -> Arc<Reactor> {
+/// The reactor whose thread this is.
+pub(crate) fn own() -> Arc<Reactor> {
     OWN.with(|own| own.get().expect("this is the network thread").clone())
 }
 

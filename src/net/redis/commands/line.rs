@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
@@ -14,13 +15,14 @@ use tokio::time::sleep;
 use super::{Call, Destination, Router};
 use crate::net::redis::backoff::Backoff;
 use crate::net::redis::cluster::redirection;
+use crate::net::redis::connection::Connection;
 use crate::net::redis::endpoint::Opened;
 use crate::net::redis::keyring::Renewal;
 use crate::net::redis::locator::Locator;
 use crate::net::redis::resp::{Frame, Value};
 use crate::net::redis::setback::{REPLICA, Setback, code, words};
 use crate::net::redis::target::Address;
-use crate::net::runtime::{DISOWNED, unless_disowned};
+use crate::net::runtime::{DISOWNED, Reactor, own_reactor, unless_disowned};
 use crate::sync::Lock;
 use crate::{Error, Failure};
 
@@ -28,14 +30,44 @@ use crate::{Error, Failure};
 const TICK: Duration = Duration::from_millis(100);
 /// Nodes that disagree may send a call back and forth. After this many times it pauses between.
 const QUICK_REDIRECTIONS: u32 = 4;
+/// A caller writes no longer command itself, since it may be an event loop.
+const SHORT_COMMAND: usize = 16 << 10;
 
 pub(super) struct Line {
     /// `None` is the server that the URL leads to.
     pub address: Option<Address>,
     calls: Lock<Calls>,
+    /// The connection while it is up. Callers only try this lock, and it is taken before `calls`.
+    socket: Mutex<Option<Socket>>,
     has_queued: Notify,
     has_work: Notify,
     has_closed: Notify,
+}
+
+struct Socket {
+    connection: Connection,
+    /// It knows whether the descriptor is still ours.
+    reactor: Arc<Reactor>,
+}
+
+/// Keeps a connection in a line's `socket`, and closes it when dropped.
+struct Served<'a>(&'a Line);
+
+impl<'a> Served<'a> {
+    fn new(line: &'a Line, connection: Connection) -> Self {
+        *line.socket() = Some(Socket { connection, reactor: own_reactor() });
+        Self(line)
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> T) -> T {
+        work(&mut self.0.socket().as_mut().expect("it is being served").connection)
+    }
+}
+
+impl Drop for Served<'_> {
+    fn drop(&mut self) {
+        *self.0.socket() = None;
+    }
 }
 
 #[derive(Default)]
@@ -58,15 +90,37 @@ impl Line {
         Self {
             address,
             calls: Lock::default(),
+            socket: Mutex::default(),
             has_queued: Notify::new(),
             has_work: Notify::new(),
             has_closed: Notify::new(),
         }
     }
 
+    fn socket(&self) -> MutexGuard<'_, Option<Socket>> {
+        self.socket.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Follow it with [`dispatch`](Self::dispatch).
     pub fn push(&self, call: Call) {
         self.calls.lock().queued.push_back(call);
-        self.has_queued.notify_one();
+    }
+
+    /// Has the queued calls sent. On an idle line the caller writes, which takes less time than waking the network
+    /// thread. On a busy one calls gather for that thread's next write.
+    pub fn dispatch(&self, router: &Router) {
+        let is_lone = |calls: &Calls| {
+            calls.sent.is_empty() && calls.queued.len() == 1 && calls.queued[0].command.len() <= SHORT_COMMAND
+        };
+        let write = |Socket { connection, reactor }: &mut Socket| {
+            reactor.is_ours()
+                && self.send_queued(router, connection).is_ok()
+                && connection.write_now(&mut Context::from_waker(Waker::noop()))
+        };
+        let may_write = is_lone(&self.calls.lock());
+        if !(may_write && self.socket.try_lock().is_ok_and(|mut socket| socket.as_mut().is_some_and(write))) {
+            self.has_queued.notify_one();
+        }
         self.has_work.notify_one();
     }
 
@@ -88,6 +142,7 @@ impl Line {
             if unless_disowned(work).await.is_some() {
                 break;
             }
+            std::mem::forget(self.socket().take());
             // The waiters that were forgotten must not take the next notice.
             self.has_queued.notify_waiters();
             self.has_work.notify_waiters();
@@ -135,10 +190,7 @@ impl Line {
             }
             let started = Instant::now();
             let setback = match self.open(router, locator.as_mut()).await {
-                Ok(mut opened) => {
-                    let setback = self.serve(router, &mut opened, locator.as_mut()).await;
-                    setback.of(format_args!("the connection to {} broke", opened.address))
-                }
+                Ok(opened) => self.serve(router, opened, locator.as_mut()).await,
                 Err(setback) if setback.is_lasting => {
                     let queued = std::mem::take(&mut self.calls.lock().queued);
                     queued.into_iter().for_each(|call| call.answer(Err(setback.clone().into())));
@@ -172,7 +224,9 @@ impl Line {
     }
 
     /// Returns why the connection ended.
-    async fn serve(&self, router: &Arc<Router>, opened: &mut Opened, locator: Option<&mut Locator>) -> Setback {
+    async fn serve(&self, router: &Arc<Router>, opened: Opened, locator: Option<&mut Locator>) -> Setback {
+        let Opened { connection, address, mut renewal, .. } = opened;
+        let served = Served::new(self, connection);
         let failover = async {
             match locator {
                 Some(locator) => locator.failover().await,
@@ -181,38 +235,44 @@ impl Line {
         };
         let conversation = async {
             loop {
-                self.send_queued(router, opened)?;
+                served.with(|connection| self.send_queued(router, connection))?;
                 tokio::select! {
                     biased;
-                    renewed = poll_fn(|cx| Renewal::poll(&mut opened.renewal, cx)) => {
+                    renewed = poll_fn(|cx| Renewal::poll(&mut renewal, cx)) => {
                         // The link's own connection tells of failures.
                         if let Ok(command) = renewed {
-                            opened.connection.output.give(command);
                             let (here, now) = (Destination::Server(None), Instant::now());
                             let login = Call::new(Vec::new(), here, false, now, Box::new(|_| ()));
-                            self.calls.lock().sent.push_back(Call { is_login: true, ..login });
+                            served.with(|connection| {
+                                connection.output.give(command);
+                                self.calls.lock().sent.push_back(Call { is_login: true, ..login });
+                            });
                         }
                         continue;
                     }
-                    read = opened.connection.exchange() => read.map(drop)?,
+                    read = poll_fn(|cx| served.with(|it| it.poll_exchange(cx, false))) => read.map(drop)?,
                     () = self.has_queued.notified() => continue,
                 }
-                while let Some(received) = opened.connection.input.next()? {
-                    self.settle(router, received.frame, &opened.address, &mut opened.renewal)?;
-                }
+                served.with(|connection| {
+                    while let Some(received) = connection.input.next()? {
+                        self.settle(router, received.frame, &address, &mut renewal)?;
+                    }
+                    Ok::<_, Setback>(())
+                })?;
             }
         };
-        tokio::select! {
+        let setback = tokio::select! {
             biased;
             ended = conversation => {
                 let Err::<std::convert::Infallible, Setback>(setback) = ended;
                 setback
             }
             setback = failover => setback,
-        }
+        };
+        setback.of(format_args!("the connection to {address} broke"))
     }
 
-    fn send_queued(&self, router: &Router, Opened { connection, .. }: &mut Opened) -> Result<(), Setback> {
+    fn send_queued(&self, router: &Router, connection: &mut Connection) -> Result<(), Setback> {
         let mut calls = self.calls.lock();
         if connection.take_progress() || calls.sent.is_empty() {
             calls.silent_ticks = 0;

@@ -155,7 +155,10 @@ impl Router {
             state.lines.push(line);
             state.lines.len() - 1
         });
-        state.lines[index].push(call);
+        let line = state.lines[index].clone();
+        line.push(call);
+        drop(guard);
+        line.dispatch(self);
     }
 
     pub fn learn(&self, slot: u16, address: Address) {
