@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use super::cursor::Cursor;
 use super::reply::{Outcome, Reply};
-use super::store::{Most, Page};
+use super::store::{Most, Page, Start};
 use super::{Position, Stream, StreamEvent};
 use crate::sync::fork::ForkGeneration;
 use crate::sync::inherited::CloseOnFork;
 use crate::sync::{Deadline, Lock, Locked, Parker};
 use crate::sys::PollFlag;
-use crate::{Error, Failure, Mailbox, MailboxOptions, Result};
+use crate::{Error, Failure, Mailbox, MailboxOptions, Message, Result};
 
 /// What a reader holds in memory.
 const PAGE: Most = Most { messages: 1024, bytes: 128 << 10 };
@@ -39,7 +39,7 @@ impl Wake for Flag {
 
 pub(super) struct Reader {
     stream: Stream,
-    /// Hears the plain channel. It holds one message at most, and makes no publisher wait.
+    /// Hears the store's notices, or else the plain channel. It holds one message at most, and makes no publisher wait.
     doorbell: Mailbox,
     generation: ForkGeneration,
     state: Lock<State>,
@@ -86,7 +86,7 @@ impl StreamMailbox {
         }
         let doorbell =
             broker.try_mailbox(MailboxOptions { is_counted: false, ..MailboxOptions::new().latest(true) })?;
-        doorbell.subscribe(&stream.name)?;
+        doorbell.subscribe(stream.streams.store.notice_channel(&stream.name).as_deref().unwrap_or(&stream.name))?;
         let state = Lock::new(State {
             cursor,
             events: VecDeque::new(),
@@ -273,11 +273,14 @@ impl Reader {
             }
             drop(state);
             match self.doorbell.receive_timeout(left.min(LONGEST_SLEEP)) {
-                Ok(_) => {
+                Ok(ring) => {
                     let mut state = self.state.lock();
-                    state.is_due = true;
+                    match self.page_in(&ring, &state) {
+                        Some(page) => state.accept(Ok(page)),
+                        None => state.is_due = true,
+                    }
                     late_rings += usize::from(left.is_zero());
-                    if late_rings > 2 {
+                    if late_rings > 2 && state.events.is_empty() {
                         // A flood on the plain channel alone must not keep the caller past its time.
                         self.wake(state);
                         return Err(Error::Timeout.into());
@@ -287,6 +290,15 @@ impl Reader {
                 Err(error) => return Err(error.into()),
             }
         }
+    }
+
+    /// A reader that has kept up finds the next message in its notice, and need not ask the store.
+    fn page_in(&self, ring: &Message, state: &State) -> Option<Page> {
+        let (Start::After(after), _) = state.cursor.request(PAGE) else { return None };
+        if state.is_due || state.is_fetching || ring.channel() == &*self.stream.name {
+            return None;
+        }
+        self.stream.streams.store.page_in_notice(ring.data(), after)
     }
 
     /// Asks the store for the next page. One fetch is under way at a time.

@@ -31,6 +31,16 @@ pub(crate) trait Store: Send + Sync {
         false
     }
 
+    /// The channel on which the store gives a notice of each append. Without one, readers listen for the plain copies.
+    fn notice_channel(&self, _name: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// What a read after that position would have given when the notice was sent, if the notice has all of it.
+    fn page_in_notice(&self, _notice: &[u8], _after: Position) -> Option<Page> {
+        None
+    }
+
     /// How often to look for a change that no plain copy told of: a deletion, or a publisher that died in between.
     fn check_interval(&self) -> Duration {
         Duration::from_secs(1)

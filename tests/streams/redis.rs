@@ -43,6 +43,47 @@ fn xrange_reads_a_stream_in_the_urls_database() {
 }
 
 #[test]
+fn a_reader_that_keeps_up_asks_the_server_only_for_long_messages() {
+    let server = RedisServer::start(&[]);
+    // With so slow a heartbeat, only a notice has the reader look.
+    let options = pubsub::ConnectOptions::new().heartbeat(Duration::from_secs(3600));
+    let broker = Broker::connect_with(server.url(), options).unwrap();
+    let stream = stream(&broker, "s", 10);
+    let mailbox = stream.mailbox(After::Start).unwrap();
+    let is_read_from_the_key = |data: &str| {
+        server.connect().call(&["CONFIG", "RESETSTAT"]);
+        let position = stream.publish(data).unwrap();
+        let pubsub::StreamEvent::Entry(entry) = mailbox.receive_timeout(PATIENCE).unwrap() else { panic!("a gap") };
+        assert_eq!((entry.position(), entry.data()), (position, data.as_bytes()));
+        text(&server, &["INFO", "commandstats"]).contains("cmdstat_xrange")
+    };
+    eventually("the reader has caught up", || !is_read_from_the_key("first"));
+    assert_eq!(["", "two\nlines\n", &"x".repeat(8193)].map(is_read_from_the_key), [false, false, true]);
+}
+
+#[test]
+fn a_notice_that_does_not_follow_the_readers_position_is_not_believed() {
+    let server = RedisServer::start(&[]);
+    let broker = connect(&server.url());
+    let (stream, mut admin) = (stream(&broker, "s", 10), server.connect());
+    let mailbox = stream.mailbox(After::Start).unwrap();
+    publish_all(&stream, [1]);
+    assert_eq!(take(&mailbox, 1), ["1"]);
+    let entries = admin.call(&["XRANGE", "s", "-", "+"]);
+    let Reply::Bulk(label) = &entries.items()[0].items()[1].items()[1] else { panic!("{entries:?}") };
+    let label: Vec<u64> = str::from_utf8(label).unwrap().split(' ').map(|word| word.parse().unwrap()).collect();
+    let (life, tag) = (label[1], label[3]);
+    for (life, number, previous) in [(life ^ 1, 2, tag), (life, 3, tag), (life, 2, tag ^ 1), (life, 0, tag)] {
+        let notice = format!("9-0\n1 {life} {number} 7 {previous}\nstray");
+        eventually("it is heard", || admin.call(&["PUBLISH", "__libpubsub__:stream:s", &notice]) == Reply::Integer(1));
+        broker.flush(PATIENCE).unwrap();
+        assert_eq!(mailbox.receive_timeout(Duration::from_millis(50)).unwrap_err().error(), Error::Timeout);
+    }
+    publish_all(&stream, [2]);
+    assert_eq!(take(&mailbox, 1), ["2"]);
+}
+
+#[test]
 fn the_sample_of_version_1_is_read_and_appended_to() {
     let server = RedisServer::start(&[]);
     for line in include_str!("../data/streams/1/redis.commands").lines() {
@@ -103,7 +144,7 @@ fn a_refusal_names_what_is_needed_and_appends_nothing() {
         assert_eq!(server.connect().call(&command.split(' ').collect::<Vec<_>>()), Reply::Status("OK".into()));
         connect(&format!("redis://app:secret@{}", server.address()))
     };
-    for rules in ["&* +@all", "~* &* +@pubsub", "~* &* +@all -xadd", "~* &* +@all -persist"] {
+    for rules in ["&* +@all", "~* &* +@pubsub", "~* &* +@all -xadd", "~* &* +@all -persist", "~* &s +@all"] {
         assert_fails(stream(&as_user(rules), "s", 10).publish(""), Error::Refused, "a user who may run EVAL, XADD");
         assert_eq!(server.connect().call(&["EXISTS", "s"]), Reply::Integer(0), "{rules}");
     }
@@ -111,7 +152,8 @@ fn a_refusal_names_what_is_needed_and_appends_nothing() {
     assert_fails(stream(&broker, "s", 10).mailbox(After::Start).unwrap().receive(), Error::Refused, "EVAL");
 
     publish_all(&stream(&connect(&server.url()), "private", 10), [1]);
-    let broker = as_user("~s &s +eval +xadd +xrange +xrevrange +pexpire +persist +del +scan +publish +subscribe");
+    let commands = "+eval +xadd +xrange +xrevrange +pexpire +persist +del +scan +publish +subscribe";
+    let broker = as_user(&format!("~s &s &__libpubsub__:stream:s {commands}"));
     let stream = stream(&broker, "s", 10);
     let mailbox = stream.mailbox(After::Now).unwrap();
     publish_all(&stream, [1]);

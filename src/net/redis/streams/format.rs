@@ -11,15 +11,17 @@ use crate::broker::unique_word;
 use crate::net::redis::commands::{Answered, Call, Destination, command, refusal};
 use crate::net::redis::resp::{Frame, Value};
 use crate::net::redis::setback::{NOT_RESP, code};
+use crate::routes::OWN_PREFIX;
 use crate::stream::reply::Outcome;
 use crate::stream::store::{Item, Most, Page, Start};
-use crate::{Entry, Error, Failure, Position, StreamOptions};
+use crate::{Entry, Error, Failure, MAX_CHANNEL_LEN, Position, StreamOptions};
 
 const VERSION: u64 = 1;
 /// The server does nothing else while it runs a script.
 const LARGEST_PAGE: Most = Most { messages: 1024, bytes: 1 << 20 };
 const NEEDS: &str = "streams need a Redis or Valkey server with keys, and a user who may run EVAL, XADD, XRANGE, \
-    XREVRANGE, PEXPIRE, PERSIST, DEL, SCAN and PUBLISH on the key and the channel of the stream's name";
+    XREVRANGE, PEXPIRE, PERSIST, DEL, SCAN and PUBLISH on the key and the channel of the stream's name, and on the \
+    channel __libpubsub__:stream:NAME";
 
 fn script(text: &str, name: &[u8], arguments: &[String], payloads: &[&[u8]]) -> Outcome<Vec<u8>> {
     // The comments at its top are of no use to the server.
@@ -29,11 +31,18 @@ fn script(text: &str, name: &[u8], arguments: &[String], payloads: &[&[u8]]) -> 
     command(&words)
 }
 
+/// A sharded script may publish only in its key's slot, so it gives no notices.
+pub(super) fn notice_channel(name: &[u8], is_sharded: bool) -> Option<Vec<u8>> {
+    let channel = [OWN_PREFIX.as_bytes(), b"stream:", name].concat();
+    (!is_sharded && channel.len() <= MAX_CHANNEL_LEN).then_some(channel)
+}
+
 pub(super) fn append(name: &[u8], options: StreamOptions, payloads: &[&[u8]], is_sharded: bool) -> Outcome<Vec<u8>> {
     const PLAIN: &str = include_str!("append.lua");
     let text = if is_sharded { &PLAIN.replace("'PUBLISH'", "'SPUBLISH'") } else { PLAIN };
     let arguments = [options.keep as u64, options.ttl_ms(), unique_word(), unique_word() >> 32];
-    script(text, name, &arguments.map(|number| number.to_string()), payloads)
+    let channel = notice_channel(name, is_sharded).unwrap_or_default();
+    script(text, name, &arguments.map(|number| number.to_string()), &[&[&channel[..]], payloads].concat())
 }
 
 pub(super) fn read(name: &[u8], start: Start, most: Most) -> Outcome<Vec<u8>> {
@@ -79,23 +88,41 @@ fn numbers<const N: usize>(text: &[u8], separator: char) -> Option<[u64; N]> {
 /// Takes an id and a label from an answer, unless that has ended.
 fn next_label(answer: &mut Frame<'_>) -> Outcome<Option<Label>> {
     let Some(id) = answer.next() else { return Ok(None) };
-    let [time, sequence] = id.text().and_then(|id| numbers(id, '-')).ok_or_else(not_understood)?;
-    let label = answer.next().and_then(Value::text).ok_or_else(not_understood)?;
+    let (id, label) = id.text().zip(answer.next().and_then(Value::text)).ok_or_else(not_understood)?;
+    label_of(id, label).map(Some)
+}
+
+fn label_of(id: &[u8], label: &[u8]) -> Outcome<Label> {
+    let [time, sequence] = numbers(id, '-').ok_or_else(not_understood)?;
     let version = label.split(|&byte| byte == b' ').next().and_then(|first| numbers(first, ' '));
     match (numbers(label, ' '), version) {
         (Some([VERSION, life, number @ 1..0x8000_0000_0000_0000, tag, previous]), _) if sequence < 1 << 31 => {
             let place = sequence << 32 | tag & u64::from(u32::MAX);
-            Ok(Some(Label(Position { life, number, time, place }, previous as u32)))
+            Ok(Label(Position { life, number, time, place }, previous as u32))
         }
         (_, Some([newer])) if newer > VERSION => Err(Failure::new(
             Error::Unsupported,
             format!("its format is version {newer}, and this libpubsub knows only version {VERSION}: upgrade it"),
         )),
         _ => {
-            let id = quoted(id.text().unwrap_or_default());
+            let id = quoted(id);
             Err(Failure::new(Error::Invalid, format!("its entry {id} on the server was not written by libpubsub")))
         }
     }
+}
+
+/// A notice has an entry's id, label and payload, with a newline after the first two. Or else it is empty.
+pub(super) fn page_in_notice(notice: &[u8], after: Position) -> Option<Page> {
+    let mut parts = notice.splitn(3, |&byte| byte == b'\n');
+    let Label(position, previous) = label_of(parts.next()?, parts.next()?).ok()?;
+    let items = if position == after {
+        Vec::new()
+    } else if (position.life, position.number - 1, previous) == (after.life, after.number, after.place as u32) {
+        vec![Item::Message(Entry::new(position, parts.next()?.to_vec()))]
+    } else {
+        return None;
+    };
+    Some(Page { items, newest: Some(position), is_last: true })
 }
 
 /// The answer to an append or a delete.

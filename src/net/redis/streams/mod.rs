@@ -122,6 +122,14 @@ impl Store for RedisStore {
         true
     }
 
+    fn notice_channel(&self, name: &[u8]) -> Option<Vec<u8>> {
+        format::notice_channel(name, self.endpoint.is_sharded())
+    }
+
+    fn page_in_notice(&self, notice: &[u8], after: Position) -> Option<Page> {
+        format::page_in_notice(notice, after)
+    }
+
     fn check_interval(&self) -> Duration {
         self.endpoint.heartbeat()
     }
