@@ -112,7 +112,7 @@ mod from_a_bus {
     use crate::message::Records;
     use crate::routes::{Class, Destination, Subscriber};
 
-    /// Records are lent to this many mailboxes at most. For more, one copy into their common chunk costs less.
+    /// Records are lent to this many clients at most. For more, one copy into their common chunk costs less.
     const MOST_BORROWERS: usize = 8;
 
     impl Arrivals<'_> {
@@ -140,8 +140,8 @@ mod from_a_bus {
         }
 
         /// Delivers records whose channels all had this [`key`](Self::key). `channel` is a copy of the first record's
-        /// channel. If all the receivers are suitable mailboxes, they read the records in place. Otherwise each record
-        /// is delivered singly, and `show_life` is called now and then.
+        /// channel. If all the receivers are suitable mailboxes or hosts' callbacks, they read the records in place.
+        /// Otherwise each record is delivered singly, and `show_life` is called now and then.
         pub fn deliver_span(
             &mut self,
             (channel, key): (&[u8], u64),
@@ -155,7 +155,7 @@ mod from_a_bus {
                 let borrows = |to: SubscriptionRef<'_>| {
                     let options = to.client.options();
                     let suits = matches!(options.policy(), Overflow::Block | Overflow::DropOldest) && !options.latest;
-                    suits && to.client.destination() == Destination::MAILBOX
+                    suits && !matches!(to.client.destination(), Destination::ANY_THREAD | Destination::REALTIME)
                 };
                 // A client with two matching subscriptions would get the whole span for one, and then again for the
                 // other.
@@ -170,10 +170,14 @@ mod from_a_bus {
                     return false;
                 }
                 let (mut appended, mut log) = (Appended::default(), call.broker.log.write());
-                for to in receivers {
+                let positions = log.take_positions(records.count());
+                for (rank, to) in (0..).zip(receivers) {
                     call.count(0, records.count() as u64);
-                    log.lend(to, &records, &mut appended);
+                    // Only a backlog merges its clients by position.
+                    let last = if to.client.destination().is_callback() { *positions.end() } else { 0 };
+                    log.lend(to, &records, (last, rank), &mut appended);
                 }
+                call.enlist(&appended, *positions.start());
                 drop(log);
                 call.settle(&appended);
                 self.take_note(appended);

@@ -137,14 +137,27 @@ impl<R: Receiver> Writer<'_, R> {
         }
     }
 
-    /// Hands a mailbox records that lie in another member's memory, with no copy and no wait. Its policy is `block` or
-    /// `drop_oldest`, which can be applied to many messages at once.
+    /// The positions for this many records that are about to be lent.
     #[cfg(feature = "ipc")]
-    pub fn lend(&mut self, receiver: ArcRef<'_, R>, records: &Records, appended: &mut Appended<R>) {
+    pub fn take_positions(&mut self, count: usize) -> std::ops::RangeInclusive<u64> {
+        self.audiences.position += count as u64;
+        self.position() + 1 - count as u64..=self.position()
+    }
+
+    /// Hands a client records that lie in another member's memory, with no copy and no wait. Its policy is `block` or
+    /// `drop_oldest`, which can be applied to many messages at once. `position` and `rank` are those of the span.
+    #[cfg(feature = "ipc")]
+    pub fn lend(
+        &mut self,
+        receiver: ArcRef<'_, R>,
+        records: &Records,
+        (position, rank): (u64, u32),
+        appended: &mut Appended<R>,
+    ) {
         let (receiver, paced) = (receiver.to_arc(), Patience::new(Mode::Paced));
         let (cursor, mut tell) = (receiver.cursor(), |news| appended.news.push((receiver.clone(), news)));
         let state = &mut *self.set_apart(cursor);
-        let span = span_for(&receiver, records.clone(), 0, 0);
+        let span = span_for(&receiver, records.clone(), position, rank);
         // These records alone may exceed the bounds, so the stall timer starts before they are judged.
         if state.spans.queued.messages == 0 {
             state.progress.start_waiting();

@@ -295,8 +295,11 @@ impl<R: Receiver> Reading<'_, R> {
     /// Where the next message stands in the order of publishing, and among the deliveries of its publish.
     pub fn next_place(&mut self) -> Option<(u64, u32)> {
         let first = self.state().spans.first()?;
-        let own = || first.records.front().map_or(0, |record| record.position);
-        Some((if first.position == 0 { own() } else { first.position }, first.rank))
+        let position = match first.position {
+            0 => first.records.front().map_or(0, |record| record.position),
+            last => last + 1 - first.records.count() as u64,
+        };
+        Some((position, first.rank))
     }
 
     /// Goes on with a [`Cursor::take`] that has had `count` messages.

@@ -14,7 +14,8 @@ pub(crate) struct Span<R> {
     pub records: Records,
     /// The subscription, where the reader needs it: for its pattern, or to see whether a callback may still run.
     pub receiver: Option<Arc<R>>,
-    /// The position of a record that is alone in its chunk. It is 0 for others, which carry their own.
+    /// The position of the last record, if it is alone in its chunk or was lent to a callback. Those before it count up
+    /// to that. It is 0 for records that carry their own positions, or need none.
     pub(super) position: u64,
     /// The receiver's place among those of the same publish.
     pub(super) rank: u32,
@@ -82,8 +83,13 @@ impl<R: Receiver> Spans<R> {
         new.gap = std::mem::take(&mut self.last_gap);
         let is_alike = |last: &&mut Span<R>| {
             (last.receiver_address(), last.rank, Gap::NONE) == (new.receiver_address(), new.rank, new.gap)
+                && last.position == new.position.saturating_sub(new.records.count() as u64)
         };
-        if !self.list.back_mut().filter(is_alike).is_some_and(|last| last.records.join(&new.records)) {
+        if let Some(last) = self.list.back_mut().filter(is_alike)
+            && last.records.join(&new.records)
+        {
+            last.position = new.position;
+        } else {
             // Most clients never have a second span.
             self.list.reserve_exact(usize::from(self.list.capacity() == 0));
             self.list.push_back(new);

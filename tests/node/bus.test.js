@@ -52,6 +52,32 @@ it('a script may publish and end, and members come and go', async (t) => {
   await until(() => broker.members === 1);
 });
 
+it("listeners get another member's bursts in one order, also after it has left", async (t) => {
+  const [url, heard, expected] = [newBus(), [], []];
+  const [broker, other] = [await member(t, url), await member(t, url)];
+  const channels = { a: ['a', 'b'], b: ['b', 'c', 'é'], c: ['d'] };
+  for (const [name, own] of Object.entries(channels)) {
+    const client = broker.client((data, channel) => void heard.push(`${name} ${channel} ${data}`));
+    for (const channel of own) client.subscribe(channel);
+  }
+  const box = broker.mailbox();
+  box.subscribe('c');
+  for (let round = 0; round < 200; round++) {
+    const channel = ['a', 'b', 'c', 'é', 'b', 'd', 'a'][round % 7];
+    for (let at = 0; at < (round * 37) % 300; at++) {
+      const data = `${round} ${at} ü`.padEnd(at === 150 ? 40_000 : 0);
+      other.publish(channel, data);
+      for (const [name, own] of Object.entries(channels)) if (own.includes(channel)) expected.push(`${name} ${channel} ${data}`);
+    }
+    if (round % 50 === 0) await other.flush();
+  }
+  other.close();
+  await broker.drain();
+  assert.equal(heard.length, expected.length);
+  assert.equal(heard.findIndex((line, at) => line !== expected[at]), -1);
+  assert.equal(box.queued.messages, expected.filter((line) => line.startsWith('b c')).length);
+});
+
 it('a topic by reference encodes only while another member wants its channel', async (t) => {
   const [url, encoded, heard] = [newBus(), [], []];
   const [broker, other] = [await member(t, url), await member(t, url)];

@@ -98,7 +98,7 @@ impl PublishCall<'_> {
     }
 
     /// The caller holds the log's lock.
-    fn enlist(&self, appended: &Appended<Subscription>, position: u64) {
+    pub(in crate::broker) fn enlist(&self, appended: &Appended<Subscription>, position: u64) {
         for (to, _) in appended.news.iter().filter(|(_, news)| *news == News::Readable) {
             self.broker.backlog_of(&to.client).inspect(|backlog| backlog.enlist(&to.client, position));
         }
