@@ -57,8 +57,8 @@ pub(crate) struct Item {
 #[derive(Default)]
 pub(crate) struct Batch {
     pub items: VecDeque<Item>,
-    /// How many messages the host took of the last run that it was offered.
-    pub last_run: usize,
+    /// About how many messages the host is offered in its next run. A host that keeps stopping early is offered few.
+    pub next_run: usize,
 }
 
 impl Drop for Batch {

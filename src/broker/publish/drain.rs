@@ -61,8 +61,9 @@ impl PublishCall<'_> {
             while let Some(Item { delivery, .. }) = batch.items.front_mut().filter(|item| item.position == position) {
                 let has_more = match delivery {
                     Delivery::Messages(receiver, records) => run
-                        .and_then(|run| self.offer_run(run, receiver, records, &mut batch.last_run, &mut note))
-                        .inspect(|_| backlog.note_begun(batch.last_run))
+                        .and_then(|run| {
+                            self.offer_run((backlog, run), receiver, records, &mut batch.next_run, &mut note)
+                        })
                         .unwrap_or_else(|| self.call_first(backlog, receiver, records, &mut note)),
                     Delivery::Gap(client, gap) => self.call_for_gap(client, *gap),
                     Delivery::Turn(turn) => self.call_member(turn, &mut note),
@@ -106,26 +107,28 @@ impl PublishCall<'_> {
     /// Returns whether there are more records, or `None` if the host has run none.
     fn offer_run(
         &self,
-        run: Run<'_>,
+        (backlog, run): (&Backlog, Run<'_>),
         receiver: &Subscription,
         records: &mut Records,
-        last_run: &mut usize,
+        next_run: &mut usize,
         note: &mut usize,
     ) -> Option<bool> {
         self.lane.mark(receiver.client.as_mark());
         if records.count() < 2 || !is_wanted(receiver) {
             return None;
         }
-        // A host that keeps stopping early is offered few.
-        let most = records.count().min(*last_run + *last_run / 4 + 2);
-        let (mut messages, mut ends) = (Vec::with_capacity(most), Vec::with_capacity(most));
+        let most = records.count().min(*next_run + 2);
+        let (mut messages, mut last_end) = (Vec::with_capacity(most), None);
         for record in records.iter().take(most) {
             let message = Lent::new(record.envelope, &self.broker.on_error, 0);
             messages.push(message.with_pattern(receiver.pattern()));
-            ends.push(record.next);
+            last_end = Some(record.next);
         }
-        *last_run = run(receiver.client.data(), Lent::as_messages(&messages));
-        let end = *ends.get(last_run.checked_sub(1)?)?;
+        let taken = run(receiver.client.data(), Lent::as_messages(&messages));
+        let has_all = taken == messages.len();
+        *next_run = if has_all { (*next_run).max(2 * taken) } else { taken + taken / 4 };
+        let end = if has_all { last_end? } else { records.iter().nth(taken.checked_sub(1)?)?.next };
+        backlog.note_begun(taken);
         *note = messages[0].note.load(Relaxed);
         drop(messages);
         records.advance(end);
