@@ -91,7 +91,10 @@ impl Lent {
             self.draft.bytes().as_mut()[used..][..trailer.len()].copy_from_slice(trailer);
             self.draft.address(channel, used + trailer.len())
         });
-        self.is_ended.store(outcome.as_ref().is_ok_and(is_sent), Release);
+        match outcome.as_ref().is_ok_and(is_sent) {
+            true => self.draft.note_published(),
+            false => self.is_ended.store(false, Release),
+        }
         outcome
     }
 }

@@ -8,6 +8,7 @@ use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, fence};
 
 use super::record::{self, Mark, Record};
 use super::shortcut::{Offer, Signals};
@@ -24,6 +25,8 @@ pub(crate) struct Chunk {
     owner: Owner,
     /// Whether it has one record, and will never have another.
     is_single: bool,
+    /// Whether one of its references belongs to a published [`Draft`](super::Draft), which only keeps the memory.
+    pub(super) is_kept_by_draft: AtomicBool,
     races: Races,
 }
 
@@ -70,8 +73,12 @@ impl Chunk {
         let skipped = if len >= record::ALIGNED_FROM { first.align_offset(64) } else { 0 };
         // SAFETY: the layout has room for what is skipped.
         let bytes = NonNull::slice_from_raw_parts(unsafe { first.add(skipped) }, len);
-        let owner = Owner::Heap(skipped as u8);
-        Some(Arc::new(Self { bytes, committed: 0.into(), owner, is_single, races: Races::default() }))
+        Some(Self::over(bytes, Owner::Heap(skipped as u8), is_single))
+    }
+
+    fn over(bytes: NonNull<[u8]>, owner: Owner, is_single: bool) -> Arc<Self> {
+        let (committed, is_kept_by_draft, races) = (0.into(), false.into(), Races::default());
+        Arc::new(Self { bytes, committed, owner, is_single, is_kept_by_draft, races })
     }
 
     /// A chunk that holds a copy of this message alone.
@@ -89,8 +96,7 @@ impl Chunk {
     /// user code.
     pub unsafe fn lent(bytes: NonNull<[u8]>, is_single: bool, lender: Box<dyn Lender>) -> Arc<Self> {
         // SAFETY: the caller's contract covers `Lasting::new`, and the `Lasting` is dropped before the lender.
-        let owner = Owner::Lent(Box::new((unsafe { Lasting::new(bytes) }, lender)));
-        Arc::new(Self { bytes, committed: 0.into(), owner, is_single, races: Races::default() })
+        Self::over(bytes, Owner::Lent(Box::new((unsafe { Lasting::new(bytes) }, lender))), is_single)
     }
 
     /// The record at `at`, unless its lengths lead past `end`.
@@ -118,6 +124,14 @@ impl Chunk {
     ) -> Mark {
         // SAFETY: the contract is the same.
         unsafe { record.pass_alike((self.start(), end as usize), usize::MAX, visit) }
+    }
+
+    /// Whether anybody but the holder of this reference may read it.
+    pub(super) fn has_other_readers(self: &Arc<Self>) -> bool {
+        // The draft's reference is left out only if the flag was set both before and after the references were counted.
+        let (was_kept, count) = (self.is_kept_by_draft.load(Acquire), Arc::strong_count(self));
+        fence(Acquire);
+        self.lender().is_some() || count > 1 + usize::from(was_kept && self.is_kept_by_draft.load(Acquire))
     }
 
     pub fn lender(&self) -> Option<&dyn Lender> {

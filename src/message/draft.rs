@@ -4,6 +4,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 use super::record::{self, HEADER};
 use super::{Chunk, Envelope, LARGE};
@@ -46,5 +47,16 @@ impl Draft {
         // SAFETY: the names end before the payload, and nobody else has the chunk yet.
         unsafe { record::write_names(self.chunk.start().add(at), &envelope, 0) };
         Envelope { stored: Some(&self.chunk), ..envelope }
+    }
+
+    /// Call it once the publish has returned. The message's only receiver may then write the payload without a copy.
+    pub fn note_published(&self) {
+        self.chunk.is_kept_by_draft.store(true, Release);
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        self.chunk.is_kept_by_draft.store(false, Release);
     }
 }

@@ -119,9 +119,7 @@ pub(crate) unsafe extern "C" fn hold(message: &Message, is_to_be_written: bool) 
     let stored = unsafe { message.stored.as_ref() };
     let (mut envelope, mut place) = (Envelope { stored, ..Envelope::new(message.channel(), message.data()) }, None);
     let private;
-    if let Some(chunk) =
-        stored.filter(|chunk| is_to_be_written && (chunk.lender().is_some() || Arc::strong_count(chunk) > 1))
-    {
+    if let Some(chunk) = stored.filter(|chunk| is_to_be_written && chunk.has_other_readers()) {
         envelope.stored = None;
         if let Some((start, _mapping)) = chunk.lender().and_then(Lender::map_privately) {
             let data_at = envelope.data.as_ptr().addr() - chunk.start().addr().get();
