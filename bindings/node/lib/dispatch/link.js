@@ -65,10 +65,14 @@ function askerOf(get) {
   return id;
 }
 
-/** Holds the event loop from a publish until the server has acknowledged it, or it is lost. */
+/**
+ * Holds the event loop from a publish until the server has acknowledged it, or it is lost. On a bus nothing is held,
+ * because a message arrives even if its publisher exits.
+ */
 class PendingPublishes {
   /** How many there have been. */
   count = 0;
+  /** Whether some may not have arrived. */
   isWaiting = false;
   #handles;
 
@@ -86,7 +90,7 @@ class PendingPublishes {
     const [handle] = living(this.#handles);
     this.isWaiting = handle !== undefined;
     const { count } = this;
-    if (!handle) return;
+    if (!handle?.isOnServer) return;
     // Collecting the last handle would close the link.
     loop.hold(handle, true);
     // A loss is told to the error hook and to the next flush.
