@@ -211,15 +211,40 @@ for (const [kind, newUrl] of Object.entries(URLS)) {
     };
     await prints(inProcess(script, { url: await newUrl(), fifo: `${newBus().slice('ipc://'.length)}/fifo`, size: SIZE }), '');
   });
+
+  it(`${kind}: a socket that goes on reading into a published loan spoils no other message`, async () => {
+    const script = async ({ Broker, url, size }) => {
+      const [net, { once }] = [require('node:net'), require('node:events')];
+      const [broker, server] = [await Broker.connect(url), net.createServer().listen(0, '127.0.0.1')];
+      const box = broker.mailbox({ buffer: true });
+      box.subscribe('later');
+      await Promise.all([box.flush(), once(server, 'listening')]);
+      let loan = broker.loan(size);
+      const onread = { buffer: loan, callback: (count) => void socket.emit('read', count) };
+      const socket = net.connect({ port: server.address().port, host: '127.0.0.1', onread });
+      const [[peer]] = await Promise.all([once(server, 'connection'), once(socket, 'connect')]);
+      broker.publish('nobody', loan);
+      loan = onread.buffer = null;
+      for (let round = 0; round < 2; round++) await (global.gc(), require('node:timers/promises').setImmediate());
+      const later = [broker.loan(size).fill(1), broker.loan(size).fill(1)];
+      peer.end('x');
+      console.log(...(await once(socket, 'read')));
+      for (const frame of later) broker.publish('later', frame);
+      for (const { data } of [await box.get(), await box.get()]) if (data.includes('x')) console.log('spoilt');
+      for (const open of [server, broker]) open.close();
+    };
+    await prints(inProcess(script, { url: await newUrl(), size: SIZE }), '1\n');
+  });
 }
 
-it('a loan that was published during I/O is given back once it is collected', () => {
+it('a published loan is given back once it is collected, also behind one that is held', () => {
   const script = async ({ Broker }) => {
-    const [broker, fs] = [new Broker(), require('node:fs/promises')];
-    for (let round = 0; round < 250; round++) {
-      const [loan, stat] = [broker.loan(4 << 20).fill(1), fs.stat('.')];
-      broker.publish('c', loan);
-      await stat;
+    const broker = new Broker();
+    global.held = broker.loan(1);
+    broker.publish('c', global.held);
+    for (let round = 0; round < 500; round++) {
+      broker.publish('c', broker.loan(4 << 20).fill(1));
+      if (round > 250) await require('node:timers/promises').setImmediate();
     }
     console.log(process.memoryUsage.rss() < 600 << 20);
   };

@@ -1,13 +1,13 @@
 //! Handles to brokers: new, shared by name between threads, or passed to and from native code.
 
-use std::ffi::{OsString, c_void};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
 use napi::sys;
 
 use super::event_loop::{Callback, in_background};
-use super::js::{Function, Js, Result, Value, check, functions, output};
+use super::js::{Function, Js, Result, Value, check, drop_box, functions, output};
 use super::options;
 use crate::Error;
 use crate::ffi::bridge::{Broker, Done, PEERS_TIMEOUT, Server};
@@ -77,18 +77,12 @@ fn attach<'a>(js: Js<'a>, [external]: [Value<'a>; 1]) -> Result<Value<'a>> {
 
 /// The external owns a handle of its own, so its pointer is good for as long as it can be reached.
 fn export<'a>(js: Js<'a>, [handle]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    /// # Safety
-    /// `owner` is the box made below, and this is its last use.
-    unsafe extern "C" fn finalize(_: sys::napi_env, _: *mut c_void, owner: *mut c_void) {
-        // SAFETY: nothing else frees the box.
-        drop(unsafe { Box::from_raw(owner.cast::<Broker>()) });
-    }
     let owner = Box::new(Broker::clone(&*js.unwrap(handle)?));
     let (pointer, owner) = (owner.as_ptr(), Box::into_raw(owner).cast());
     // SAFETY: the external takes over the box if it is made, and its pointer is what the tag promises.
     unsafe {
-        let made = js.make(|env, out| sys::napi_create_external(env, pointer, Some(finalize), owner, out));
-        let external = made.inspect_err(|_| finalize(js.raw(), pointer, owner))?;
+        let made = js.make(|env, out| sys::napi_create_external(env, pointer, Some(drop_box::<Broker>), owner, out));
+        let external = made.inspect_err(|_| drop_box::<Broker>(js.raw(), pointer, owner))?;
         check(sys::napi_type_tag_object(js.raw(), external.raw(), &TAG)).map(|()| external)
     }
 }

@@ -29,17 +29,8 @@ pub const FUNCTIONS: &[Function] = functions! {
 };
 
 fn to_kind(js: Js, kind: Value) -> Result<Kind> {
-    // As `names.js` numbers them.
-    let number = |kind: &Kind| match kind {
-        Kind::Channel => 0,
-        Kind::Pattern => 1,
-        Kind::Path => 2,
-    };
-    let wanted = js.to_usize(kind)?;
-    Ok([Kind::Channel, Kind::Pattern, Kind::Path]
-        .into_iter()
-        .find(|kind| number(kind) == wanted)
-        .ok_or(Error::Invalid)?)
+    // In the order of their numbers in `names.js`.
+    Ok(*[Kind::Channel, Kind::Pattern, Kind::Path].get(js.to_whole(kind)?).ok_or(Error::Invalid)?)
 }
 
 fn new_mailbox<'a>(js: Js<'a>, [handle, bounds, event_loop, id, loss_id]: [Value<'a>; 5]) -> Result<Value<'a>> {

@@ -4,9 +4,9 @@
 //! the backlog. Each such call is made through [`Call::during`], so they find the call from
 //! JavaScript that they belong to at the top of the thread's stack of those.
 
-use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::ptr;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -32,6 +32,7 @@ pub const FUNCTIONS: &[Function] = functions! {
     c"publish" => publish,
     c"runNested" => run_nested,
     c"drain" => drain,
+    c"isLate" => |js, []| js.boolean(Call::current(0, |call, _| Ok(call.is_late_at_tick())) == Some(true)),
     c"wake" => |js, [dispatcher]| {
         js.unwrap::<Dispatcher>(dispatcher)?.waker.post(false);
         js.undefined()
@@ -77,6 +78,20 @@ pub struct Dispatcher {
     last_channel: RefCell<Vec<u8>>,
 }
 
+impl Dispatcher {
+    /// As [`Js::unwrap`], but quicker for the dispatcher that this thread last published with.
+    #[inline(always)]
+    fn of_publisher(js: Js, value: Value) -> Result<Rc<Self>> {
+        let number = js.to_whole(value)?;
+        let known = LAST_PUBLISHER.try_with(|last| Some(last.borrow()).filter(|last| last.0 == number)?.1.upgrade());
+        if let Ok(Some(dispatcher)) = known {
+            return Ok(dispatcher);
+        }
+        js.unwrap(value)
+            .inspect(|found| _ = LAST_PUBLISHER.try_with(|last| last.replace((number, Rc::downgrade(found)))))
+    }
+}
+
 /// A call from JavaScript during which the broker may call back.
 struct Call<'a> {
     js: Js<'a>,
@@ -86,7 +101,6 @@ struct Call<'a> {
     report: Option<Value<'a>>,
     /// When a drain's turn is over.
     deadline: Option<Instant>,
-    /// The exact time is read only when this has changed.
     tick: Cell<u64>,
     last_channel: RefCell<Option<Vec<u8>>>,
     deliveries: Cell<usize>,
@@ -96,6 +110,7 @@ struct Call<'a> {
 
 thread_local! {
     static CALL: Cell<*const Call<'static>> = const { Cell::new(ptr::null()) };
+    static LAST_PUBLISHER: RefCell<(usize, Weak<Dispatcher>)> = const { RefCell::new((0, Weak::new())) };
 }
 
 impl<'a> Call<'a> {
@@ -114,14 +129,12 @@ impl<'a> Call<'a> {
     }
 
     /// `work` does not unwind: the function table stops panics.
-    #[inline]
+    #[inline(always)]
     fn during<T>(&self, work: impl FnOnce() -> T) -> T {
-        CALL.with(|top| {
-            let outer = top.replace(ptr::from_ref(self).cast());
-            let result = work();
-            top.set(outer);
-            result
-        })
+        let outer = CALL.replace(ptr::from_ref(self).cast());
+        let result = work();
+        CALL.set(outer);
+        result
     }
 
     /// `work` makes values of about `bytes`. A failure is dropped: the thread is stopping, or else the call ends by
@@ -171,26 +184,29 @@ impl<'a> Call<'a> {
         let number = if is_first && note >> FLAG_BITS > 0 { js.number(note >> FLAG_BITS)? } else { same };
         let called =
             js.call(self.deliver, &[js.number(2 * index + usize::from(is_first))?, channel, data, pattern, number]);
-        message.note.store(
-            note | HAS_CHANNEL | form | if self.has_ticked() && self.is_late() { STOP_DRAIN } else { 0 },
-            Relaxed,
-        );
+        message.note.store(note | HAS_CHANNEL | form | if self.is_late_at_tick() { STOP_DRAIN } else { 0 }, Relaxed);
         called.map(drop)
     }
 
-    /// Hands the first of `messages` to `deliver_run`, and returns how many it has delivered.
+    /// Hands the first of `messages` to `deliver_run`, a string at a time, and returns how many it has delivered.
     fn deliver_run(&self, deliver_run: Value, (index, as_bytes): (usize, bool), messages: &[Message]) -> usize {
-        let Some((packed, count)) = run::pack(messages, as_bytes) else { return 0 };
-        let first = &messages[0];
-        let delivered = self.js.scope(|js| {
-            let (channel, pattern) = (js.name(first.channel())?, js.pattern(first.pattern())?);
-            let packed = js.decode(&packed, as_bytes || packed.is_ascii())?;
-            js.to_usize(js.call(deliver_run, &[js.number(index)?, packed, channel, pattern])?)
-        });
-        self.last_channel.take();
-        first.note.store(if self.is_late() { STOP_DRAIN } else { 0 }, Relaxed);
-        // After a failure none is given again.
-        let delivered = delivered.unwrap_or(count);
+        let (mut delivered, mut packed) = (0, Vec::new());
+        while let (count @ 2.., is_latin1) = run::pack(&messages[delivered..], as_bytes, &mut packed) {
+            let first = &messages[delivered];
+            let stopped_after = self.js.scope(|js| {
+                let (channel, pattern) = (js.name(first.channel())?, js.pattern(first.pattern())?);
+                js.to_whole(
+                    js.call(deliver_run, &[js.number(index)?, js.decode(&packed, is_latin1)?, channel, pattern])?,
+                )
+            });
+            // After a failure none is given again.
+            let (stopped_after, is_late) = (stopped_after.unwrap_or(count), self.is_late());
+            delivered += if stopped_after == 0 { count } else { stopped_after.min(count) };
+            if stopped_after > 0 || is_late {
+                messages[0].note.store(if is_late { STOP_DRAIN } else { 0 }, Relaxed);
+                break;
+            }
+        }
         self.deliveries.update(|count| count + delivered);
         delivered
     }
@@ -200,9 +216,10 @@ impl<'a> Call<'a> {
         self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
+    /// Reads the exact time only if the kernel's clock has ticked, which is several times cheaper to find out.
     #[inline]
-    fn has_ticked(&self) -> bool {
-        self.deadline.is_some() && self.tick.replace(tick()) != self.tick.get()
+    fn is_late_at_tick(&self) -> bool {
+        self.deadline.is_some() && self.tick.replace(tick()) != self.tick.get() && self.is_late()
     }
 }
 
@@ -262,14 +279,15 @@ fn forget_listener<'a>(js: Js<'a>, [dispatcher, client]: [Value<'a>; 2]) -> Resu
     js.undefined()
 }
 
-#[inline]
+#[inline(always)]
 fn publish<'a>(
     js: Js<'a>,
     [dispatcher, deliver, channel, data, flags, trying_for]: [Value<'a>; 6],
 ) -> Result<Value<'a>> {
-    let (dispatcher, flags) = (js.unwrap::<Dispatcher>(dispatcher)?, js.to_usize(flags)?);
-    let (mut channel_buffer, mut data_buffer) = (BUFFER, BUFFER);
-    let (given, last);
+    let (dispatcher, flags) = (Dispatcher::of_publisher(js, dispatcher)?, js.to_whole(flags)?);
+    let mut channel_buffer = BUFFER;
+    let mut data_buffer = BUFFER;
+    let (given, last, copied);
     let channel: &[u8] = if flags & SAME_CHANNEL == 0 {
         given = js.to_name(channel, &mut channel_buffer)?;
         if flags & NESTED == 0 {
@@ -282,8 +300,30 @@ fn publish<'a>(
         &last
     };
     let flags = flags & !SAME_CHANNEL;
-    let loan = (flags & IS_LOAN != 0).then(|| js.unwrap::<Filled>(data)).transpose()?;
-    let data = if loan.is_none() { js.to_bytes(data, &mut data_buffer, limits::PAYLOAD)? } else { Cow::default() };
+    if flags >= NESTED {
+        return publish_with(js, &dispatcher.backlog, channel, [deliver, data, trying_for], flags);
+    }
+    let data = match if flags & HAS_TEXT != 0 { js.to_short_ascii(data, &mut data_buffer) } else { None } {
+        Some(data) => data,
+        None => {
+            copied = js.to_any_bytes(data, &mut data_buffer, limits::PAYLOAD)?;
+            &copied
+        }
+    };
+    js.number(2 * Call::new(js, deliver).during(|| dispatcher.backlog.publish(channel, data, flags, false))?)
+}
+
+/// The rest of a publish that has unusual flags.
+#[inline(never)]
+fn publish_with<'a>(
+    js: Js<'a>,
+    backlog: &Backlog,
+    channel: &[u8],
+    [deliver, data, trying_for]: [Value<'a>; 3],
+    flags: usize,
+) -> Result<Value<'a>> {
+    let call = Call::new(js, deliver);
+    let mut buffer = BUFFER;
     let options = PublishOptions {
         note: flags & (HAS_CHANNEL | HAS_TEXT),
         queued_note: flags >> FLAG_BITS << FLAG_BITS,
@@ -292,12 +332,13 @@ fn publish<'a>(
         is_reader: flags & IS_READER != 0,
         trying_for: (flags & NO_WAIT != 0).then(|| js.to_duration(trying_for)).transpose()?,
     };
-    let backlog = &dispatcher.backlog;
-    let published = Call::new(js, deliver).during(|| match loan.as_deref() {
-        None if flags < NESTED => backlog.publish(channel, &data, flags, false).map(Published::Sent),
-        None => backlog.publish_with(channel, &data, options),
-        Some((loan, used)) => backlog.publish_loan(channel, loan, *used, options),
-    });
+    let published = if flags & IS_LOAN == 0 {
+        let data = js.to_bytes(data, &mut buffer, limits::PAYLOAD)?;
+        call.during(|| backlog.publish_with(channel, &data, options))
+    } else {
+        let (loan, used) = &*js.unwrap::<Filled>(data)?;
+        call.during(|| backlog.publish_loan(channel, loan, *used, options))
+    };
     js.number(match published? {
         Published::Sent(count) => 2 * count as i64,
         Published::Queued(count) => 2 * count as i64 + 1,

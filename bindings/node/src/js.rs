@@ -5,7 +5,7 @@
 //! Invariant: a [`Js`] is this thread's engine and a [`Value`] is live, each for its lifetime. So a
 //! call that takes nothing else is sound: Node-API checks types itself, and answers with a status.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -67,6 +67,15 @@ pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> napi_status) -> Result<T> {
     check(call(out.as_mut_ptr())).map(|()| unsafe { out.assume_init() })
 }
 
+/// The finalizer of a value that owns a box.
+///
+/// # Safety
+/// `owner` comes from `Box::<T>::into_raw`, and this is its last use.
+pub unsafe extern "C" fn drop_box<T>(_: napi_env, _: *mut c_void, owner: *mut c_void) {
+    // SAFETY: nothing else frees the box.
+    drop(unsafe { Box::from_raw(owner.cast::<T>()) });
+}
+
 /// `ChannelTooLong` is `ERR_PUBSUB_CHANNEL_TOO_LONG`.
 fn code(error: Error) -> String {
     let mut code = String::from("ERR_PUBSUB");
@@ -114,12 +123,20 @@ impl<'a> Js<'a> {
         info: napi_callback_info,
         body: impl FnOnce(Self, [Value<'a>; N]) -> Result<Value<'a>>,
     ) -> napi_value {
-        let (js, mut count) = (Self(env, PhantomData), N);
-        // SAFETY: the array has `count` places, and Node fills those that lack an argument with `undefined`.
-        let arguments = unsafe {
-            output::<[Value; N]>(|out| sys::napi_get_cb_info(env, info, &mut count, out.cast(), null_mut(), null_mut()))
+        let js = Self(env, PhantomData);
+        let call = || {
+            let (mut given, mut count) = ([null_mut(); N], N);
+            if N > 0 {
+                // SAFETY: the array has `count` places, and Node fills those that lack an argument with `undefined`.
+                check(unsafe {
+                    sys::napi_get_cb_info(env, info, &mut count, given.as_mut_ptr(), null_mut(), null_mut())
+                })?;
+            }
+            // Node has stored them one by one. Loading two at once, as a plain copy does, would stall for 10 ns.
+            // SAFETY: each pointer comes from a reference.
+            body(js, std::array::from_fn(|at| Value(unsafe { (&raw const given[at]).read_volatile() }, PhantomData)))
         };
-        match catch_unwind(AssertUnwindSafe(|| body(js, arguments?))).unwrap_or_else(|_| Err(Error::Panic.into())) {
+        match catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(Error::Panic.into())) {
             Ok(value) => value.0,
             Err(failure) => {
                 // SAFETY: it takes only a value. An exception that is already pending stays.
@@ -242,12 +259,6 @@ impl<'a> Js<'a> {
         check(unsafe { sys::napi_set_named_property(self.0, object.0, name.as_ptr(), value.0) })
     }
 
-    /// What is not UTF-8 becomes U+FFFD.
-    #[inline]
-    pub fn string(self, text: impl AsRef<[u8]>) -> Result<Value<'a>> {
-        self.decode(text.as_ref(), text.as_ref().is_ascii())
-    }
-
     #[inline]
     pub fn decode(self, bytes: &[u8], as_latin1: bool) -> Result<Value<'a>> {
         let create = if as_latin1 { sys::napi_create_string_latin1 } else { sys::napi_create_string_utf8 };
@@ -278,6 +289,13 @@ impl<'a> Js<'a> {
     #[inline]
     pub fn to_usize(self, value: Value) -> Result<usize> {
         self.to_f64(value).map(|number| number as usize)
+    }
+
+    /// For the package's own whole numbers. It is quicker than [`to_usize`](Self::to_usize).
+    #[inline(always)]
+    pub fn to_whole(self, value: Value) -> Result<usize> {
+        // SAFETY: it takes only a value.
+        unsafe { output(|out| sys::napi_get_value_int64(self.0, value.0, out)) }.map(|number| number as usize)
     }
 
     /// From milliseconds. `Infinity` is the longest.

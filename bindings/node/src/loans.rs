@@ -1,25 +1,24 @@
 //! `Buffer`s over the core's own memory: loans, and large payloads that are received with no copy.
 //!
-//! Invariant: such memory is freed by a `Buffer`'s finalizer, or once its only `Buffer` has been detached here.
+//! Invariant: such memory is freed only once the `Buffer` that has it has been collected.
 
-use std::cell::Cell;
-use std::ffi::{c_uint, c_void};
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::ptr::{NonNull, null_mut};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use napi::sys;
 
 use super::dispatcher::Dispatcher;
-use super::js::{Function, Js, Result, Value, check, functions, output};
+use super::js::{Function, Js, Result, Value, check, drop_box, functions, output};
 use crate::ffi::bridge::{Broker, Loan};
 use crate::{Error, Message, OwnedMessage};
 
 pub const FUNCTIONS: &[Function] = functions! {
     c"newLoan" => new,
     c"endLoan" => end,
-    c"keepLoan" => keep,
+    c"newEndedLoans" => |js, []| js.wrap(Ended::default()),
     c"joinInLoan" => join,
-    c"activeRequests" => active_requests,
 };
 
 /// A smaller payload is cheaper to copy than to lend. `loans.js` has it too.
@@ -36,6 +35,33 @@ type Open = Rc<Cell<Option<Loan>>>;
 /// A loan that JavaScript can no longer reach, and how much of it is to be published.
 pub type Filled = (Loan, usize);
 
+/// What the *keeper* of an ended loan owns. That is a second `Buffer` over its memory, which no script can reach.
+type Kept = Cell<Option<Rc<Filled>>>;
+
+/// A weak reference to each keeper, oldest first. Finalizers run only when the event loop turns, so a loop that never
+/// yields gets its memory back through these.
+#[derive(Default)]
+struct Ended(RefCell<VecDeque<(sys::napi_ref, Weak<Kept>)>>);
+
+impl Ended {
+    /// Frees the loans whose keepers have been collected, up to the first that has not. That one goes to the back.
+    fn sweep(&self, js: Js) -> Result<()> {
+        let mut all = self.0.borrow_mut();
+        while let Some((keeper, kept)) = all.pop_front() {
+            // SAFETY: the reference is this engine's, and is deleted only here.
+            unsafe {
+                if !output(|out| sys::napi_get_reference_value(js.raw(), keeper, out))?.is_null() {
+                    all.push_back((keeper, kept));
+                    break;
+                }
+                check(sys::napi_delete_reference(js.raw(), keeper))?;
+            }
+            drop(kept.upgrade().map(|kept| kept.take()));
+        }
+        Ok(())
+    }
+}
+
 struct Held(OwnedMessage);
 
 impl Drop for Held {
@@ -48,20 +74,14 @@ impl<'a> Js<'a> {
     /// # Safety
     /// `bytes` are the script's alone to read and write, until `owner` is dropped or the `Buffer` is detached.
     unsafe fn external_buffer<T>(self, bytes: NonNull<[u8]>, owner: T) -> Result<Value<'a>> {
-        /// # Safety
-        /// `owner` is the box made below, and this is its last use.
-        unsafe extern "C" fn finalize<T>(_: sys::napi_env, _: *mut c_void, owner: *mut c_void) {
-            // SAFETY: nothing else frees the box.
-            drop(unsafe { Box::from_raw(owner.cast::<T>()) });
-        }
         let (start, owner) = (bytes.as_ptr().cast(), Box::into_raw(Box::new(owner)).cast());
         // SAFETY: the buffer takes over the box if it is made.
         unsafe {
             // V8 looks whether young buffers are worth collecting only when it allocates one itself.
             let _ = self.make(|env, out| sys::napi_create_arraybuffer(env, 1, null_mut(), out));
             let create = sys::napi_create_external_buffer;
-            let made = self.make(|env, out| create(env, bytes.len(), start, Some(finalize::<T>), owner, out));
-            made.inspect_err(|_| finalize::<T>(self.raw(), start, owner))
+            let made = self.make(|env, out| create(env, bytes.len(), start, Some(drop_box::<T>), owner, out));
+            made.inspect_err(|_| drop_box::<T>(self.raw(), start, owner))
         }
     }
 
@@ -88,15 +108,16 @@ impl<'a> Js<'a> {
 }
 
 /// The `Buffer`, and the number by which it is ended.
-fn new<'a>(js: Js<'a>, [handle, size]: [Value<'a>; 2]) -> Result<Value<'a>> {
+fn new<'a>(js: Js<'a>, [handle, size, ended]: [Value<'a>; 3]) -> Result<Value<'a>> {
+    js.unwrap::<Ended>(ended)?.sweep(js)?;
     let loan = js.unwrap::<Broker>(handle)?.loan(js.to_usize(size)?)?;
     let (bytes, open) = (loan.bytes(), Open::new(Some(loan).into()));
     // SAFETY: the bytes last as long as the loan, which leaves `open` only in `end`.
     js.array([unsafe { js.external_buffer(bytes, open.clone()) }, js.wrap(open)])
 }
 
-/// Detaches a loan's `ArrayBuffer`, and gives the number of a [`Filled`].
-fn end<'a>(js: Js<'a>, [open, array_buffer, used]: [Value<'a>; 3]) -> Result<Value<'a>> {
+/// Detaches a loan's `ArrayBuffer`, and gives the number of a [`Filled`] and its keeper.
+fn end<'a>(js: Js<'a>, [open, array_buffer, used, ended]: [Value<'a>; 4]) -> Result<Value<'a>> {
     // SAFETY: both calls take only a value.
     unsafe {
         // Its memory has been transferred to another buffer, which goes on using it.
@@ -105,28 +126,16 @@ fn end<'a>(js: Js<'a>, [open, array_buffer, used]: [Value<'a>; 3]) -> Result<Val
         }
         check(sys::napi_detach_arraybuffer(js.raw(), array_buffer.raw()))?;
     }
-    js.wrap::<Filled>((js.unwrap::<Open>(open)?.take().ok_or(Error::Invalid)?, js.to_usize(used)?))
-}
-
-/// A second `Buffer` over a [`Filled`], which keeps its memory.
-fn keep<'a>(js: Js<'a>, [filled]: [Value<'a>; 1]) -> Result<Value<'a>> {
-    let filled = js.unwrap::<Filled>(filled)?;
-    // SAFETY: the bytes last as long as the loan, and JavaScript neither reads nor writes this buffer.
-    unsafe { js.external_buffer(filled.0.bytes(), filled) }
-}
-
-/// How many requests the event loop has under way: reads, writes, and work in its pool of threads. Only for libuv.
-fn active_requests<'a>(js: Js<'a>, []: [Value<'a>; 0]) -> Result<Value<'a>> {
-    /// The public fields with which `uv_loop_t` starts. They are part of the ABI of libuv 1, which has no getter.
-    #[repr(C)]
-    struct Loop {
-        data: *mut c_void,
-        active_handles: c_uint,
-        handle_queue: [*mut c_void; 2],
-        active_reqs: c_uint,
-    }
-    // SAFETY: the call gives this thread's loop, whose count no other thread changes.
-    js.number(unsafe { (*output(|out| sys::napi_get_uv_event_loop(js.raw(), out))?.cast::<Loop>()).active_reqs })
+    let loan = js.unwrap::<Open>(open)?.take().ok_or(Error::Invalid)?;
+    let (bytes, filled) = (loan.bytes(), js.wrap::<Filled>((loan, js.to_usize(used)?))?);
+    let kept = Rc::new(Kept::new(Some(js.unwrap(filled)?)));
+    // SAFETY: the bytes last as long as the keeper, which JavaScript neither reads nor writes.
+    let (keeper, weak) = unsafe {
+        let keeper = js.external_buffer(bytes, kept.clone())?;
+        (keeper, output(|out| sys::napi_create_reference(js.raw(), keeper.raw(), 0, out))?)
+    };
+    js.unwrap::<Ended>(ended)?.0.borrow_mut().push_back((weak, Rc::downgrade(&kept)));
+    js.array([Ok(filled), Ok(keeper)])
 }
 
 /// Copies `Uint8Array`s of `size` bytes in all, and gives the number of a [`Filled`].

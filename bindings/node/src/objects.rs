@@ -39,14 +39,14 @@ impl<'a> Js<'a> {
     /// What was wrapped, or [`Error::Closed`] once it has been released.
     #[inline]
     pub fn unwrap<T: 'static>(self, number: Value) -> Result<Rc<T>> {
-        let number = self.to_usize(number)?;
+        let number = self.to_whole(number)?;
         let object = OBJECTS.with(|objects| objects.borrow().by_number.get(&number).map(|(_, object)| object.clone()));
         Ok(object.ok_or(Error::Closed)?.downcast().map_err(|_| Error::Invalid)?)
     }
 
     /// Calls that are under way keep their share of the object.
     pub fn release(self, number: Value) -> Result<Value<'a>> {
-        let number = self.to_usize(number)?;
+        let number = self.to_whole(number)?;
         drop(OBJECTS.with(|objects| objects.borrow_mut().by_number.remove(&number)));
         self.undefined()
     }

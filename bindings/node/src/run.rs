@@ -10,9 +10,11 @@ use crate::Message;
 const MOST_BYTES: usize = 2 << 10;
 const HEADER: usize = 3;
 
-/// Packs the first messages, as UTF-8 or with `as_bytes` as Latin-1, and says how many. `None` if under two fit.
-pub fn pack(messages: &[Message], as_bytes: bool) -> Option<(Vec<u8>, usize)> {
-    let (mut packed, mut count, mut last) = (Vec::with_capacity(MOST_BYTES), 0, messages.first()?.channel());
+/// Packs the first messages, as UTF-8 or with `as_bytes` as Latin-1. Returns how many, and whether they are Latin-1.
+pub fn pack(messages: &[Message], as_bytes: bool, packed: &mut Vec<u8>) -> (usize, bool) {
+    packed.clear();
+    packed.reserve(MOST_BYTES);
+    let (mut count, mut is_latin1, mut last) = (0, true, messages.first().map_or(&[][..], Message::channel));
     for message in messages {
         let is_same = std::mem::replace(&mut last, message.channel()) == last;
         let (channel, data) = (if is_same { &[] } else { last }, message.data());
@@ -20,12 +22,23 @@ pub fn pack(messages: &[Message], as_bytes: bool) -> Option<(Vec<u8>, usize)> {
         {
             break;
         }
-        let text = (!as_bytes && !data.is_ascii()).then(|| String::from_utf8_lossy(data));
-        let len = text.as_ref().map_or(data.len(), |text| text.encode_utf16().count());
-        packed.extend([channel.len() as u8 + u8::from(!is_same), (len >> 7) as u8, len as u8 & 0x7f]);
-        packed.extend_from_slice(channel);
-        packed.extend_from_slice(text.as_ref().map_or(data, |text| text.as_bytes()));
+        let mut push = |data: &[u8], len: usize| {
+            packed.extend_from_slice(&[channel.len() as u8 + u8::from(!is_same), (len >> 7) as u8, len as u8 & 0x7f]);
+            if !is_same {
+                packed.extend_from_slice(channel);
+            }
+            packed.extend_from_slice(data);
+        };
+        if as_bytes || data.is_ascii() {
+            push(data, data.len());
+        } else {
+            // Another member could change the original while it is decoded.
+            let copy = data.to_vec();
+            let text = String::from_utf8_lossy(&copy);
+            push(text.as_bytes(), text.encode_utf16().count());
+            is_latin1 = false;
+        }
         count += 1;
     }
-    (count > 1).then_some((packed, count))
+    (count, is_latin1)
 }

@@ -2,6 +2,9 @@
 //!
 //! A byte of a name that is not UTF-8 is the lone surrogate U+DC00 plus that byte, as in Python's
 //! `surrogateescape`, so that a name that comes out can be passed in again.
+//!
+//! Received bytes may lie in the memory of another member, which could change them. A decoder of UTF-8 trusts what it has
+//! seen once, so it is given a copy.
 
 use std::borrow::Cow;
 use std::mem::MaybeUninit;
@@ -21,11 +24,11 @@ const SURELY_A_STRING: usize = 128 << 20;
 /// From this size a `Buffer` comes from JavaScript, which throws when there is no memory. Node-API aborts.
 const LARGE: usize = 1 << 20;
 const ESCAPE: u16 = 0xDC00;
-const SHORT: usize = size_of::<Buffer>();
+const SHORT: usize = 1024;
 
 /// Room on the stack for a usual name or payload.
-pub type Buffer = [MaybeUninit<u8>; 1024];
-pub const BUFFER: Buffer = [MaybeUninit::uninit(); 1024];
+pub type Buffer = MaybeUninit<[u8; SHORT]>;
+pub const BUFFER: Buffer = MaybeUninit::uninit();
 
 /// An empty vector with a capacity that the user's input decides.
 fn try_vec<T>(capacity: usize) -> Result<Vec<T>> {
@@ -34,11 +37,27 @@ fn try_vec<T>(capacity: usize) -> Result<Vec<T>> {
     Ok(vector)
 }
 
+fn try_copy(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = try_vec(bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
+}
+
 impl<'a> Js<'a> {
-    pub fn name(self, bytes: &[u8]) -> Result<Value<'a>> {
-        if str::from_utf8(bytes).is_ok() {
-            return self.string(bytes);
+    /// What is not UTF-8 becomes U+FFFD.
+    #[inline]
+    pub fn string(self, text: impl AsRef<[u8]>) -> Result<Value<'a>> {
+        match text.as_ref() {
+            ascii if ascii.is_ascii() => self.decode(ascii, true),
+            other => self.decode(&try_copy(other)?, false),
         }
+    }
+
+    pub fn name(self, bytes: &[u8]) -> Result<Value<'a>> {
+        if bytes.is_ascii() {
+            return self.decode(bytes, true);
+        }
+        let bytes = try_copy(bytes)?;
         let mut units = try_vec(bytes.len())?;
         for chunk in bytes.utf8_chunks() {
             units.extend(chunk.valid().encode_utf16());
@@ -62,12 +81,13 @@ impl<'a> Js<'a> {
         self.array(names.iter().map(|name| self.name(name)))
     }
 
-    /// A string or a `Buffer`, whichever is the cheaper way to what `payload.js` makes of it.
+    /// A string or a `Buffer`, whichever is the cheaper way to what `payload.js` makes of it. It is `null` if there
+    /// is no memory for it.
     #[inline]
     pub fn payload(self, data: &[u8], as_bytes: bool) -> Result<Value<'a>> {
         match (as_bytes, data.len()) {
             (true, ..POOLED) => self.decode(data, true),
-            (false, ..SURELY_A_STRING) => self.string(data),
+            (false, ..SURELY_A_STRING) => self.string(data).or_else(|_| self.null()),
             (_, LARGE..) => self.large_buffer(data),
             // SAFETY: the pointer and the length are a slice's.
             (_, len) => unsafe {
@@ -99,11 +119,10 @@ impl<'a> Js<'a> {
         }
     }
 
-    /// Writes a short string of ASCII to `buffer`, and returns its length. V8 copies a string's units several times
-    /// faster than it encodes them.
-    #[inline]
-    fn write_ascii(self, value: Value, buffer: &mut Buffer) -> Option<usize> {
-        let mut units = [MaybeUninit::<u16>::uninit(); SHORT];
+    /// The bytes of a short string of ASCII. V8 copies a string's units several times faster than it encodes them.
+    #[inline(always)]
+    pub fn to_short_ascii<'r>(self, value: Value, buffer: &'r mut Buffer) -> Option<&'r [u8]> {
+        let mut units = MaybeUninit::<[u16; SHORT]>::uninit();
         // SAFETY: the call is given the size of the array, and says how much of it was written.
         let units = unsafe {
             let (start, mut len) = (units.as_mut_ptr().cast::<u16>(), 0);
@@ -111,27 +130,36 @@ impl<'a> Js<'a> {
             // With room for one more unit and a NUL, nothing was cut off.
             (status == sys::Status::napi_ok && len + 2 <= SHORT).then(|| slice::from_raw_parts(start, len))?
         };
-        let mut all = 0;
-        for (byte, &unit) in buffer.iter_mut().zip(units) {
-            byte.write(unit as u8);
-            all |= unit;
+        let (start, mut all) = (buffer.as_mut_ptr().cast::<u8>(), 0);
+        // SAFETY: the buffer has a byte for each unit, and all of those are written before they are lent.
+        unsafe {
+            for (at, &unit) in units.iter().enumerate() {
+                start.add(at).write(unit as u8);
+                all |= unit;
+            }
+            (all < 0x80).then(|| slice::from_raw_parts(start, units.len()))
         }
-        (all < 0x80).then_some(units.len())
     }
 
     /// The bytes of a string or a `Uint8Array`. They are a copy, which no listener can change or free.
     #[inline]
     pub fn to_bytes<'r>(self, value: Value, buffer: &'r mut Buffer, limit: Limit) -> Result<Cow<'r, [u8]>> {
-        if let Some(len) = self.write_ascii(value, buffer) {
+        if let Some(len) = self.to_short_ascii(value, buffer).map(<[u8]>::len) {
             // SAFETY: that many bytes were written.
             return Ok(Cow::Borrowed(unsafe { slice::from_raw_parts(buffer.as_ptr().cast(), len) }));
         }
+        self.to_any_bytes(value, buffer, limit)
+    }
+
+    /// As [`to_bytes`](Self::to_bytes), for a value that is unlikely to be a short string of ASCII.
+    #[inline(never)]
+    pub fn to_any_bytes<'r>(self, value: Value, buffer: &'r mut Buffer, limit: Limit) -> Result<Cow<'r, [u8]>> {
         let (env, value, start) = (self.raw(), value.raw(), buffer.as_mut_ptr().cast::<u8>());
         let mut len = 0;
         // SAFETY: each call is given the size of its buffer, and says how much of it was written.
         // No JavaScript runs while the array's memory is borrowed.
         unsafe {
-            let status = sys::napi_get_value_string_utf8(env, value, start.cast(), buffer.len(), &mut len);
+            let status = sys::napi_get_value_string_utf8(env, value, start.cast(), SHORT, &mut len);
             if status == sys::Status::napi_string_expected {
                 let none = null_mut();
                 let data = output(|out| {
@@ -139,17 +167,15 @@ impl<'a> Js<'a> {
                 })?;
                 limit.check(len)?;
                 let bytes = if len == 0 { &[] } else { slice::from_raw_parts(data.cast::<u8>(), len) };
-                if len > buffer.len() {
-                    let mut copy = try_vec(len)?;
-                    copy.extend_from_slice(bytes);
-                    return Ok(Cow::Owned(copy));
+                if len > SHORT {
+                    return try_copy(bytes).map(Cow::Owned);
                 }
                 start.copy_from_nonoverlapping(bytes.as_ptr(), len);
                 return Ok(Cow::Borrowed(slice::from_raw_parts(start, len)));
             }
             check(status)?;
             // With room for one more character and a NUL, nothing was cut off.
-            if len + 5 <= buffer.len() {
+            if len + 5 <= SHORT {
                 return Ok(Cow::Borrowed(slice::from_raw_parts(start, len)));
             }
             check(sys::napi_get_value_string_utf8(env, value, null_mut(), 0, &mut len))?;

@@ -3,7 +3,7 @@
 // its message, with the payload or the value that it takes.
 
 const { AsyncResource } = require('node:async_hooks');
-const { performance } = require('node:perf_hooks');
+const { isLate } = require('../native/addon').addon;
 const { copyContext } = require('./context');
 const { asBytes, asText } = require('../native/payload');
 
@@ -23,6 +23,27 @@ class NestedPublish extends AsyncResource {
   }
 }
 
+/**
+ * Runs a listener that shares the message with no other.
+ * @param {Listener} listener
+ * @param {string} raw
+ * @param {string} channel
+ * @param {string | undefined} pattern
+ */
+function runAlone(listener, raw, channel, pattern) {
+  const { decode } = listener;
+  /** @type {any} */
+  let data = '';
+  let payload;
+  try {
+    data = listener.buffer ? asBytes(raw) : raw;
+    if (decode !== null) data = decode((payload = data));
+  } catch (error) {
+    return listener.refuse(error, { channel, data, pattern });
+  }
+  listener.run(data, channel, pattern, payload);
+}
+
 class Deliveries {
   /** @type {(Listener | undefined)[]} */
   listeners = [];
@@ -34,8 +55,6 @@ class Deliveries {
    */
   #nested = [];
   isFromBacklog = false;
-  /** When the turn that drains the backlog is over. */
-  deadline = 0;
   /** Whether a listener has published or ended a subscription, so that the core must say what comes next. */
   isInterrupted = false;
 
@@ -153,17 +172,17 @@ class Deliveries {
 
   /** @type {DeliverRun} */
   deliverRun = (index, packed, channel, pattern) => {
-    let [at, count] = [0, 0];
+    const listener = /** @type {Listener} */ (this.listeners[index]);
     this.isInterrupted = false;
-    do {
+    for (let at = 0, count = 1; at < packed.length; count++) {
       const channelLength = packed.charCodeAt(at) - 1;
       const dataLength = (packed.charCodeAt(at + 1) << 7) | packed.charCodeAt(at + 2);
       at += 3;
       if (channelLength >= 0) channel = packed.slice(at, (at += channelLength));
-      this.deliver(2 * index + 1, channel, packed.slice(at, (at += dataLength)), pattern);
-      count++;
-    } while (at < packed.length && this.isInterrupted === false && performance.now() < this.deadline);
-    return count;
+      copyContext().runInAsyncScope(runAlone, undefined, listener, packed.slice(at, (at += dataLength)), channel, pattern);
+      if (this.isInterrupted || isLate()) return count;
+    }
+    return 0;
   };
 
   /**
@@ -171,7 +190,7 @@ class Deliveries {
    * @param {string | undefined} pattern
    */
   #run(listener, pattern) {
-    const { call, decode } = listener;
+    const { decode } = listener;
     const channel = this.#channel;
     /** @type {any} */
     let data = '';
@@ -183,12 +202,7 @@ class Deliveries {
     } catch (error) {
       return listener.refuse(error, { channel, data, pattern });
     }
-    try {
-      const result = call(data, channel, pattern);
-      if (result !== undefined) listener.watch(result, data, channel, pattern, payload);
-    } catch (error) {
-      listener.fail(error, data, channel, pattern, payload);
-    }
+    listener.run(data, channel, pattern, payload);
   }
 
   /**

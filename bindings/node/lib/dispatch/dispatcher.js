@@ -246,7 +246,8 @@ class Dispatcher {
         }
       }
     }
-    return this.#publishPayload(canonical(channel, CHANNEL), typeof data === 'string' ? data : toPayload(data, this.native));
+    const name = typeof channel === 'string' && channel === this.#lastChannel ? channel : canonical(channel, CHANNEL);
+    return this.#publishPayload(name, typeof data === 'string' ? data : toPayload(data, this.native));
   }
 
   /**
@@ -343,7 +344,7 @@ class Dispatcher {
   }
 
   /**
-   * Lets go of the memory at once, so that the next loan can have it.
+   * Lets go of the payload at once, so that its memory can be used again.
    * @param {string} channel
    * @param {Filled} filled
    * @param {number} flags
@@ -485,7 +486,6 @@ class Dispatcher {
     const { deliveries } = this;
     let more = true;
     this.#busy = deliveries.isFromBacklog = true;
-    deliveries.deadline = performance.now() + ms;
     try {
       more = addon.drain(this.native, deliveries.deliver, deliveries.deliverRun, this.#report, Math.max(ms, 0));
     } finally {

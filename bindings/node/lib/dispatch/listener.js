@@ -42,6 +42,23 @@ class Listener extends ClientState {
   }
 
   /**
+   * Calls its function, and reports a failure.
+   * @param {unknown} data
+   * @param {string} channel
+   * @param {string | undefined} pattern
+   * @param {Payload} [payload] that `data` was decoded from
+   */
+  run(data, channel, pattern, payload) {
+    const { call } = this;
+    try {
+      const result = call(data, channel, pattern);
+      if (result !== undefined) this.watch(result, data, channel, pattern, payload);
+    } catch (error) {
+      this.fail(error, data, channel, pattern, payload);
+    }
+  }
+
+  /**
    * Reports its function's exception.
    * @param {unknown} error
    * @param {any} data

@@ -26,7 +26,10 @@ export type Bytes = string | Uint8Array;
  * A channel or payload that is `undefined` is that of the last call.
  */
 export type Deliver = (place: number, channel?: string, data?: Raw, pattern?: string, number?: number) => void;
-/** Delivers the messages that `run.rs` has packed, the first of which has `channel`. Returns how many it got through. */
+/**
+ * Delivers the messages that `run.rs` has packed, the first of which has `channel`.
+ * Returns 0 if more may follow them, and otherwise after how many it stopped.
+ */
 export type DeliverRun = (index: number, packed: string, channel: string, pattern?: string) => number;
 /** How many messages were missed, if that is known. */
 export type Gap = number | null;
@@ -88,6 +91,8 @@ export interface Addon extends Record<'bounds' | 'sharing' | `${'connect' | 'lis
   runNested(dispatcher: NativeDispatcher, deliver: Deliver): void;
   /** Runs listeners for about `ms`, and returns whether more is waiting. */
   drain(dispatcher: NativeDispatcher, deliver: Deliver, deliverRun: DeliverRun, report: Report, ms: number): boolean;
+  /** Whether the drain that is under way has used its time. It costs about half of what `performance.now` does. */
+  isLate(this: void): boolean;
   position(dispatcher: NativeDispatcher): number;
   /** Whether listeners have had all up to `position`. If not, the retry callback is woken after the next drain. */
   hasRun(dispatcher: NativeDispatcher, position: number): boolean;
@@ -96,11 +101,10 @@ export interface Addon extends Record<'bounds' | 'sharing' | `${'connect' | 'lis
   resolve(dispatcher: NativeDispatcher, channel: string): unknown[];
   count(dispatcher: NativeDispatcher, published: number, matched: number): void;
 
-  newLoan(handle: NativeHandle, size: number): [Buffer, Native];
-  endLoan(loan: Native, memory: ArrayBufferLike, used: number): Native;
-  /** A `Buffer` that keeps the memory of an ended loan. */
-  keepLoan(filled: Native): Buffer;
-  activeRequests(): number;
+  newEndedLoans(): Native;
+  newLoan(handle: NativeHandle, size: number, ended: Native): [Buffer, Native];
+  /** The memory is not reused until `keeper` has been collected. */
+  endLoan(loan: Native, memory: ArrayBufferLike, used: number, ended: Native): [filled: Native, keeper: Buffer];
   joinInLoan(dispatcher: NativeDispatcher, parts: Uint8Array[], size: number): Native;
 
   newMailbox(handle: NativeHandle, bounds: Bounds, loop: NativeLoop, id: number, lossId: number): NativeClient;

@@ -1,11 +1,10 @@
 'use strict';
 // Loans, and the payloads that are published by way of one: large arrays, and lists.
 //
-// Publishing detaches a loan's buffer, but I/O that is under way still has its address. Such I/O holds the buffer, so if
-// there may be any, the detached buffer keeps the memory until it is collected.
+// Publishing detaches a loan's buffer, but a read that is under way, or a socket that was given it as `onread`, still has
+// its address. Whatever has the address holds the buffer, so the detached buffer keeps the memory until it is collected.
 
 const { Buffer } = require('node:buffer');
-const { nextTick } = require('node:process');
 const { addon } = require('./addon');
 const check = require('./check');
 const { own, release } = require('./lifetime');
@@ -17,23 +16,38 @@ const LARGE = 64 << 10;
 
 /**
  * By their memory. One that has ended is null.
- * @type {WeakMap<ArrayBufferLike, { native: Native, run: object, requests: number } | null>}
+ * @type {WeakMap<ArrayBufferLike, { native: Native } | null>}
  */
 const loans = new WeakMap();
 /** Asking a small array for its memory is slow. */
 let hasLent = false;
+const ended = addon.newEndedLoans();
+
+/** Its constructor returns its argument, to which a subclass then adds its fields. */
+class Existing {
+  /** @param {object} object */
+  constructor(object) {
+    return object;
+  }
+}
+
 /**
- * By a detached buffer, another over the same memory. The collector knows its size, and so does not put it off.
- * @type {WeakMap<ArrayBufferLike, Buffer>}
+ * A detached buffer, with another over the same memory. The collector knows the size of that, and so does not put it off.
+ * It would take longer to free the value of a `WeakMap`.
  */
-const kept = new WeakMap();
-/**
- * Stands for the running code and its microtasks, during which no request ends.
- * @type {object | undefined}
- */
-let run;
-/** Other runtimes have no libuv to ask. */
-const activeRequests = process.versions.bun || process.versions.deno ? () => NaN : addon.activeRequests;
+class Detached extends Existing {
+  // eslint-disable-next-line no-unused-private-class-members -- it only has to be held
+  #keeper;
+
+  /**
+   * @param {ArrayBufferLike} memory
+   * @param {Buffer} keeper
+   */
+  constructor(memory, keeper) {
+    super(memory);
+    this.#keeper = keeper;
+  }
+}
 
 /** A payload in the core's memory, which JavaScript can no longer write. */
 class Filled {
@@ -48,9 +62,8 @@ class Filled {
  * @param {number} size
  */
 function lend(handle, size) {
-  const [buffer, native] = addon.newLoan(handle, size);
-  if (run === undefined) nextTick(() => (run = undefined));
-  const loan = { native, run: (run ??= {}), requests: activeRequests() };
+  const [buffer, native] = addon.newLoan(handle, size, ended);
+  const loan = { native };
   own(loan, native);
   loans.set(buffer.buffer, loan);
   hasLent = true;
@@ -92,10 +105,9 @@ function toPayload(given, dispatcher, what = 'data') {
   const loan = loanOf(data);
   if (loan === undefined || typeof data === 'string') return data;
   const copy = dispatcher === null || data.byteOffset > 0 ? Buffer.from(data) : null;
-  const filled = new Filled(addon.endLoan(loan.native, data.buffer, data.length));
-  loans.set(data.buffer, null);
-  const isUnused = activeRequests() <= (loan.run === run ? loan.requests : 0);
-  if (!isUnused) kept.set(data.buffer, addon.keepLoan(filled.native));
+  const [native, keeper] = addon.endLoan(loan.native, data.buffer, data.length, ended);
+  const filled = new Filled(native);
+  loans.set(/** @type {any} */ (new Detached(data.buffer, keeper)), null);
   release(loan);
   if (copy) release(filled);
   return copy ?? filled;
