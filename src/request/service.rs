@@ -8,21 +8,69 @@ use std::time::Duration;
 
 use super::responder::{ReplyTo, Responder};
 use super::wire;
-use crate::sync::Lock;
 use crate::sync::inherited::ThisProcess;
-use crate::{Broker, Error, Failure, Mailbox, MailboxOptions, Message, OwnedMessage};
+use crate::sync::{Deadline, Lock, Parker, Thread, teardown};
+use crate::{Broker, Error, Failure, Freed, Mailbox, MailboxOptions, Message, OwnedMessage};
 
 /// How long `serve` waits for a Redis server.
 const TIME_TO_JOIN: Duration = Duration::from_secs(10);
 
 /// One server of one channel, whose handler runs on a thread of its own.
 ///
-/// Dropping it [closes](Self::close) it, and waits for the handler to return, unless the handler itself drops it.
+/// Dropping it [closes](Self::close) it, and waits for the handler to return. It does not wait in that handler, nor if
+/// that handler is itself waiting to free the caller's service or client.
 #[must_use = "dropping a service stops it"]
 pub struct Service {
     responder: Arc<Responder>,
     mailbox: Arc<Mailbox>,
     thread: ThisProcess<Lock<Option<JoinHandle<()>>>>,
+    life: Arc<Life>,
+}
+
+/// How far a service's thread has come.
+#[derive(Clone, Copy, Default)]
+enum Stage {
+    #[default]
+    Starting,
+    /// It has this thread index.
+    Running(usize),
+    /// It has dropped the handler.
+    Ended,
+}
+
+/// The stage of a service's thread, and who waits for that to change.
+#[derive(Default)]
+struct Life(Lock<(Stage, Option<Parker>)>);
+
+impl Life {
+    fn enter(&self, stage: Stage) {
+        let (_, waiter) = std::mem::replace(&mut *self.0.lock(), (stage, None));
+        waiter.inspect(Parker::wake);
+    }
+
+    /// Waits until the thread has ended, unless that thread is waiting for this one.
+    fn wait_for_end(&self) -> Freed {
+        loop {
+            let (parker, mut state) = (Parker::default(), self.0.lock());
+            state.1 = Some(parker.clone());
+            let stage = state.0;
+            drop(state);
+            match stage {
+                Stage::Starting => parker.sleep(Deadline::NEVER),
+                Stage::Running(thread) => return teardown::wait_for_thread(thread, &parker),
+                Stage::Ended => return Freed::Done,
+            }
+        }
+    }
+}
+
+/// Marks the end of a service's thread, even after a panic.
+struct Ending(Arc<Life>);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.0.enter(Stage::Ended);
+    }
 }
 
 impl Broker {
@@ -53,7 +101,7 @@ impl Broker {
         &self,
         channel: impl AsRef<[u8]>,
         options: MailboxOptions,
-        mut handler: impl FnMut(&Arc<Responder>, OwnedMessage, ReplyTo) + Send + 'static,
+        handler: impl FnMut(&Arc<Responder>, OwnedMessage, ReplyTo) + Send + 'static,
     ) -> Result<Service, Failure> {
         if let Some(problem) = options.problem() {
             return Err(Failure::new(Error::Invalid, problem));
@@ -61,10 +109,15 @@ impl Broker {
         let mailbox = Arc::new(self.try_mailbox(options)?);
         let responder = Arc::new(mailbox.serve(channel)?);
         responder.0.promise_to_finish();
-        let own = (responder.clone(), mailbox.clone());
-        let thread = crate::sys::spawn("pubsub-serve", move || work(&own.0, &own.1, &mut handler));
+        let life = Arc::<Life>::default();
+        let (own, ending) = ((responder.clone(), mailbox.clone()), Ending(life.clone()));
+        let thread = crate::sys::spawn("pubsub-serve", move || {
+            ending.0.enter(Stage::Running(Thread::current().index()));
+            work(&own.0, &own.1, handler);
+            drop(ending);
+        });
         let thread = ThisProcess::new(Lock::new(Some(thread.map_err(|_| Error::System)?)));
-        let service = Service { responder, mailbox, thread };
+        let service = Service { responder, mailbox, thread, life };
         service.responder.flush(TIME_TO_JOIN).map(|()| service)
     }
 }
@@ -72,7 +125,7 @@ impl Broker {
 fn work(
     responder: &Arc<Responder>,
     mailbox: &Mailbox,
-    handler: &mut dyn FnMut(&Arc<Responder>, OwnedMessage, ReplyTo),
+    mut handler: impl FnMut(&Arc<Responder>, OwnedMessage, ReplyTo),
 ) {
     responder.bind_to_this_thread();
     while let Ok(message) = mailbox.receive() {
@@ -112,7 +165,8 @@ impl Service {
 impl Drop for Service {
     fn drop(&mut self) {
         self.close();
-        if let Some(thread) = self.take_thread().filter(|thread| thread.thread().id() != std::thread::current().id()) {
+        let other = self.take_thread().filter(|thread| thread.thread().id() != std::thread::current().id());
+        if let Some(thread) = other.filter(|_| self.life.wait_for_end() == Freed::Done) {
             // A handler's panic has been caught, and any other has been printed.
             drop(thread.join());
         }
