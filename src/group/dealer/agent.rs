@@ -136,7 +136,9 @@ impl Agency {
         let new = subscription.clone();
         self.with_seat(seat, move |seat, _| seat.add(new));
         self.forget_ready(&subscription.client);
-        tap.map_or(Ok(0), |tap| tap.subscribe_to(subscription.topic.kind(), subscription.topic.name())).map(drop)
+        tap.map_or(Ok(()), |tap| {
+            super::tap::subscribe(&tap, group, subscription.topic.kind(), subscription.topic.name())
+        })
     }
 
     fn open_seat(&self, group: u64, first: &Arc<Subscription>) -> Result<(u64, Option<Arc<Mailbox>>)> {
@@ -188,7 +190,7 @@ impl Agency {
         }
     }
 
-    /// Lets a member say again that it is ready.
+    /// Forgets that a member has said that it is ready, so that it is heard when it says so again.
     pub fn forget_ready(&self, member: &Arc<ClientState>) {
         self.front.lock().ready.remove(&address_of(member));
     }

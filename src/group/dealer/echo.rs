@@ -1,6 +1,7 @@
 //! `echo(false)` for the members of a group on Redis. A payload does not say who published it, and the dealer may be
 //! another broker. So a broker sends a [marker](Marker::Own) ahead of each publish that matches one of its own members
-//! with `echo` off.
+//! with `echo` off. A sharded link keeps order only within a slot, so there the marker goes on a *companion* channel in
+//! the message's slot.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -32,8 +33,9 @@ impl Unechoed {
         if subscription.client.echoes() || is_own(subscription.topic.name()) {
             return Ok(());
         }
-        // A sharded link keeps no order between a marker and a message.
-        broker.transport().map_or(Ok(()), |link| link.accepts(Kind::Pattern)).map_err(|_| Error::Unsupported)?;
+        if is_sharded(broker) && wire::companion_channel(0, subscription.topic.name()).is_none() {
+            return Err(Error::Unsupported);
+        }
         IS_USED.store(true, Relaxed);
         self.0.lock().push(subscription.clone());
         Ok(())
@@ -55,6 +57,15 @@ impl Unechoed {
     }
 }
 
+fn is_sharded(broker: &BrokerState) -> bool {
+    broker.transport().is_some_and(|link| link.accepts(Kind::Pattern).is_err())
+}
+
+/// The channel on which the markers for one of a group's channels travel, unless that is the group's marker channel.
+pub(super) fn companion_of(broker: &BrokerState, group: u64, channel: &[u8]) -> Option<Vec<u8>> {
+    (is_sharded(broker) && !is_own(channel)).then(|| wire::companion_channel(group, channel)).flatten()
+}
+
 /// The link calls this before it queues a publish.
 #[inline]
 pub(crate) fn before_publish(broker: &Weak<BrokerState>, channel: &[u8], data: &[u8]) {
@@ -67,9 +78,9 @@ fn mark_own(broker: &BrokerState, channel: &[u8], data: &[u8]) {
     let (Some(agency), Some(link)) = (super::existing_agency(broker), broker.transport()) else { return };
     for group in agency.unechoed.groups_for(channel) {
         let marker = Marker::Own.to_bytes(Address { broker: agency.id, seat: 0 }, wire::hash(channel, data));
-        let channel = wire::marker_channel(group);
+        let channel = companion_of(broker, group, channel).unwrap_or_else(|| wire::marker_channel(group).into());
         // If there is no room for the marker, there is none for the message either, and the publisher tries both again.
-        drop(link.publish(&Thread::current(), &Envelope::new(channel.as_bytes(), &marker), &Patience::NEVER));
+        drop(link.publish(&Thread::current(), &Envelope::new(&channel, &marker), &Patience::NEVER));
     }
 }
 

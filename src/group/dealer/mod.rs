@@ -9,6 +9,9 @@
 //! One thread, the [`agent`], does all this for a broker. This file has what other threads call.
 
 mod agent;
+#[cfg(fuzzing)]
+#[path = "../../../tests/fuzz/letter_door.rs"]
+mod door;
 mod echo;
 mod members;
 mod probe;
@@ -35,8 +38,8 @@ pub(crate) trait Tracker: Send + Sync {
     /// The id of the broker that published `payload`, if the payload says.
     fn origin(&self, payload: &[u8]) -> Option<u64>;
 
-    /// Called with a payload that was dealt to a member that has died. With `None`, any message that waited for the
-    /// group may be lost.
+    /// Called with a payload that the full queue has dropped, or that was dealt to a member that has died. With `None`,
+    /// any message that waited for the group may be lost.
     fn lost(&self, payload: Option<&[u8]>);
 }
 

@@ -68,8 +68,8 @@ impl Queue {
     }
 
     /// Adds a new message. A publisher on Redis cannot be slowed, so `block` drops the oldest. It returns false if the
-    /// members are to be cut off.
-    pub fn push(&mut self, item: Item) -> bool {
+    /// members are to be cut off. `on_drop` is shown each message for which there is no room.
+    pub fn push(&mut self, item: Item, on_drop: impl Fn(&Item)) -> bool {
         if let Some(&place) = item.job().and_then(|job| self.latest.get(job.channel())) {
             self.remove(place);
             self.insert(place, item);
@@ -78,8 +78,12 @@ impl Queue {
         }
         while !self.has_room_for(&item) {
             match self.options.policy() {
-                Overflow::Disconnect => return false,
+                Overflow::Disconnect => {
+                    on_drop(&item);
+                    return false;
+                }
                 Overflow::DropNewest => {
+                    on_drop(&item);
                     match self.items.get_mut(&self.last) {
                         Some(Item::Gap(count)) => *count += 1,
                         _ => self.append(Item::Gap(1)),
@@ -88,7 +92,7 @@ impl Queue {
                 }
                 Overflow::Block | Overflow::DropOldest => {
                     let oldest = self.items.iter().find(|(_, item)| item.job().is_some()).map(|(place, _)| *place);
-                    oldest.and_then(|place| self.remove(place));
+                    oldest.and_then(|place| self.remove(place)).inspect(&on_drop);
                     self.lose_at_front(1);
                 }
             }
@@ -109,7 +113,7 @@ impl Queue {
         }
     }
 
-    /// These go first, in their order, whatever the bounds.
+    /// Puts items at the front, in their order, whatever the bounds.
     pub fn put_back(&mut self, items: Vec<Item>) {
         for item in items.into_iter().rev() {
             self.first -= 1;

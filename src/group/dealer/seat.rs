@@ -98,7 +98,7 @@ impl Seat {
             role: Role::Follows,
             look: Look::None,
             has_looked: false,
-            tap: tap.map(Tap::new),
+            tap: tap.map(|mailbox| Tap::new(mailbox, group)),
             queue: Queue::default(),
             had_dealer: false,
             vacant_since: None,
@@ -186,14 +186,14 @@ impl Seat {
         self.head.inspect(|&head| self.send(context, head, Note::Want { member, serial }));
     }
 
-    /// A dealer that has had these wants already ignores them.
+    /// Sends the wants of the waiting members again. A dealer that has had them already ignores them.
     fn repeat_wants(&self, context: &mut Context) {
         for (&member, local) in self.members.all.iter().filter(|(_, local)| local.is_waiting) {
             self.head.inspect(|&head| self.send(context, head, Note::Want { member, serial: local.serial }));
         }
     }
 
-    /// Each member may have missed any number of messages.
+    /// Tells each member that it may have missed any number of messages.
     pub fn mark_gap(&self, context: &Context) {
         self.members.all.values().for_each(|local| context.broker.add_gap(&local.client, Gap::UNKNOWN));
     }
@@ -320,7 +320,8 @@ impl Seat {
         }
     }
 
-    /// A seat that is claiming finishes that first, so that only one claims at a time.
+    /// Begins to leave if the seat has no members, or says when to look again. A seat that is claiming finishes that
+    /// first, so that only one claims at a time.
     fn consider_leaving(&mut self, context: &mut Context, now: Instant) -> Option<Instant> {
         let since = self.vacant_since.filter(|_| !self.standing.is_leaving && !matches!(self.role, Role::Claims(_)))?;
         if now < since + LINGER && !self.has_others() && context.closing.is_none() {
@@ -382,7 +383,7 @@ impl Seat {
         (self.listed.len() > 1).then_some(self.next_probe.0)
     }
 
-    /// The seat has left, or its broker can wait no longer.
+    /// Returns the queue to the dealer, or else reports it. The seat has left, or its broker can wait no longer.
     pub fn give_up(&mut self, context: &mut Context) {
         self.return_queue(context, self.head);
         context.report_unwanted(&self.queue.take_all());

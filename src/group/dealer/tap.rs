@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 
-use super::echo::Announced;
+use super::echo::{Announced, companion_of};
 use super::wire::{self, Address, Item, Marker, Topic};
 use crate::pattern::{PathPattern, glob};
 use crate::routes::Kind;
-use crate::{Mailbox, OwnedMessage};
+use crate::{Mailbox, OwnedMessage, Result};
 
 type Pattern = Option<Box<[u8]>>;
 
@@ -23,6 +23,7 @@ pub(super) enum Tapped {
 
 pub(super) struct Tap {
     pub mailbox: Arc<Mailbox>,
+    group: u64,
     topics: HashSet<Topic>,
     announced: Announced,
     has_had_patterns: bool,
@@ -30,16 +31,24 @@ pub(super) struct Tap {
     last: Option<(Rc<OwnedMessage>, Vec<Pattern>)>,
 }
 
+/// Subscribes a tap's mailbox to one of its group's topics. The companion comes first, so that no message is heard
+/// without its marker.
+pub(super) fn subscribe(mailbox: &Mailbox, group: u64, kind: Kind, name: &[u8]) -> Result<()> {
+    companion_of(mailbox.broker(), group, name).map(|companion| mailbox.subscribe(companion)).transpose()?;
+    mailbox.subscribe_to(kind, name).map(drop)
+}
+
 impl Tap {
-    /// The mailbox is subscribed to the group's markers.
-    pub fn new(mailbox: Arc<Mailbox>) -> Self {
-        Self { mailbox, topics: HashSet::new(), announced: Announced::default(), has_had_patterns: false, last: None }
+    /// `mailbox` must be subscribed to the group's markers.
+    pub fn new(mailbox: Arc<Mailbox>, group: u64) -> Self {
+        let (topics, announced) = Default::default();
+        Self { mailbox, group, topics, announced, has_had_patterns: false, last: None }
     }
 
     pub fn add(&mut self, topic: Topic) {
         self.has_had_patterns |= topic.0 != Kind::Channel;
         // It fails only for a closed broker, or for a topic that this link cannot carry but another member's can.
-        let _ = self.mailbox.subscribe_to(topic.0, &topic.1);
+        let _ = subscribe(&self.mailbox, self.group, topic.0, &topic.1);
         self.topics.insert(topic);
     }
 
@@ -51,8 +60,9 @@ impl Tap {
 
     pub fn leave_all_but(&mut self, topics: &HashSet<&Topic>) {
         for (kind, name) in self.topics.extract_if(|topic| !topics.contains(topic)) {
-            // It fails only for a closed broker.
+            // These fail only for a closed broker.
             let _ = self.mailbox.unsubscribe_from(kind, &name);
+            let _ = companion_of(self.mailbox.broker(), self.group, &name).map(|it| self.mailbox.unsubscribe(it));
         }
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use crate::message::Envelope;
 use crate::routes::Kind;
-use crate::{MailboxOptions, Overflow, OwnedMessage};
+use crate::{MAX_CHANNEL_LEN, MailboxOptions, Overflow, OwnedMessage};
 
 pub(super) const PREFIX: &str = "__libpubsub__:group:";
 
@@ -17,6 +17,16 @@ pub(super) fn broker_channel(broker: u64) -> String {
 /// The channel of a group's [`Marker`]s.
 pub(super) fn marker_channel(group: u64) -> String {
     format!("{PREFIX}{group:016x}")
+}
+
+/// On a sharded link, the channel of a group's [`Marker::Own`] for the messages of one channel. Its hash tag puts it in
+/// that channel's slot, and so keeps the two in order. A name that cannot be made a hash tag has no such channel.
+pub(super) fn companion_channel(group: u64, channel: &[u8]) -> Option<Vec<u8>> {
+    let after_brace = memchr::memchr(b'{', channel).map(|open| &channel[open + 1..]);
+    let own_tag = after_brace.and_then(|rest| Some(&rest[..memchr::memchr(b'}', rest)?]));
+    let tag = own_tag.filter(|tag| !tag.is_empty()).unwrap_or(channel);
+    let name = [format!("{}:{:016x}:{{", marker_channel(group), hash(channel, b"")).as_bytes(), tag, b"}"].concat();
+    (!tag.is_empty() && !tag.contains(&b'}') && name.len() <= MAX_CHANNEL_LEN).then_some(name)
 }
 
 /// The private room that has an entry for each of a group's seats.
@@ -74,9 +84,11 @@ impl<'a> Reader<'a> {
         self.until_end(|reader| match reader.number()? {
             0 => {
                 let (origin, envelope) = (reader.number()?, Envelope::new(reader.bytes()?, reader.bytes()?));
-                Some(Item::Job(Rc::new(OwnedMessage::new(&envelope, None)), origin))
+                let is_valid = envelope.channel.len() <= MAX_CHANNEL_LEN;
+                is_valid.then(|| Item::Job(Rc::new(OwnedMessage::new(&envelope, None)), origin))
             }
-            count => Some(Item::Gap(count)),
+            // The cap keeps sums of gaps from overflowing.
+            count => Some(Item::Gap(count.min(1 << 40))),
         })
     }
 }

@@ -79,7 +79,8 @@ impl Seat {
     pub(super) fn begin_claim(&mut self, context: &mut Context) {
         self.look = Look::None;
         if self.tap.is_none() {
-            self.tap = context.agency.mailbox(&wire::marker_channel(self.group)).ok().map(Tap::new);
+            self.tap =
+                context.agency.mailbox(&wire::marker_channel(self.group)).ok().map(|it| Tap::new(it, self.group));
         }
         self.follow_topics(false);
         let (Some(tap), Some(seniority)) = (&self.tap, self.own_seniority()) else { return };

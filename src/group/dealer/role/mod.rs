@@ -85,7 +85,7 @@ impl Role {
 }
 
 impl Seat {
-    /// `is_changed` says that some seat's members may have changed. It returns when to come back.
+    /// Does what the seat's role asks for now. `is_changed` says that some seat's members may have changed. It returns when to come back.
     pub fn play_role(&mut self, context: &mut Context, now: Instant, is_changed: bool) -> Option<Instant> {
         let before = std::mem::discriminant(&self.role);
         let next = match self.role {

@@ -8,6 +8,7 @@ use super::claim::Claim;
 use super::{Look, PATIENCE, Role, Tallies};
 use crate::Error;
 use crate::broker::transport::Answer;
+use crate::group::dealer::Tracker;
 use crate::group::dealer::agent::Context;
 use crate::group::dealer::queue::most_generous;
 use crate::group::dealer::seat::Seat;
@@ -35,8 +36,12 @@ pub(in crate::group::dealer) struct Term {
     tallies: Tallies,
 }
 
+fn tell_of_loss(tracker: Option<&dyn Tracker>, item: &Item) {
+    tracker.zip(item.job()).inspect(|(tracker, job)| tracker.lost(Some(job.data())));
+}
+
 impl Seat {
-    /// `tapped` is what the claim has left for this seat, or `None` if that is not known.
+    /// Makes this seat the dealer. `tapped` is what the claim has left for this seat, or `None` if that is not known.
     pub(super) fn begin_term(&mut self, context: &mut Context, tapped: Option<Vec<Item>>) -> Option<Instant> {
         let Role::Claims(Claim { seniority, .. }) = self.role else { return None };
         self.role = Role::Deals(Box::new(Term { seniority, owes_gap: tapped.is_none(), ..Term::default() }));
@@ -55,9 +60,7 @@ impl Seat {
         let others = self.listed.iter().filter(|seat| seat.address != self.address);
         let all = others.map(|seat| (seat.address, &seat.standing)).chain([(self.address, &self.standing)]);
         for (gone, _) in term.seated.extract_if(|address, _| all.clone().all(|(other, _)| other != *address)) {
-            for item in term.table.unseat(gone) {
-                tracker.iter().zip(item.job()).for_each(|(tracker, job)| tracker.lost(Some(job.data())));
-            }
+            term.table.unseat(gone).iter().for_each(|item| tell_of_loss(tracker.as_deref(), item));
         }
         let mut changed = Vec::new();
         for (address, standing) in all {
@@ -168,7 +171,8 @@ impl Seat {
             }
             term.is_untidy = true;
         }
-        if !self.queue.push(job) {
+        let tracker = self.tracker();
+        if !self.queue.push(job, |dropped| tell_of_loss(tracker.as_deref(), dropped)) {
             self.cut_off(context);
         }
     }
