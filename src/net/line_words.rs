@@ -78,7 +78,7 @@ impl LineWords {
         self.set_head(head);
     }
 
-    /// For a line that is empty, or whose head makes no sense.
+    /// The publisher calls this only for a line that is empty, or whose head a faulty member has spoilt.
     pub fn set_head(&self, head: Place) {
         self.head.store(head.0, Release);
     }
@@ -88,7 +88,7 @@ impl LineWords {
         Place(self.head.load(Acquire))
     }
 
-    /// It may be believed if the head is the same before and after.
+    /// The line's name. It is to be trusted only if the head is the same before and after this call.
     #[inline]
     pub fn name(&self) -> [u64; 3] {
         self.name.each_ref().map(|word| word.load(Acquire))
@@ -112,6 +112,12 @@ impl LineWords {
         self.head.compare_exchange(head.0, end.0, SeqCst, Relaxed).is_ok()
     }
 
+    /// Takes the count of dropped messages. It is capped, so that sums of such counts cannot overflow.
+    #[inline]
+    pub fn take_lost(&self) -> u64 {
+        if self.lost.load(Relaxed) == 0 { 0 } else { self.lost.swap(0, SeqCst).min(1 << 40) }
+    }
+
     /// Whether a member that has claimed up to `end` must wake the publisher.
     #[inline]
     pub fn must_wake(&self, end: Place) -> bool {
@@ -120,7 +126,7 @@ impl LineWords {
         wanted != 0 && end.has_reached(Place(wanted)) && self.take_wish()
     }
 
-    /// Whether the publisher wants to be woken at all. It is then up to the caller.
+    /// Takes the publisher's wish to be woken, wherever the head is. After `true` the caller must wake it.
     pub fn take_wish(&self) -> bool {
         self.wake_at.load(Relaxed) != 0 && self.wake_at.swap(0, SeqCst) != 0
     }
@@ -148,7 +154,7 @@ impl Readiness {
         self.0.store(if is_ready { old.wrapping_add(2) | 1 } else { old & !1 }, Release);
     }
 
-    /// It is never 0.
+    /// The offer that stands now, if the member is ready. It is never 0.
     #[inline]
     pub fn offer(&self) -> Option<u32> {
         Some(self.0.load(Acquire)).filter(|word| word & 1 == 1)

@@ -55,7 +55,7 @@ impl HeapQueue {
         })
     }
 
-    /// The first run has that many.
+    /// Takes the first `count` messages, which must all be in the first run.
     fn take(&mut self, count: usize) -> Records {
         let taken = self.runs[0].0.split_first(count, usize::MAX);
         if self.runs[0].0.count() == 0 {
@@ -82,6 +82,10 @@ impl Queue for HeapQueue {
 
     fn front(&self) -> Option<(u64, &[u8])> {
         self.records().next().map(|record| (record.position, record.envelope.channel))
+    }
+
+    fn front_payload(&self) -> Option<&[u8]> {
+        self.records().next().map(|record| record.envelope.data)
     }
 
     fn drop_front(&mut self) -> bool {
@@ -119,13 +123,14 @@ struct State {
 }
 
 impl State {
-    /// Leaves a message for the groups that have been found. A large one has been stored.
+    /// Leaves a message for the groups that have been found. The caller has given a large one a chunk of its own.
     fn put(&mut self, envelope: &Envelope<'_>, patience: &Patience<'_>, stamp: Option<u64>) -> Result<Option<Holdup>> {
         let one = Queued::one(envelope, None);
         let sign_up = || patience.sign_up(&mut self.publishers);
-        let holdup = self.sorter.admit((one, patience), sign_up, |_| Ok(HeapQueue::default()), |_| Ok(()))?;
+        self.sorter.open(|_| Ok(HeapQueue::default()))?;
+        let holdup = self.sorter.admit((one, patience), sign_up, |_| Ok(()))?;
         if holdup.is_none() {
-            self.sorter.put((one, patience.mode), stamp, |queue, stamp| queue.push(envelope, stamp));
+            self.sorter.put((envelope, patience.mode), stamp, |queue, stamp| queue.push(envelope, stamp));
         }
         Ok(holdup)
     }
@@ -184,12 +189,16 @@ impl Supply for HeapSupply {
         let mut state = self.0.lock();
         let (unwanted, publishers) =
             (state.sorter.drop_unwanted(Some(group), Duration::ZERO), std::mem::take(&mut state.publishers));
-        // The other members have yet to be cut off by a line that has overflowed.
+        // A line that has overflowed under `disconnect` stays, until it has cut off the other members too.
         let has_members = state.sorter.takers().next().is_some();
         state.sorter.sweep(|queue| queue.cut_at == 0 || !has_members);
         drop(state);
         publishers.into_iter().for_each(Waker::wake);
         unwanted.count
+    }
+
+    fn take_dropped(&self) -> Vec<Box<[u8]>> {
+        std::mem::take(&mut self.0.lock().sorter.dropped)
     }
 
     fn visit_takers(&self, channel: Option<&[u8]>, visit: &mut dyn FnMut(&Taker)) {

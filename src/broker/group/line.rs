@@ -73,6 +73,9 @@ pub(crate) trait Queue {
     /// The stamp and the channel of the message that was first at the last look.
     fn front(&self) -> Option<(u64, &[u8])>;
 
+    /// The payload of that message.
+    fn front_payload(&self) -> Option<&[u8]>;
+
     /// Drops that message. Returns false if a member has taken it meanwhile.
     fn drop_front(&mut self) -> bool;
 
@@ -92,6 +95,11 @@ pub(crate) trait Queue {
     fn await_room(&mut self) -> bool;
 }
 
+/// The last bytes of a payload, which are enough to identify one of the library's own messages.
+pub(super) fn end_of(payload: &[u8]) -> Box<[u8]> {
+    payload[payload.len().saturating_sub(64)..].into()
+}
+
 /// What a publish must do about a full line whose policy is `block`.
 pub(super) enum Room {
     GoOn,
@@ -108,6 +116,8 @@ pub(crate) struct Line<Q> {
     pub(super) topics: u64,
     /// The terms that applied to the line's last message.
     pub(super) terms: Terms,
+    /// A bound on its bytes that its supply sets, beside the members' own.
+    pub most_bytes: usize,
     /// How many messages its publisher has dropped.
     dropped: u64,
     /// The sum of the messages that members have taken and the pulse, and when that sum was first seen.
@@ -117,6 +127,7 @@ pub(crate) struct Line<Q> {
     /// Since when no member has wanted its first message.
     pub(super) unwanted_at: Option<u64>,
     pub(super) is_stalled: bool,
+    /// Whether a publisher has been told that this line holds it up.
     pub(super) has_been_named: bool,
     report_pace: ReportPace,
 }
@@ -129,6 +140,7 @@ impl<Q: Queue> Line<Q> {
             queue,
             topics,
             terms,
+            most_bytes: usize::MAX,
             dropped,
             progress,
             asked_at,
@@ -195,10 +207,11 @@ impl<Q: Queue> Line<Q> {
     }
 
     /// Drops old messages to make room for a new one, and returns how many. Returns `None` if the new message is to be
-    /// dropped instead.
+    /// dropped instead. `ends` gets the [end](end_of) of each old message that is dropped.
     #[cold]
-    pub(super) fn make_room(&mut self, one: Queued, mode: Mode) -> Option<u64> {
-        /// Publishers that insist, and those that have gone, get this much beyond four times the bound.
+    pub(super) fn make_room(&mut self, one: Queued, mode: Mode, mut ends: Option<&mut Vec<Box<[u8]>>>) -> Option<u64> {
+        /// A message that can neither wait nor fail, such as one that is handed back, may take a line this far beyond
+        /// four times its bound.
         const MOST_INSISTED_BYTES: usize = 256 << 20;
         let (mut terms, before) = (self.terms, self.dropped);
         let is_full = !terms.holds(self.look().plus(one));
@@ -217,12 +230,27 @@ impl<Q: Queue> Line<Q> {
             _ => {}
         }
         while !terms.holds(self.queue.at_most().plus(one)) {
-            self.drop_front(true);
+            let end = ends.as_ref().and_then(|_| self.queue.front_payload()).map(end_of);
+            if self.drop_front(true)
+                && let Some(ends) = &mut ends
+            {
+                ends.extend(end);
+            }
         }
         Some(self.dropped - before)
     }
 
-    /// Returns whether it has dropped a message. Members hear of it if it `is_marked`.
+    /// Drops every message, as a loss that members hear of, and returns how many there were.
+    #[cfg(feature = "ipc")]
+    pub fn drop_all(&mut self) -> u64 {
+        let before = self.dropped;
+        while self.queue.look().messages > 0 {
+            self.drop_front(true);
+        }
+        self.dropped - before
+    }
+
+    /// Drops the first message, and returns false if a member took it first. With `is_marked`, members hear of the loss.
     pub(super) fn drop_front(&mut self, is_marked: bool) -> bool {
         let is_dropped = self.queue.drop_front();
         self.dropped += u64::from(is_dropped);

@@ -148,7 +148,7 @@ impl BrokerState {
         }
     }
 
-    /// Returns how many messages have been counted.
+    /// Looks at the lines for a purpose that takes nothing. Returns how many messages wait, if they were to be counted.
     fn visit_lines(&self, client: &ClientState, purpose: Purpose) -> usize {
         let Some(supply) = self.supply().filter(|_| client.member().is_some()) else { return 0 };
         let mut state = self.groups.members().state.lock();
@@ -157,6 +157,7 @@ impl BrokerState {
         want.waiting
     }
 
+    /// Takes messages or losses from the lines, and cuts the member off if they say so. Returns whether it has news.
     fn ask_lines(&self, member: &Membership, purpose: Purpose) -> bool {
         let client = member.client();
         let (has_news, cut_at) = self.take_once(&client, member, purpose);
@@ -173,7 +174,7 @@ impl BrokerState {
     /// Takes the messages that wait for a member, whatever its `prefetch`. This is for a member that is ending, and
     /// would otherwise leave them with nobody to take them.
     pub(super) fn take_all(&self, client: &Arc<ClientState>, member: &Membership) {
-        // Publishers may go on meanwhile.
+        // Publishers may go on meanwhile, so this stops at four times the member's bound.
         let is_flooded = |held: Queued| held.bytes / 4 > client.options().max_bytes;
         while self.take_once(client, member, Purpose::Take).0 && !is_flooded(client.cursor.queued()) {}
     }
@@ -184,8 +185,8 @@ impl BrokerState {
         let mut state = self.groups.members().state.lock();
         let mut want = Want::new(self, client, &mut state.last_match, purpose);
         let taken = supply.take(&mut want);
-        let Want { has_emptied, origin, stamp, lost: (lost, is_from_afar), cut_at, publishers, .. } = want;
-        if taken.is_none() && lost == 0 {
+        let Want { has_emptied, origin, stamp, lost: (lost, is_from_afar), has_gap, cut_at, publishers, .. } = want;
+        if taken.is_none() && lost == 0 && !has_gap {
             return (false, cut_at);
         }
         let count = taken.as_ref().map_or(0, Records::count);
@@ -193,6 +194,10 @@ impl BrokerState {
         if lost > 0 {
             client.cursor.count_dropped(lost);
             log.add_gap(&client.cursor, Gap::of(lost), |_| is_readable = true);
+        }
+        if has_gap {
+            client.gaps.fetch_add(1, Relaxed);
+            log.add_gap(&client.cursor, Gap::UNKNOWN, |_| is_readable = true);
         }
         if let Some(mut records) = taken {
             member.origin.store(origin, Relaxed);
@@ -222,6 +227,11 @@ impl BrokerState {
         if is_from_afar && client.options().policy() == Overflow::Block && member.next_report.load(Relaxed) <= tick() {
             member.next_report.store(tick() + REPORT_EVERY, Relaxed);
             let text = format!("the group {:?} has not kept up; messages dropped: {lost}", group_name(member.group()));
+            call.report_for(client, Failure::new(Error::Dropped, text));
+        }
+        if has_gap {
+            let name = group_name(member.group());
+            let text = format!("the group {name:?} may have lost messages: each process that had them has gone");
             call.report_for(client, Failure::new(Error::Dropped, text));
         }
         (true, cut_at)

@@ -10,6 +10,9 @@
 //! Invariant: a message is taken from its line and put in a member's cursor under the groups' lock. So a member that
 //! has unsubscribed, and then taken that lock, holds all that it will ever get.
 
+#[cfg(fuzzing)]
+#[path = "../../../tests/fuzz/member_door.rs"]
+mod door;
 mod heap;
 mod line;
 mod member;
@@ -18,6 +21,7 @@ mod sorter;
 mod waking;
 mod want;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -68,6 +72,15 @@ pub(crate) trait Supply {
     /// Drops this broker's messages for a group that no member wants any more, and returns how many they are.
     fn drop_unwanted(&self, group: u64) -> u64;
 
+    /// Takes the last bytes of each message on the library's own channels that this broker's publishes have dropped.
+    fn take_dropped(&self) -> Vec<Box<[u8]>>;
+
+    /// Whether a message that this broker has published, with an earlier stamp, may still wait for the group. Only a bus
+    /// is asked.
+    fn has_waiting_before(&self, _group: u64, _stamp: u64) -> bool {
+        false
+    }
+
     /// Shows `visit` each member that a publish to `channel` could reach, or with `None` each that there is.
     fn visit_takers(&self, channel: Option<&[u8]>, visit: &mut dyn FnMut(&Taker));
 }
@@ -77,7 +90,7 @@ pub(crate) trait Dealer: Send + Sync {
     /// A member has a new subscription, of which the transport does not hear. An error undoes it.
     fn subscribed(&self, subscription: &Arc<Subscription>) -> Result<()>;
 
-    /// These have ended. What the member holds for them is to be [taken back](BrokerState::take_back).
+    /// These subscriptions of a member have ended. What it holds for them is to be [taken back](BrokerState::take_back).
     fn unsubscribed(&self, member: &Arc<ClientState>, ended: &[Arc<Subscription>]);
 
     /// The member holds nothing, and its reader wants more. It is called again and again, and must not wait.
@@ -113,7 +126,7 @@ struct State {
     last_match: want::LastMatch,
 }
 
-/// No fork comes while the value is being made, or the child would wait for it for ever.
+/// Gets a value, or makes it. Forks are held off meanwhile, or the child would wait for the value for ever.
 fn made_once<T>(place: &OnceLock<Box<T>>, make: impl FnOnce() -> T) -> &T {
     place.get().unwrap_or_else(|| {
         let _no_fork = ForkGuard::enter();
@@ -146,6 +159,19 @@ impl BrokerState {
             Some(transport) => transport.supply(),
             None => self.groups.heap.get().map(|heap| &**heap as _),
         }
+    }
+
+    /// As [`Supply::take_dropped`]. It costs nothing until something has been dropped.
+    #[allow(dead_code, reason = "only requests ask")]
+    pub fn take_dropped_by_groups(&self) -> Vec<Box<[u8]>> {
+        let supply = sorter::HAS_DROPPED_OWN.load(Relaxed).then(|| self.supply()).flatten();
+        supply.map(Supply::take_dropped).unwrap_or_default()
+    }
+
+    /// Whether a message that this broker had published by `time`, a tick of the coarse clock, may still wait for the group.
+    #[allow(dead_code, reason = "only requests ask")]
+    pub fn has_waiting_since(&self, group: u64, time: u64) -> bool {
+        self.supply().is_some_and(|supply| supply.has_waiting_before(group, (time + 1) << line::COUNT_BITS))
     }
 
     /// Shows `visit` the broker's id of each group member that a publish to `channel` could reach. On Redis it shows none.

@@ -1,26 +1,34 @@
 //! A publisher's side of groups: which of them a message is for, and in which lines it is left.
 //!
-//! A publish calls [`find`](Sorter::find), [`admit`](Sorter::admit) and [`put`](Sorter::put), with nothing between them
-//! that changes the sorter. Only the last gives the message to anybody, and it cannot fail.
+//! A publish calls [`find`](Sorter::find), [`open`](Sorter::open), [`admit`](Sorter::admit) and [`put`](Sorter::put), with
+//! nothing between them that changes the sorter. Only the last gives the message to anybody, and it cannot fail.
 
 #![cfg_attr(not(feature = "ipc"), allow(dead_code, reason = "an embedded broker uses a part"))]
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use super::line::{COUNT_BITS, Line, LineName, Policy, Queue, Room, Terms};
+use super::line::{COUNT_BITS, Line, LineName, Policy, Queue, Room, Terms, end_of};
 use crate::broker::ClientState;
 use crate::broker::hook::quoted;
 use crate::broker::select::{Scratch, select};
 use crate::log::{Holdup, Mode, Patience, Readers, group_name};
+use crate::message::Envelope;
 use crate::routes::{Destination, Holdings, Kind, Routes, Subscriber, is_own};
 use crate::sync::lane::Lanes;
 use crate::sync::primitives::tick;
 use crate::sync::{Lock, Thread};
 use crate::{Error, Failure, Queued, Result};
+
+/// Whether any sorter of this process has dropped one of the library's own messages. Until then, nobody asks for them.
+pub(super) static HAS_DROPPED_OWN: AtomicBool = AtomicBool::new(false);
+/// A sorter remembers no more of those than this, in case nobody asks.
+const MOST_DROPPED: usize = 1 << 16;
 
 /// A member, as publishers know it.
 #[derive(Clone)]
@@ -54,6 +62,7 @@ impl Taker {
     }
 }
 
+/// A member as the sorter's routes hold it, with its subscriptions.
 struct Listed(Taker, Lock<Holdings<Self>>);
 
 impl Subscriber for Listed {
@@ -113,12 +122,14 @@ pub(crate) struct Sorter<Q: Queue> {
     /// serial number.
     matched: Vec<(Arc<Listed>, u64)>,
     stamp: u64,
-    /// It changes whenever other members or lines have been found.
+    /// It changes with each new look-up, and whenever lines are opened.
     pub epoch: u64,
     /// Whether the members that were found are to be asked to [show progress](crate::broker::BrokerState::show_progress).
     pub must_ask: bool,
     /// What the error hook is to hear.
     pub reports: Vec<Failure>,
+    /// For [`Supply::take_dropped`](super::Supply::take_dropped).
+    pub dropped: Vec<Box<[u8]>>,
 }
 
 impl<Q: Queue> Sorter<Q> {
@@ -143,6 +154,7 @@ impl<Q: Queue> Sorter<Q> {
             epoch: 0,
             must_ask: false,
             reports,
+            dropped: Vec::new(),
         }
     }
 
@@ -250,24 +262,39 @@ impl<Q: Queue> Sorter<Q> {
         self.stamp
     }
 
-    /// Says whether a message of size `one` must wait. `sign_up` has the publisher woken when there may be room, `open`
-    /// makes the queue of a new line, and `reserve` gets a queue the memory for the message.
+    /// Sees to it that each group that was found has a line. `open` makes the queue of a new one.
+    #[inline(always)]
+    pub fn open(&mut self, mut open: impl FnMut(LineName) -> Result<Q>) -> Result<()> {
+        if self.targets.iter().any(|target| target.line.is_none()) { self.open_lines(&mut open) } else { Ok(()) }
+    }
+
+    /// The place of the line, and the members' terms, of one of the groups that were found and opened.
+    #[inline(always)]
+    pub fn found_line(&self, index: usize) -> Option<(usize, Terms)> {
+        self.targets.get(index).and_then(|target| Some((target.line?, target.terms)))
+    }
+
+    /// A group and the channel that was looked up, as the subject of a sentence.
+    pub fn describe(&self, group: u64) -> String {
+        describe(group, &self.channel)
+    }
+
+    /// Says whether a message of size `one` must wait. `sign_up` has the publisher woken when there may be room, and
+    /// `reserve` gets a queue the memory for the message.
     #[inline(always)]
     pub fn admit(
         &mut self,
         (one, patience): (Queued, &Patience<'_>),
         mut sign_up: impl FnMut(),
-        mut open: impl FnMut(LineName) -> Result<Q>,
         mut reserve: impl FnMut(&mut Q) -> Result<()>,
     ) -> Result<Option<Holdup>> {
-        if self.targets.iter().any(|target| target.line.is_none()) {
-            self.open_lines(&mut open)?;
-        }
         let mut holdup = None;
         for target in &self.targets {
             let line = &mut self.lines[target.line.expect("it has been opened")];
-            let may_wait = line.terms.policy == Policy::Block && matches!(patience.mode, Mode::Waits | Mode::Tries);
-            let is_full = |queued: Queued| !target.terms.holds(queued.plus(one));
+            let terms = Terms { max_bytes: target.terms.max_bytes.min(line.most_bytes), ..target.terms };
+            line.terms = terms;
+            let may_wait = terms.policy == Policy::Block && matches!(patience.mode, Mode::Waits | Mode::Tries);
+            let is_full = |queued: Queued| !terms.holds(queued.plus(one));
             if may_wait && is_full(line.queue.at_most()) && is_full(line.look()) {
                 sign_up();
                 let is_ours = |(listed, _): &(Arc<Listed>, u64)| {
@@ -321,13 +348,18 @@ impl<Q: Queue> Sorter<Q> {
 
     /// Has `push` add the message to each line that takes it. The message gets a new stamp, unless `stamp` gives one.
     #[inline(always)]
-    pub fn put(&mut self, (one, mode): (Queued, Mode), stamp: Option<u64>, mut push: impl FnMut(&mut Q, u64)) {
-        let stamp = stamp.unwrap_or_else(|| self.next_stamp());
+    pub fn put(
+        &mut self,
+        (envelope, mode): (&Envelope<'_>, Mode),
+        stamp: Option<u64>,
+        mut push: impl FnMut(&mut Q, u64),
+    ) {
+        let (one, stamp) = (Queued::one(envelope, None), stamp.unwrap_or_else(|| self.next_stamp()));
         for index in 0..self.targets.len() {
             let place = self.targets[index].line.expect("it has been admitted");
             let line = &self.lines[place];
             let has_room = line.terms.policy != Policy::Latest && line.terms.holds(line.queue.at_most().plus(one));
-            if let Some(stamp) = if has_room { Some(stamp) } else { self.make_room(place, one, mode, stamp) } {
+            if let Some(stamp) = if has_room { Some(stamp) } else { self.make_room(place, envelope, mode, stamp) } {
                 push(&mut self.lines[place].queue, stamp);
             }
         }
@@ -340,10 +372,10 @@ impl<Q: Queue> Sorter<Q> {
         }
     }
 
-    /// Returns the stamp that the message gets in that line, unless it is dropped.
+    /// Applies the policy of a full line. Returns the stamp that the message gets there, unless it is dropped.
     #[cold]
-    fn make_room(&mut self, place: usize, one: Queued, mode: Mode, stamp: u64) -> Option<u64> {
-        let line = &mut self.lines[place];
+    fn make_room(&mut self, place: usize, envelope: &Envelope<'_>, mode: Mode, stamp: u64) -> Option<u64> {
+        let (line, one) = (&mut self.lines[place], Queued::one(envelope, None));
         if line.terms.policy == Policy::Latest {
             // Second-hand messages can come in any order, and an older one must not replace a newer one.
             if line.name.is_second_hand
@@ -355,7 +387,13 @@ impl<Q: Queue> Sorter<Q> {
             }
             return Some(self.replace(place, one).unwrap_or(stamp));
         }
-        let is_unchosen = line.make_room(one, mode)? > 0 && line.terms.policy == Policy::Block;
+        let is_noted = is_own(&self.channel) && !line.name.is_second_hand && self.dropped.len() < MOST_DROPPED;
+        let dropped = line.make_room(one, mode, is_noted.then_some(&mut self.dropped));
+        if is_noted && dropped != Some(0) {
+            self.dropped.extend(dropped.is_none().then(|| end_of(envelope.data)));
+            HAS_DROPPED_OWN.store(true, Relaxed);
+        }
+        let is_unchosen = dropped? > 0 && line.terms.policy == Policy::Block;
         if let Some(dropped) = is_unchosen.then(|| line.loss_to_report()).flatten() {
             let cause = match line.is_stalled {
                 true => format!("has stalled: it has not kept up for {:?}", line.terms.timeout),

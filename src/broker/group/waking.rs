@@ -17,7 +17,7 @@ use super::{Membership, Purpose, State, Supply, Want, bucket_of};
 use crate::broker::{Backlog, BrokerState, ClientState};
 use crate::sync::primitives::tick;
 
-/// Each look at a stream costs its publisher cache misses, so a member that has caught up leaves this long before the next.
+/// Each look at a line costs its publisher cache misses, so a member that has caught up waits this long to look again.
 const GATHER: Duration = Duration::from_micros(10);
 
 /// Whether a thread waits in the member's mailbox.
@@ -30,6 +30,7 @@ impl BrokerState {
         self.groups.members.get().is_some_and(|members| members.idle.load(Relaxed) > 0)
     }
 
+    /// Whether a message waits that the member could take.
     fn is_waited_for(&self, supply: &dyn Supply, client: &ClientState, last: &mut LastMatch) -> bool {
         let mut want = Want::new(self, client, last, Purpose::Peek);
         supply.take(&mut want);

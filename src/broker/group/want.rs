@@ -23,7 +23,7 @@ pub(crate) enum Purpose {
     Take,
 }
 
-/// The subscription by which a channel reaches one member, until the routes change.
+/// A cache of the last look-up: the subscription by which a channel reaches a member. A change of the routes voids it.
 #[derive(Default)]
 pub(super) struct LastMatch {
     /// The member's serial number, and the routes' generation.
@@ -54,6 +54,7 @@ impl<T: Copy> Head<T> {
     }
 }
 
+/// One look of one member at the lines: what it asks for, and what the supply has found.
 pub(crate) struct Want<'a> {
     broker: &'a BrokerState,
     client: &'a ClientState,
@@ -73,6 +74,8 @@ pub(crate) struct Want<'a> {
     pub(super) stamp: u64,
     /// How many messages the lines have lost, and whether any were lost outside this broker's own lines.
     pub lost: (u64, bool),
+    /// Whether an unknown number of messages were lost with the processes that had them.
+    pub has_gap: bool,
     /// When a line last overflowed under `disconnect`, in nanoseconds since 1970.
     pub cut_at: u64,
     /// The publishers that are to be woken, once no lock is held.
@@ -101,6 +104,7 @@ impl<'a> Want<'a> {
             origin,
             stamp,
             lost,
+            has_gap: false,
             cut_at,
             publishers,
         }

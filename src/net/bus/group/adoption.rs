@@ -4,7 +4,7 @@
 //! its own lines, where newcomers can take them too. It moves one message at a time, so it loses at most one if it is
 //! killed.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::incoming::{Claim, Publisher, Read};
@@ -27,6 +27,7 @@ impl State {
     /// Notes which publishers have gone. Those that had no lines are forgotten at once.
     pub fn review_publishers(&self) {
         let mut incoming = self.groups.incoming.lock();
+        incoming.traces.is_current = false;
         incoming.publishers.retain_mut(|publisher| {
             let Some(connection) = publisher.connection().cloned() else { return true };
             if publisher.adopt_at.is_some() || !(connection.has_ended() || connection.has_said(Standing::ENDED)) {
@@ -48,8 +49,13 @@ impl State {
     /// For the bus's thread: takes over what is due, and says when to come back.
     pub(super) fn serve_orphans(&self, now: Instant) -> Option<Instant> {
         let due = || {
-            let incoming = self.groups.incoming.lock();
-            let due = incoming.publishers.iter().filter_map(|publisher| publisher.adopt_at).min();
+            let mut incoming = self.groups.incoming.lock();
+            if incoming.traces.look_at.take_if(|at| *at <= now).is_some() {
+                // The readers then review the publishers, and have the idle members look at the traces.
+                self.note_members();
+            }
+            let adoptions = incoming.publishers.iter().filter_map(|publisher| publisher.adopt_at);
+            let due = adoptions.chain(incoming.traces.look_at).min();
             self.groups.has_orphans.store(due.is_some(), Relaxed);
             due
         };
@@ -62,7 +68,7 @@ impl State {
 
     /// Takes over everything that departed publishers have left, before this broker leaves a group or the bus.
     pub fn adopt_all(&self) {
-        /// A member that says it has gone, and goes on writing, cannot keep this one for ever.
+        /// This limit stops a faulty member, which says that it has gone and goes on writing, from keeping us for ever.
         const MOST_TURNS: usize = 100_000;
         if self.groups.has_had_members.load(Relaxed) {
             self.review_publishers();
@@ -83,6 +89,9 @@ impl State {
         let (publisher, mut lost) = (&mut incoming.publishers[place], 0);
         let is_over = writer.map_or(Ok(true), |writer| writer.take_over(self, publisher, &mut lost));
         let label = publisher.connection().map(|connection| connection.file.label.clone()).unwrap_or_default();
+        if matches!(is_over, Ok(true)) {
+            publisher.remove_spent_traces(self);
+        }
         let gone = (!matches!(is_over, Ok(false))).then(|| incoming.publishers.swap_remove(place));
         drop((incoming, gone));
         let what = || format!("what the member {label} of {} had left for a group", self.url());
@@ -119,7 +128,7 @@ impl Writer {
                 steps += 1;
                 match publisher.claim(state, (slot, name), |_, _| std::mem::take(&mut is_first))? {
                     Claim::Taken(Read { records, stamp, .. }) => {
-                        let before = publisher.words(state, slot).lost.swap(0, SeqCst).min(1 << 40);
+                        let before = publisher.words(state, slot).take_lost();
                         let first = records.as_ref().ok().and_then(|records| records.front());
                         *lost += u64::from(
                             !first.is_some_and(|it| self.pass_on(state, sender, &it.envelope, (stamp, before))),

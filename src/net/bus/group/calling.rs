@@ -66,7 +66,8 @@ impl Callee {
 #[derive(Default)]
 pub(super) struct Calling {
     callees: HashMap<u64, Callee>,
-    /// The count of parkings, and the sorter's epoch, at which nobody was idle for the groups that it has found.
+    /// The count of parkings and the sorter's epoch when the groups that were found last had no idle member. While both
+    /// stay the same, there is nobody to call.
     calm_at: Option<(u64, u64)>,
     calls: u64,
     /// Whether an idle member has been passed over since the last recall.
@@ -81,6 +82,11 @@ impl Calling {
 
     pub fn remove(&mut self, member: MemberId) {
         self.callees.remove(&member.0);
+    }
+
+    /// The connection with another member that has members of groups.
+    pub fn connection(&self, member: u64) -> Option<&Arc<Connection>> {
+        self.callees.get(&member)?.connection.as_ref()
     }
 
     /// Wakes one of the brokers of a group, if need be. Returns whether any was idle.
@@ -115,7 +121,7 @@ impl Calling {
 }
 
 /// The brokers that have members of a group among `takers`, which are in order.
-fn brokers_of<'a>(takers: impl Iterator<Item = &'a Taker>, group: u64) -> impl Iterator<Item = u64> {
+pub(super) fn brokers_of<'a>(takers: impl Iterator<Item = &'a Taker>, group: u64) -> impl Iterator<Item = u64> {
     let mut last = None;
     takers.filter(move |it| it.group == group && last.replace(it.broker) != Some(it.broker)).map(|it| it.broker)
 }
@@ -138,7 +144,7 @@ impl Outgoing {
 
     #[inline(never)]
     fn call_idle(&mut self, state: &State, parkings: u64) {
-        // A member that has not heard of a new line has not said that it parks.
+        // A member that went idle before this line was opened has not rung our doorbell, so only a fence shows its offer.
         fence(SeqCst);
         let mut is_calm = true;
         for group in self.sorter.groups() {
@@ -183,6 +189,7 @@ impl State {
     /// For the bus's thread: does what is due for groups, and says when to come back. The thread keeps `recall_at`
     /// between calls.
     pub fn serve_groups(&self, recall_at: &mut Option<Instant>, now: Instant) -> Option<Instant> {
+        self.clear_reserved();
         if self.groups.has_made_room.load(Relaxed) && self.groups.has_made_room.swap(false, SeqCst) {
             self.ask_for_care();
             self.wake_waiters();

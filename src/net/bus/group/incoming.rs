@@ -5,12 +5,13 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 use std::time::Instant;
 
 use super::LINES;
 use super::queue::{IS_REFERENCE, Reference, decode_name};
+use super::traces::{self, Traces};
 use crate::MAX_PAYLOAD_LEN;
 use crate::broker::group::{Head, LineName, Purpose, Want, bucket_of};
 use crate::message::Records;
@@ -32,14 +33,15 @@ pub(super) struct Publisher {
     /// `None` if the publisher is this member, which needs no leases on its own memory.
     pub leases: Option<Arc<Leases>>,
     view: View,
-    /// Its count of lines that have been opened, and the group and the place of each line as of then, in order.
+    /// How many lines it had opened when `lines` was last filled.
     opened: u64,
+    /// The group and the slot of each of its lines, sorted.
     pub lines: Vec<(u64, usize)>,
     /// When what it has left is to be taken over, once it has gone.
     pub adopt_at: Option<Instant>,
 }
 
-/// The first message of a line, as it seemed to be.
+/// The first message of a line. It is to be trusted only if the line's head has not moved since it was read.
 #[derive(Clone, Copy)]
 struct Front {
     /// Where the message lies. If the line's head is at the end of a chunk, this is the start of the next chunk.
@@ -75,7 +77,7 @@ fn control_of<'a>(leases: &'a Option<Arc<Leases>>, state: &'a State) -> &'a Cont
     leases.as_ref().map_or(&state.control, |leases| leases.connection.control().expect("it has answered"))
 }
 
-/// The mark after a chunk's last record, and the next chunk. That mark is final if there is one.
+/// The mark after a chunk's last record, and the next chunk. Once there is a next chunk, the mark no longer moves.
 fn header_of(view: &mut View, place: Place) -> Result<(Mark, Option<Place>), Fault> {
     let [end, next] = view.words(place.page() as usize * PAGE)?;
     let next = next.load(Relaxed);
@@ -85,7 +87,7 @@ fn header_of(view: &mut View, place: Place) -> Result<(Mark, Option<Place>), Fau
     Ok((end, (next != 0).then_some(Place(next))))
 }
 
-/// `None` if the line is empty.
+/// The first message at or after `head`, or `None` if the line is empty.
 fn front_of(view: &mut View, head: Place) -> Result<Option<Front>, Fault> {
     let (place, (Mark { offset: end, .. }, next)) = match header_of(view, head)? {
         header if header.0.offset > head.offset() => (head, header),
@@ -119,7 +121,33 @@ impl Publisher {
         }
     }
 
-    /// The stamp of a line's first message, if the line has one that `want` can take. It also sees to losses.
+    /// The stamp of a line's first message, or `None` if it is empty. A line that cannot be read gives 0.
+    fn first_stamp(&mut self, state: &State, slot: usize) -> Option<u64> {
+        let words = &control_of(&self.leases, state).groups.lines[slot];
+        let head = Some(words.head()).filter(|head| head.0 != 0)?;
+        let stamp = front_of(&mut self.view, head).map(|front| {
+            front.and_then(|front| front.record_at(front.start())).map(|record| record.position & !IS_REFERENCE)
+        });
+        stamp.ok().filter(|_| words.is_still_at(head)).unwrap_or(Some(0))
+    }
+
+    /// For a publisher that has gone: removes its trace for each group to which it has left neither messages nor losses.
+    pub fn remove_spent_traces(&mut self, state: &State) {
+        let Some(holder) = self.connection().map(|connection| connection.id) else { return };
+        // Adoption has emptied the list of lines.
+        self.opened = 0;
+        self.refresh(state);
+        for lines in std::mem::take(&mut self.lines).chunk_by(|one, other| one.0 == other.0) {
+            let mut is_spent =
+                |slot| self.first_stamp(state, slot).is_none() && self.words(state, slot).lost.load(Relaxed) == 0;
+            if lines.iter().all(|&(_, slot)| is_spent(slot)) {
+                traces::remove(state, holder, lines[0].0);
+            }
+        }
+    }
+
+    /// The stamp of a line's first message, if the line has one that `want` can take. It also does what the purpose of
+    /// `want` asks for, such as taking the count of the line's losses.
     fn peek(&mut self, state: &State, slot: usize, want: &mut Want<'_>) -> Result<Option<(u64, LineName)>, Fault> {
         let words = &control_of(&self.leases, state).groups.lines[slot];
         for _ in 0..MOST_ATTEMPTS {
@@ -140,8 +168,7 @@ impl Publisher {
             } else if want.purpose == Purpose::ShowProgress {
                 words.pulse.fetch_add(1, Relaxed);
             } else if want.hears_of_losses() {
-                // No line can lose more than this between two looks.
-                let lost = if words.lost.load(Relaxed) == 0 { 0 } else { words.lost.swap(0, SeqCst).min(1 << 40) };
+                let lost = words.take_lost();
                 want.lost = (want.lost.0 + lost, want.lost.1 || (lost > 0 && self.leases.is_some()));
                 want.cut_at = want.cut_at.max(words.cut_at.load(Relaxed));
             }
@@ -223,7 +250,7 @@ fn read_from(
     Ok(Some(Read { records, stamp, end, are_all: front.is_last && to.offset == front.end }))
 }
 
-/// `None` if this process has no memory for it.
+/// Leases or copies the large message that a reference points to. It gives `None` if this process has no memory for it.
 fn read_large(
     view: &mut View,
     leases: &Option<Arc<Leases>>,
@@ -267,6 +294,7 @@ pub(super) struct Incoming {
     heads: Vec<Head<(usize, usize, LineName)>>,
     /// Publishers that have been forgotten, and are yet to be given up on.
     pub faults: Vec<(Arc<Connection>, Fault)>,
+    pub traces: Traces,
 }
 
 impl Incoming {
@@ -310,6 +338,14 @@ impl Incoming {
 
     /// As [`Supply::take`](crate::broker::group::Supply::take).
     pub fn take(&mut self, state: &State, want: &mut Want<'_>) -> Option<Records> {
+        if !self.traces.is_current {
+            let living = self.publishers.iter().filter(|publisher| publisher.adopt_at.is_none());
+            let ids = living.map(|publisher| publisher.connection().map_or(state.id, |connection| connection.id));
+            self.traces.look(state, |holder| ids.clone().any(|id| id == holder));
+        }
+        if self.traces.tell(want) {
+            return None;
+        }
         for _ in 0..MOST_ATTEMPTS {
             if let Err((place, fault)) = self.find_heads(state, want) {
                 self.give_up(place, fault);
@@ -332,6 +368,18 @@ impl Incoming {
         None
     }
 
+    /// As [`Supply::has_waiting_before`](crate::broker::group::Supply::has_waiting_before).
+    pub fn has_waiting_before(&mut self, state: &State, group: u64, stamp: u64) -> bool {
+        self.publishers.iter_mut().any(|publisher| {
+            publisher.refresh(state);
+            publisher.lines.clone().into_iter().any(|(_, slot)| {
+                let name = decode_name(publisher.words(state, slot).name());
+                (name.group, name.origin) == (group, state.id.0)
+                    && publisher.first_stamp(state, slot).is_some_and(|first| first < stamp)
+            })
+        })
+    }
+
     /// Tells those who have lines for a bucket that a member has become idle.
     pub fn park(&mut self, state: &State, bucket: usize) {
         for publisher in &mut self.publishers {
@@ -342,7 +390,7 @@ impl Incoming {
         }
     }
 
-    /// Wakes the publishers that wait for room, which a member that has left may have been the last to hold up.
+    /// Wakes the publishers that wait for room. A member that has left may have been the last one that they waited for.
     pub fn wake_publishers(&mut self, state: &State) {
         for publisher in &mut self.publishers {
             publisher.refresh(state);

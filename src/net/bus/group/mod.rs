@@ -3,16 +3,19 @@
 //! A publisher keeps each line as a [`queue`] of chunks in its own memory, and lists the line in its control memory.
 //! Its [`outgoing`] side learns of each group member from an [`entry`] in a member file, and [`calling`] wakes the idle
 //! ones. A member's [`incoming`] side takes from the lines of every publisher, itself included. When a publisher has
-//! gone, [`adoption`] moves the messages that it left to other members' lines, where newcomers can reach them.
+//! gone, [`adoption`] moves the messages that it left to other members' lines, where newcomers can reach them. If
+//! nobody is left to do that, [`traces`] tell a later member of the loss. [`bounds`] limits what frozen groups pin.
 //!
 //! Invariant: the writer's lock comes before the groups', and that before the incoming side's.
 
 mod adoption;
+mod bounds;
 mod calling;
 mod entry;
 mod incoming;
 mod outgoing;
 mod queue;
+mod traces;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -76,8 +79,9 @@ pub(super) struct Groups {
     /// The changes that the writer has yet to take in.
     changes: Lock<Vec<Change>>,
     has_had_members: AtomicBool,
-    /// Whether the bus's thread has to see to idle members that were passed over, and to publishers that have gone.
+    /// Whether the bus's thread has to see to idle members that were passed over.
     must_recall: AtomicBool,
+    /// Whether it has to see to publishers that have gone, or to their traces.
     has_orphans: AtomicBool,
     /// Whether the bus's thread has to wake this member's own publishers, because its clients have made room.
     has_made_room: AtomicBool,
@@ -100,10 +104,12 @@ impl State {
 
     /// Lets members take from a publisher: another member of the bus, or with no connection this one.
     pub fn add_publisher(&self, connection: Option<Arc<Connection>>, view: View) {
+        connection.as_ref().inspect(|connection| _ = traces::lock(&connection.file));
         self.groups.incoming.lock().add(connection, view);
     }
 
-    /// No waker may run under the locks that a take holds, so this is left to the bus's thread.
+    /// Has the bus's thread wake this member's publishers that wait for room. The caller cannot do it, because no waker
+    /// may run under the locks that a take holds.
     fn wake_own_publishers(&self) {
         self.groups.has_made_room.store(true, SeqCst);
         self.wake_thread();
@@ -155,6 +161,17 @@ impl Supply for State {
             Some(writer.groups.as_mut()?.sorter.drop_unwanted(Some(group), Duration::ZERO).count)
         });
         unwanted.unwrap_or(0)
+    }
+
+    fn take_dropped(&self) -> Vec<Box<[u8]>> {
+        let thread = Thread::current();
+        let mut writer = self.lock_writer(&thread);
+        let groups = writer.as_mut().and_then(|writer| writer.groups.as_mut());
+        groups.map(|groups| std::mem::take(&mut groups.sorter.dropped)).unwrap_or_default()
+    }
+
+    fn has_waiting_before(&self, group: u64, stamp: u64) -> bool {
+        self.groups.incoming.lock().has_waiting_before(self, group, stamp)
     }
 
     fn visit_takers(&self, channel: Option<&[u8]>, visit: &mut dyn FnMut(&Taker)) {

@@ -26,7 +26,8 @@ use crate::net::bus::state::State;
 use crate::net::bus::writer::Writer;
 use crate::{Error, Failure, Queued, Result};
 
-/// While there are no more lines than this, small ones stay, so that a message now and then costs no care.
+/// While there are no more lines than this, small ones stay when they are empty. An occasional message then does not
+/// wake the bus's thread to remove its line.
 const FEW_LINES: usize = 32;
 /// What waits for a group is kept this long after its last member has been killed, for the one that takes its place.
 const GRACE: Duration = Duration::from_secs(10);
@@ -92,14 +93,16 @@ impl Outgoing {
     pub fn admit(&mut self, state: &State, envelope: &Envelope<'_>, patience: &Patience<'_>) -> Result<Option<Holdup>> {
         let reference = Envelope::new(envelope.channel, &[0; size_of::<Reference>()]);
         let record = if envelope.len() + envelope.extra.len() > MAX_SHARED_RECORD { &reference } else { envelope };
-        let (slots, are_many) = (&self.slots, self.sorter.lines.len() >= FEW_LINES);
+        let (one, are_many) = (Queued::one(envelope, None), self.sorter.lines.len() >= FEW_LINES);
         let ask_for_care = |is_needed: bool| _ = is_needed.then(|| state.ask_for_care());
+        self.sorter.open(|name| {
+            ask_for_care(are_many);
+            SharedQueue::open(state, &self.slots, name, envelope.channel).map_err(|cause| state.lack(&cause))
+        })?;
+        self.allow(state, one.bytes);
         let holdup = self.sorter.admit(
-            (Queued::one(envelope, None), patience),
+            (one, patience),
             || patience.sign_up(&mut state.waiters.lock()),
-            |name| {
-                SharedQueue::open(slots, name).inspect(|_| ask_for_care(are_many)).map_err(|cause| state.lack(&cause))
-            },
             |queue| queue.reserve(record).map(ask_for_care).map_err(|cause| state.lack(&cause)),
         )?;
         if holdup.is_some() && std::mem::take(&mut self.sorter.must_ask) {
@@ -118,7 +121,7 @@ impl Outgoing {
         Some((queue.offer(record_bytes_within(room.messages, room.bytes, Queued::OVERHEAD), stamp, signals), stamp))
     }
 
-    /// Takes in what has been written to that chunk.
+    /// Takes in the records that a shortcut has written to the chunk that it was offered.
     pub fn end_loan(&mut self, state: &State, parkings: &mut Parkings, end: Mark) {
         if self.sorter.only_queue().expect("nothing has changed since").0.move_end(end) {
             self.call(state, parkings);
@@ -132,7 +135,7 @@ impl Outgoing {
             [block.page(), (block.len() / PAGE) as u32, start.offset, chunk.end().offset].map(u32::to_ne_bytes);
         let (reference, len) = (Envelope::new(envelope.channel, place.as_flattened()), envelope.data.len());
         let push = |queue: &mut SharedQueue, stamp| queue.push_large(&reference, (block, len), stamp);
-        self.sorter.put((Queued::one(envelope, None), mode), stamp, push);
+        self.sorter.put((envelope, mode), stamp, push);
     }
 
     /// Frees the large messages that have been taken and are no longer leased. With `asks`, members that have leases
@@ -170,6 +173,7 @@ impl Outgoing {
             is_in_the_way && !is_active
         });
         self.release_large(state, true);
+        self.lower_allowances();
     }
 
     fn drop_unwanted(&mut self, state: &State, grace: Duration) {
@@ -236,8 +240,7 @@ impl Writer {
         }
         let holdup = self.publish_to_feeds(state, found, envelope, patience)?;
         if let Some(groups) = self.groups.as_mut().filter(|_| holdup.is_none()) {
-            let size = (Queued::one(envelope, None), patience.mode);
-            groups.sorter.put(size, None, |queue, stamp| queue.push(envelope, stamp));
+            groups.sorter.put((envelope, patience.mode), None, |queue, stamp| queue.push(envelope, stamp));
             groups.call(state, &mut self.parkings);
         }
         Ok(holdup)
@@ -292,14 +295,13 @@ impl Writer {
             groups.put_large(envelope, (&chunk, Mark::default()), insists.mode, Some(stamp));
             state.ask_for_care();
         } else {
-            let size = (Queued::one(envelope, None), insists.mode);
-            groups.sorter.put(size, Some(stamp), |queue, stamp| queue.push(envelope, stamp));
+            groups.sorter.put((envelope, insists.mode), Some(stamp), |queue, stamp| queue.push(envelope, stamp));
         }
         groups.call(state, &mut self.parkings);
         true
     }
 
-    /// Returns the reports that are due.
+    /// The groups' part of the writer's [care](Self::care). Returns the reports that are due.
     pub fn care_for_groups(&mut self, state: &State) -> Vec<Failure> {
         if self.groups.is_some() || !state.groups.changes.lock().is_empty() {
             self.take_in_news(state);
@@ -310,12 +312,14 @@ impl Writer {
         })
     }
 
-    /// Leaves behind what members still want, and sees to it that each of them can reach that. Returns a last report.
+    /// For a member that leaves the bus: drops what no member wants, and keeps the other lines in place for the members
+    /// to take. Returns a last report.
     pub fn leave_groups(&mut self, state: &State) -> Option<Failure> {
         self.groups.as_ref()?;
         self.take_in_news(state);
         let groups = self.groups.as_mut()?;
         groups.drop_unwanted(state, Duration::ZERO);
+        groups.drop_unallowed(state);
         groups.sorter.sweep(|_| true);
         groups.release_large(state, false);
         groups.slots.is_closed.set(true);

@@ -12,6 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
+use super::bounds::LEAST_ALLOWANCE;
+use super::traces::OwnTraces;
 use super::{GroupWords, LINES};
 use crate::Queued;
 use crate::broker::group::{LineName, Queue, now};
@@ -20,8 +22,10 @@ use crate::message::record::{self, Mark, Record};
 use crate::message::shortcut::{Offer, Signals};
 use crate::net::bus::memory::{Block, Memory};
 use crate::net::bus::protocol::{CHUNK_HEADER, MAX_SHARED_CHUNK, PAGE};
+use crate::net::bus::state::State;
 use crate::net::bus::view::Shared;
 use crate::net::line_words::{LineWords, Place};
+use crate::routes::is_own;
 
 /// Chunks grow to this size, unless their records are large.
 const CHUNK: usize = 64 << 10;
@@ -51,14 +55,15 @@ pub(super) struct Slots {
     used: Cell<usize>,
     /// The blocks of large messages that have been taken.
     pub taken: RefCell<Vec<Arc<Block>>>,
+    traces: RefCell<OwnTraces>,
     /// Once this is set, lines stay in the control memory, for members to read after the publisher has gone.
     pub is_closed: Cell<bool>,
 }
 
 impl Slots {
     pub fn new(words: Shared<GroupWords>, memory: Arc<Memory>) -> Rc<Self> {
-        let (free, used, taken, is_closed) = Default::default();
-        Rc::new(Self { words, memory, free, used, taken, is_closed })
+        let (free, used, taken, traces, is_closed) = Default::default();
+        Rc::new(Self { words, memory, free, used, taken, traces, is_closed })
     }
 
     /// Allocates an empty chunk. Its memory may still be in members' caches, and one large write takes it back fastest.
@@ -120,13 +125,19 @@ pub(super) struct SharedQueue {
     passed: u64,
     /// The large messages that wait: how many messages came before each, its block, and its bytes beyond its record's.
     large: VecDeque<(u64, Arc<Block>, usize)>,
-    /// How many messages had been added at the last care, and how many had passed at the last recall.
+    /// Its group, if that has a trace.
+    traced: Option<u64>,
+    /// How many bytes it may have without [asking](super::bounds).
+    pub allowance: usize,
+    /// How many messages had been added at the last care.
     pub seen_by_care: u64,
+    /// How many messages had left it at the last recall, if any waited then.
     pub seen_by_recall: Option<u64>,
 }
 
 impl SharedQueue {
-    pub fn open(slots: &Rc<Slots>, name: LineName) -> io::Result<Self> {
+    /// Opens a line whose first message is to be on `channel`.
+    pub fn open(state: &State, slots: &Rc<Slots>, name: LineName, channel: &[u8]) -> io::Result<Self> {
         let block = slots.allocate(PAGE)?;
         let unused = || (slots.used.get() < LINES).then(|| (slots.used.replace(slots.used.get() + 1), Place(0)));
         let (slot, before) = slots.free.borrow_mut().pop().or_else(unused).ok_or(io::ErrorKind::OutOfMemory)?;
@@ -134,6 +145,9 @@ impl SharedQueue {
         slots.words.lines[slot].open([name.group, name.origin, name.is_second_hand.into()], last.start);
         slots.words.used.store(slots.used.get() as u64, Relaxed);
         slots.words.opened.fetch_add(1, SeqCst);
+        // Requests need no trace, since each tells of its own failure.
+        let traced = (!is_own(channel)).then_some(name.group);
+        traced.inspect(|&group| slots.traces.borrow_mut().add_line(state, group));
         let (older, spare, at, queued, passed, large, seen_by_care, seen_by_recall) = Default::default();
         Ok(Self {
             slots: slots.clone(),
@@ -145,6 +159,8 @@ impl SharedQueue {
             queued,
             passed,
             large,
+            traced,
+            allowance: LEAST_ALLOWANCE,
             seen_by_care,
             seen_by_recall,
         })
@@ -163,7 +179,7 @@ impl SharedQueue {
         self.passed + self.queued.messages as u64
     }
 
-    /// Whether it keeps more than the least memory.
+    /// Whether it keeps more memory than one page.
     pub fn is_large(&self) -> bool {
         self.last.block.len() > PAGE || !self.older.is_empty() || !self.large.is_empty() || self.spare.is_some()
     }
@@ -264,7 +280,7 @@ impl SharedQueue {
         }
     }
 
-    /// The first record, and its chunk. The head may be at the end of the one before.
+    /// The first record, and its chunk. That is the second chunk if the head is at the end of the first.
     fn first_record(&self) -> Option<(Record<'_>, &Chunk)> {
         let (first, second) = (self.first(), self.older.get(1).unwrap_or(&self.last));
         let in_second = || Some((second.record_at(Mark::default()).filter(|_| !self.older.is_empty())?, second));
@@ -307,6 +323,17 @@ impl Queue for SharedQueue {
         self.first_record().map(|(record, _)| (record.position & !IS_REFERENCE, record.envelope.channel))
     }
 
+    fn front_payload(&self) -> Option<&[u8]> {
+        let (record, _) = self.first_record()?;
+        if record.position & IS_REFERENCE == 0 {
+            return Some(record.envelope.data);
+        }
+        let [_, _, start, end] = Reference::try_from(record.envelope.data.as_chunks().0).ok()?.map(u32::from_ne_bytes);
+        let (block, at) = (&self.large.front()?.1, Mark { offset: start, ..Mark::default() });
+        // SAFETY: this process wrote the reference, for the first large message that waits, and `self` keeps its block.
+        unsafe { Record::at(block.start().add(CHUNK_HEADER), at, end as usize) }.map(|large| large.envelope.data)
+    }
+
     fn drop_front(&mut self) -> bool {
         let end = self.first_record().map(|(record, chunk)| chunk.start.at(record.next.offset));
         let is_dropped = end.is_some_and(|end| self.words().claim(self.first().start.at(self.at.offset), end));
@@ -341,6 +368,7 @@ impl Queue for SharedQueue {
 impl Drop for SharedQueue {
     fn drop(&mut self) {
         if !self.slots.is_closed.get() {
+            self.traced.inspect(|&group| self.slots.traces.borrow_mut().remove_line(group));
             self.words().set_head(Place(0));
             self.words().before_reuse();
             self.slots.free.borrow_mut().push((self.slot, self.last.start));
