@@ -72,7 +72,7 @@ impl Broker {
     /// |---|---|
     /// | [`NoResponders`](Error::NoResponders) | Nobody serves the channel, or only the calling thread does. No handler has run. |
     /// | [`Remote`](Error::Remote) | The handler failed. The failure's text is the handler's. |
-    /// | [`Connection`](Error::Connection) | The server died, or the reply may have been lost. |
+    /// | [`Connection`](Error::Connection) | The server died, its full queue dropped the request, or the reply may have been lost. |
     /// | [`Timeout`](Error::Timeout) | The time ran out. A server may still run the request. |
     ///
     /// ```

@@ -1,5 +1,5 @@
 //! The *desk* is what one broker keeps for requests in one process. Its *clerk* is a thread that watches the deadlines
-//! of requests that no thread waits for, and sends the requests that could not be sent at once.
+//! of requests that no thread waits for, sends the requests that could not be sent at once, and attends to doubts.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 
 use super::call::Caller;
+use super::doubt::Doubt;
 use super::future::Replies;
 use super::requester::{Event, Inbox};
 use super::responder::Post;
 use super::roster::{Change, Roster};
+use super::wire::Trailer;
 use crate::broker::transport::Request;
 use crate::broker::{BrokerState, Extension};
 use crate::presence::Presence;
@@ -39,8 +41,9 @@ pub(super) struct Desk {
     made_in: ForkGeneration,
     is_ended: AtomicBool,
     rosters: Lock<HashMap<Box<[u8]>, Arc<Roster>>>,
-    /// The requesters, by their numbers.
-    pub inboxes: Lock<HashMap<u64, Weak<Inbox>>>,
+    /// The requesters, by their addresses.
+    pub inboxes: Lock<HashMap<usize, Weak<Inbox>>>,
+    doubts: Lock<Vec<Doubt>>,
     /// The servers of each channel.
     posts: Lock<Posts>,
     /// The callers that no blocking call is using.
@@ -86,6 +89,7 @@ impl Desk {
             is_ended: false.into(),
             rosters: Lock::default(),
             inboxes: Lock::default(),
+            doubts: Lock::default(),
             posts: Lock::default(),
             callers: Lock::default(),
             replies: Lock::default(),
@@ -133,6 +137,27 @@ impl Desk {
         self.inboxes.lock().values().filter_map(Weak::upgrade).collect()
     }
 
+    /// The requesters that have requests under way.
+    pub fn busy_inboxes(&self) -> Vec<Arc<Inbox>> {
+        self.all_inboxes().into_iter().filter(|inbox| inbox.pending() > 0).collect()
+    }
+
+    /// Fails the requests that a full queue has dropped, given the ends of their payloads.
+    pub fn fail_dropped(&self, ends: &[Box<[u8]>]) {
+        let requests = ends.iter().filter_map(|end| Trailer::split(end));
+        requests.for_each(|(_, request)| self.all_inboxes().iter().for_each(|inbox| inbox.fail_if_own(request)));
+    }
+
+    /// A server has died, and others go on. On Redis the dealer knows what the dead one held, so only a bus has doubts.
+    pub fn begin_doubt(self: &Arc<Self>, served: &[u8], version: u64) {
+        let is_bus = self.broker().is_ok_and(|broker| broker.transport().is_some_and(|it| it.supply().is_some()));
+        if let Some(roster) = self.existing_roster(served).filter(|_| is_bus && !self.busy_inboxes().is_empty()) {
+            self.doubts.lock().push(Doubt::new(roster, version));
+            // Without a clerk, such a request is left to its timeout.
+            let _ = self.call_clerk();
+        }
+    }
+
     fn all_posts(&self) -> Vec<Arc<Post>> {
         self.posts.lock().values().flatten().cloned().collect()
     }
@@ -156,7 +181,7 @@ impl Desk {
 
     /// Tells the requesters of a change among the servers, after every reply that the servers sent before it.
     pub fn tell_of(&self, change: Change) {
-        let busy: Vec<_> = self.all_inboxes().into_iter().filter(|inbox| inbox.pending() > 0).collect();
+        let busy = self.busy_inboxes();
         if !busy.is_empty() {
             let change = Arc::new(change);
             self.after_traffic(move || busy.iter().for_each(|inbox| inbox.post(Event::Change(change.clone()))));
@@ -195,8 +220,13 @@ impl Desk {
     }
 
     fn work(&self) {
+        let mut doubts = Vec::new();
         while self.check().is_ok() {
-            let next = self.all_inboxes().iter().filter_map(|inbox| inbox.attend()).min();
+            let mut next = self.all_inboxes().iter().filter_map(|inbox| inbox.attend()).min();
+            doubts.append(&mut self.doubts.lock());
+            doubts.retain_mut(|doubt| {
+                doubt.attend(self).inspect(|&at| next = next.into_iter().chain([at]).min()).is_some()
+            });
             self.clerk.sleep(Deadline::after(next.map(|next| next.saturating_duration_since(Instant::now()))));
         }
     }
@@ -211,7 +241,8 @@ impl Desk {
         let (callers, replies) = (std::mem::take(&mut *self.callers.lock()), self.replies.lock().take());
         let rosters = std::mem::take(&mut *self.rosters.lock());
         replies.iter().for_each(|replies| replies.close());
-        drop((callers, rosters));
+        let doubts = std::mem::take(&mut *self.doubts.lock());
+        drop((callers, rosters, doubts));
     }
 
     /// Ends the desk after the broker has got a new id, as in a forked child. The desk's servers must not rejoin their

@@ -10,6 +10,10 @@
 
 mod call;
 mod desk;
+#[cfg(fuzzing)]
+#[path = "../../tests/fuzz/trailer_door.rs"]
+mod door;
+mod doubt;
 mod future;
 mod payload;
 mod pending;

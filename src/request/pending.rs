@@ -112,7 +112,13 @@ impl Pending {
             }
             (_, Word::Reply) => (true, Some(Ok(()))),
             (_, Word::Failed) => (false, Some(Err(remote()))),
-            (_, Word::Lost) => (false, self.failure(Error::Connection, "lost its server before that had replied")),
+            (_, Word::Lost) => (
+                false,
+                self.failure(
+                    Error::Connection,
+                    "got no reply: its server has gone, or the servers' full queue has dropped it",
+                ),
+            ),
         }
     }
 
@@ -133,7 +139,6 @@ impl Pending {
         if matches!(self.awaited, Awaited::Anybody) && is_older && !change.has_open {
             self.awaited = Awaited::Stranded;
         }
-        let has_death = change.left.iter().any(|server| !change.stopped.contains(server));
         match &mut self.awaited {
             Awaited::Each(servers, _) => {
                 servers.retain(|server| !change.left.contains(server));
@@ -143,7 +148,7 @@ impl Pending {
                 self.failure(Error::Connection, "got no reply: its server has died")
             }
             Awaited::Stranded if change.has_stopping => None,
-            Awaited::Stranded if !change.has_open && !has_death => {
+            Awaited::Stranded if !change.has_open && !change.has_death() => {
                 Some(Err(no_responders(&self.roster, "the last server closed before it took a request to")))
             }
             Awaited::Stranded => self.failure(Error::Connection, "got no reply: all its servers have died or closed"),

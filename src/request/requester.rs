@@ -16,9 +16,11 @@ use super::payload::Payload;
 use super::pending::{Awaited, End, Pending, Progress, Whom};
 use super::roster::{Change, Roster, Ticket};
 use super::wire::{self, Trailer, Word};
+use crate::broker::transport::{Answer, Request};
 use crate::broker::{self, BrokerState, Origin, PublishOptions, Published, Subscription, SubscriptionRef};
+use crate::log::Span;
 use crate::message::Envelope;
-use crate::routes::Subscriber;
+use crate::routes::{Kind, Subscriber};
 use crate::sync::{Lock, Thread};
 use crate::{Client, Error, Failure, MailboxOptions, Message, Overflow, OwnedMessage, Result};
 
@@ -69,6 +71,10 @@ struct Kept {
 
 #[derive(Default)]
 struct State {
+    /// The number in the name of the inbox's channel.
+    number: u64,
+    /// Whether a request has ended without its answer, which may still come to that channel.
+    expects_late_replies: bool,
     pending: HashMap<u64, Pending>,
     /// By the roster's address and the request's id, so that a full channel holds up no other.
     kept: BTreeMap<(usize, u64), Kept>,
@@ -85,8 +91,8 @@ struct State {
 pub(super) struct Inbox {
     pub desk: Arc<Desk>,
     broker: Arc<BrokerState>,
+    /// The subscription through which events are posted. No publish reaches it.
     subscription: Arc<Subscription>,
-    number: u64,
     state: Lock<State>,
 }
 
@@ -94,7 +100,7 @@ impl Client {
     /// Makes this client the inbox of a new [`Requester`]. It must have been made with [`Requester::OPTIONS`], and be used
     /// for nothing else.
     pub fn requester(&self) -> Result<Requester, Failure> {
-        let (broker, client, number) = (self.broker(), self.state(), broker::unique_word());
+        let (broker, client) = (self.broker(), self.state());
         if client.options().policy() != Overflow::DropOldest || client.holdings().lock().len() > 0 {
             return Err(Failure::new(Error::Invalid, "a requester needs a client of its own that drops its oldest"));
         }
@@ -102,18 +108,13 @@ impl Client {
         if let broker::Inbox::Callback = client.inbox {
             broker::start_delivery_thread(broker)?;
         }
-        self.subscribe(wire::inbox_channel(number))?;
-        let subscription = client.holdings().lock().iter().next().cloned().ok_or(Error::Closed)?;
-        let inbox = Arc::new(Inbox { desk, broker: broker.clone(), subscription, number, state: Lock::default() });
-        inbox.desk.inboxes.lock().insert(number, Arc::downgrade(&inbox));
-        let (for_gaps, for_flush) = (Arc::downgrade(&inbox), Arc::downgrade(&inbox));
+        let (subscription, number) = (Arc::new(Subscription::unlisted(client.clone(), b"")), broker::unique_word());
+        let state = Lock::new(State { number, ..State::default() });
+        let inbox = Arc::new(Inbox { desk, broker: broker.clone(), subscription, state });
+        inbox.subscribe(number)?;
+        inbox.desk.inboxes.lock().insert(Arc::as_ptr(&inbox).addr(), Arc::downgrade(&inbox));
+        let for_gaps = Arc::downgrade(&inbox);
         self.on_gap(move |_| _ = for_gaps.upgrade().inspect(|inbox| inbox.post(Event::Gap)));
-        let subscribed = move |answer: Result<usize, Failure>| {
-            let Some(inbox) = for_flush.upgrade() else { return };
-            inbox.state.lock().subscribed = Some(answer.map(drop));
-            inbox.desk.send_what_waits();
-        };
-        self.flush_then(Duration::MAX, Box::new(subscribed));
         Ok(Requester(inbox))
     }
 }
@@ -138,9 +139,13 @@ impl Requester {
         self.0.set_alarm(deadline).inspect_err(|_| self.cancel(id)).map_err(Into::into)
     }
 
-    /// Forgets a request. A server that has it, or is yet to take it, still runs it.
+    /// Forgets a request. A server that has it, or is yet to take it, still runs it. While no request is pending, the
+    /// client need not be read, since late replies do not pile up in it.
     pub fn cancel(&self, id: u64) {
-        self.0.cancel(id);
+        if self.0.cancel(id) {
+            self.0.state.lock().expects_late_replies = true;
+            self.0.shut_out_late_replies();
+        }
     }
 
     /// How many requests have yet to end.
@@ -156,11 +161,15 @@ impl Requester {
         if word == Word::Event {
             let event = state.events.pop_front();
             drop(state);
-            return event.into_iter().for_each(|event| self.0.act_on(event, &mut visit));
+            event.into_iter().for_each(|event| self.0.act_on(event, &mut visit));
+            return self.0.shut_out_late_replies();
         }
         let Some((is_reply, end)) = state.pending.get_mut(&id).map(|it| it.hear(server, word, data)) else { return };
-        let ended = end.as_ref().map(|_| state.remove(id));
+        let (ended, expects_late_replies) = (end.as_ref().map(|_| state.remove(id)), state.expects_late_replies);
         drop((state, ended));
+        if expects_late_replies {
+            self.0.shut_out_late_replies();
+        }
         if is_reply || end.is_some() {
             visit(Progress { id, reply: is_reply.then_some(data), end });
         }
@@ -169,7 +178,7 @@ impl Requester {
 
 impl Drop for Requester {
     fn drop(&mut self) {
-        self.0.desk.inboxes.lock().remove(&self.0.number);
+        self.0.desk.inboxes.lock().remove(&Arc::as_ptr(&self.0).addr());
     }
 }
 
@@ -180,7 +189,7 @@ impl fmt::Debug for Requester {
 }
 
 impl State {
-    /// The result is to be dropped once the lock is free.
+    /// Forgets a request. The caller is to drop the result only once the lock is free.
     fn remove(&mut self, id: u64) -> Option<(Pending, Option<Kept>)> {
         let pending = self.pending.remove(&id)?;
         if self.pending.capacity() > 8 * self.pending.len().max(64) {
@@ -201,9 +210,50 @@ impl Inbox {
         self.state.lock().pending.len()
     }
 
-    fn cancel(&self, id: u64) {
+    /// Returns whether the request had been sent.
+    fn cancel(&self, id: u64) -> bool {
         let forgotten = self.state.lock().remove(id);
-        drop(forgotten);
+        forgotten.is_some_and(|(pending, _)| pending.is_sent())
+    }
+
+    /// Subscribes to the channel with this number. Requests are kept until that holds.
+    fn subscribe(self: &Arc<Self>, number: u64) -> Result<()> {
+        let (client, this) = (&self.subscription.client, Arc::downgrade(self));
+        self.broker.subscribe(client, Kind::Channel, &wire::inbox_channel(number))?;
+        let subscribed = move |answer: Answer| _ = this.upgrade().inspect(|inbox| inbox.note_subscribed(answer));
+        match self.broker.transport() {
+            Some(transport) => transport.ask_then(Request::Subscriptions(client), Duration::MAX, Box::new(subscribed)),
+            None => subscribed(Ok(0)),
+        }
+        Ok(())
+    }
+
+    fn note_subscribed(&self, answer: Answer) {
+        self.state.lock().subscribed = Some(answer.map(drop));
+        self.desk.send_what_waits();
+    }
+
+    /// Nobody need read a mailbox while it has no request pending, so late replies would stay in it. This moves such an
+    /// inbox to a new channel, which they do not reach, and discards those that have come.
+    fn shut_out_late_replies(self: &Arc<Self>) {
+        let (client, mut state) = (&self.subscription.client, self.state.lock());
+        // The library's own mailboxes are always read, or are dropped with a request that fails.
+        let may_go_unread = client.mailbox().is_ok() && !client.options().is_own;
+        let is_idle = state.pending.is_empty() && state.subscribed == Some(Ok(())) && self.desk.check().is_ok();
+        if !(is_idle && std::mem::take(&mut state.expects_late_replies) && may_go_unread) {
+            return;
+        }
+        let number = broker::unique_word();
+        (state.number, state.subscribed) = (number, None);
+        drop(state);
+        let unsubscribed = self.broker.unsubscribe_all(client, Kind::Channel);
+        let is_event = |payload: &[u8]| Trailer::split(payload).is_some_and(|(_, it)| it.word == Word::Event);
+        let has_event = |span: &Span<Subscription>| span.records.iter().any(|record| is_event(record.envelope.data));
+        // No publisher waits for a mailbox that drops its oldest, so there is nobody to wake.
+        drop(self.broker.log.write().retain(&client.cursor, has_event));
+        if let Err(error) = unsubscribed.and_then(|_| self.subscribe(number)) {
+            self.note_subscribed(Err(error.into()));
+        }
     }
 
     /// It changes whenever the client may have missed a message.
@@ -211,7 +261,7 @@ impl Inbox {
         self.subscription.client.gaps.load(Relaxed) + self.subscription.client.cursor.dropped()
     }
 
-    /// Returns the deadline, which the caller is to watch.
+    /// Sends a request, or keeps it for the clerk to send. Returns its deadline, which the caller is to watch.
     pub fn start(
         &self,
         id: u64,
@@ -243,13 +293,14 @@ impl Inbox {
         let (is_sendable, server) =
             (pending.is_sent(), if let Awaited::Presumed(it) = pending.awaited { it } else { 0 });
         state.pending.insert(id, pending);
+        let inbox = state.number;
         drop(state);
 
         let (channel, word) = match whom {
             Whom::One => (&roster.to_one, Word::Request),
             Whom::All => (&roster.to_all, Word::Gather),
         };
-        let trailer = Trailer { origin: self.desk.origin, inbox: self.number, id, server, word };
+        let trailer = Trailer { origin: self.desk.origin, inbox, id, server, word };
         let outcome = data.send(&self.broker, channel, trailer, |envelope| {
             if is_sendable && self.publish(envelope, Duration::ZERO)?.is_none() {
                 return Ok(());
@@ -260,7 +311,7 @@ impl Inbox {
             self.desk.send_what_waits();
             Ok(())
         });
-        outcome.inspect_err(|_| self.cancel(id))?;
+        outcome.inspect_err(|_| _ = self.cancel(id))?;
         #[cfg(feature = "redis")]
         if self.broker.dealer().is_some()
             && *self.state.lock().next_probe.get_or_insert(started + PROBE) == started + PROBE
@@ -314,11 +365,13 @@ impl Inbox {
         Ok(())
     }
 
-    /// If there is no room, it returns when to try again. The clerk is woken if there may be room sooner.
+    /// Publishes a request. If there is no room, it returns when to try again. The clerk is woken if there may be room sooner.
     fn publish(&self, envelope: Envelope<'_>, waited: Duration) -> Result<Option<Duration>> {
         let origin = Origin { waker: Some(&self.desk.waker), ..Origin::PLAIN };
         let options = PublishOptions { trying_for: Some(waited), ..PublishOptions::default() };
-        Ok(match broker::publish_with(&self.broker, origin, &options, envelope)? {
+        let published = broker::publish_with(&self.broker, origin, &options, envelope)?;
+        self.desk.fail_dropped(&self.broker.take_dropped_by_groups());
+        Ok(match published {
             Published::NoRoom(retry_in) => Some(retry_in),
             Published::Sent(_) | Published::Queued(_) | Published::NotOwn => None,
         })
@@ -355,7 +408,7 @@ impl Inbox {
         next
     }
 
-    /// If it must be kept for longer, this gives when to try again.
+    /// Tries to send a request that was kept. If it must be kept for longer, this gives when to try again.
     fn send_kept(&self, roster: usize, id: u64) -> Result<(), Duration> {
         let mut locked = self.state.lock();
         let state = &mut *locked;
@@ -404,9 +457,19 @@ impl Inbox {
     /// Leaves an event behind the messages that the client has now. It runs no callback, and needs no server.
     pub fn post(&self, event: Event) {
         self.state.lock().events.push_back(event);
-        let trailer = Trailer { origin: 0, inbox: 0, id: 0, server: 0, word: Word::Event }.to_bytes();
+        self.post_trailer(Trailer { origin: 0, inbox: 0, id: 0, server: 0, word: Word::Event });
+    }
+
+    /// Says that no reply will come to a request, if this inbox has made it.
+    pub fn fail_if_own(&self, request: Trailer) {
+        if request.inbox == self.state.lock().number {
+            self.post_trailer(Trailer { word: Word::Lost, ..request });
+        }
+    }
+
+    fn post_trailer(&self, trailer: Trailer) {
         let to = [SubscriptionRef::of(&self.subscription)].into_iter();
-        broker::post(&self.broker, to, Envelope::new(self.subscription.topic.name(), &trailer))
+        broker::post(&self.broker, to, Envelope::new(b"", &trailer.to_bytes()))
             .expect("a small message needs no chunk of its own");
     }
 
@@ -438,6 +501,7 @@ impl Inbox {
         let mut state = self.state.lock();
         let mut ends: Vec<_> = state.pending.iter_mut().filter_map(|(id, it)| Some((*id, end(it)?))).collect();
         let removed: Vec<_> = ends.iter().map(|(id, _)| state.remove(*id)).collect();
+        state.expects_late_replies |= !ends.is_empty();
         drop((state, removed));
         ends.sort_unstable_by_key(|(id, _)| *id);
         ends.into_iter().for_each(|(id, end)| visit(Progress { id, reply: None, end: Some(end) }));

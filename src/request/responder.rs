@@ -80,6 +80,7 @@ struct State {
     unfinished: usize,
     /// Its entry in the roster, once its subscriptions hold, or why they do not.
     entry: Option<Result<Arc<Joined>, Failure>>,
+    /// As [`Standing::losses`].
     losses: u8,
     /// The only thread that can run its handler, if that is known.
     thread: Option<ThreadId>,
@@ -278,7 +279,7 @@ impl Post {
         outcome
     }
 
-    /// Shows the requesters its standing.
+    /// Updates this server's entry in the roster, so that requesters see its standing.
     fn announce(&self) {
         let state = self.state.lock();
         if let Some(Ok(entry)) = &state.entry {
@@ -296,7 +297,7 @@ impl Post {
             .map(drop)
     }
 
-    /// If this cannot be sent, the request is left to its timeout.
+    /// Tells a requester how its request stands. If this cannot be sent, the request is left to its timeout.
     fn notify(&self, to: Trailer, word: Word) {
         let _ = self.send(to, word, "".into());
     }

@@ -20,9 +20,9 @@ pub(super) struct Server {
 /// What has happened to a channel's servers between one version of the roster and the next.
 #[derive(Default)]
 pub(super) struct Change {
-    /// The roster's address.
+    /// The address of the roster that has changed.
     pub roster: usize,
-    /// It concerns the requests that were sent under an older version.
+    /// The roster's new version. A loss concerns only the requests that were sent under an older one.
     pub version: u64,
     /// Those that have stopped, whether or not they have left.
     pub stopped: Vec<u64>,
@@ -34,6 +34,25 @@ pub(super) struct Change {
     pub has_loss: bool,
 }
 
+impl Change {
+    /// Says only that requests which no server has spoken of are lost. The servers' standings are told by other changes.
+    pub fn loss(roster: &Roster, version: u64) -> Self {
+        Self {
+            roster: roster.address(),
+            version,
+            has_loss: true,
+            has_open: true,
+            has_stopping: true,
+            ..Self::default()
+        }
+    }
+
+    /// Whether a server has left without having stopped.
+    pub fn has_death(&self) -> bool {
+        self.left.iter().any(|server| !self.stopped.contains(server))
+    }
+}
+
 /// The number of a *look*, which brings the roster up to date with all that had happened when it began.
 pub(super) type Ticket = u64;
 
@@ -43,6 +62,7 @@ pub(super) struct View {
     pub servers: Vec<Server>,
     /// The first look that shows what this broker's own servers have done.
     needed: Ticket,
+    /// The last look that was asked for, the last that has begun, and the last that has ended.
     wanted: Ticket,
     begun: Ticket,
     done: Ticket,
@@ -204,6 +224,9 @@ impl Roster {
         drop(view);
         if change.has_loss || !change.left.is_empty() || !change.stopped.is_empty() {
             change.has_open = change.has_open || self.clear_or_find_newcomer(&desk);
+            if change.has_open && change.has_death() {
+                desk.begin_doubt(&self.served, change.version);
+            }
             desk.tell_of(change);
         }
     }
