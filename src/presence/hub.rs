@@ -52,7 +52,7 @@ impl Layer {
         Self { make_store: Box::new(make_store), place: Lock::default() }
     }
 
-    /// For a broker that has not been given one as it connected.
+    /// The layer of an embedded broker, or of a member of a bus. A link to Redis makes its own as it connects.
     fn local(_broker: &BrokerState) -> Self {
         #[cfg(feature = "ipc")]
         if let Some(directory) = _broker.transport().and_then(|bus| bus.directory()).map(std::path::Path::to_owned) {
@@ -229,7 +229,7 @@ impl Hub {
         }));
     }
 
-    /// An answer that `begin` arranges for, under the lock.
+    /// Runs `begin` under the lock, and returns the reply that it is to complete.
     fn reply<T: Send + 'static>(
         self: Arc<Self>,
         begin: impl FnOnce(&mut dyn Store, &mut Rooms, Done<T>) + Send + 'static,

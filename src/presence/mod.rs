@@ -21,5 +21,4 @@ pub use entry::{
     MAX_PRESENCE_KEY_LEN, MAX_PRESENCE_VALUE_LEN, MAX_ROOM_LEN, PresenceChange, PresenceEntry, PresenceEvent,
 };
 pub use handle::{Joined, Presence, PresenceWatch};
-#[allow(unused_imports, reason = "only brokers on Redis need one")]
 pub(crate) use roster::Roster;

@@ -59,7 +59,7 @@ impl Rooms {
         self.later.push(Box::new(task));
     }
 
-    /// They are in no order.
+    /// A room's entries, in no order.
     pub fn entries(&self, room: &[u8]) -> Vec<PresenceEntry> {
         self.all.get(room).map(|room| room.entries.values().cloned().collect()).unwrap_or_default()
     }

@@ -1,6 +1,6 @@
 //! The library's own rooms, and a live list of who is in one.
 
-#![allow(dead_code, reason = "only brokers on Redis need one")]
+#![allow(dead_code, reason = "only brokers on Redis evict")]
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

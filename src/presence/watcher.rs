@@ -58,7 +58,7 @@ fn weight(change: &Change) -> usize {
     change.entry().as_bytes().len() + OVERHEAD
 }
 
-/// `None` for a change that users cannot see.
+/// The kind of event that a change makes, or `None` if users cannot see the change.
 fn kind(change: &Change) -> Option<PresenceChange> {
     match (&change.old, &change.new) {
         (None, Some(_)) => Some(PresenceChange::Join),

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::directory::Directory;
 use super::member_file::{Bounds, Entry, FIRST_ENTRY, Policy, START_BITS};
@@ -17,12 +17,13 @@ use super::reading::Reading;
 use super::state::State;
 use super::view::Shared;
 use super::writer::Writer;
+use crate::broker::group::Supply;
 use crate::log::{Mode, Patience};
 use crate::message::Envelope;
 use crate::net::notices::Notices;
 use crate::routes::Kind;
 use crate::sync::Thread;
-use crate::{Broker, sys};
+use crate::{Broker, Client, sys};
 
 const EPOCH: u64 = 1 << START_BITS | FIRST_ENTRY as u64;
 
@@ -73,7 +74,7 @@ impl FuzzedMember {
     }
 
     /// Sees the last visitor off, which must leave nothing behind.
-    pub fn tidy(&mut self) {
+    pub fn tidy(&mut self, worker: &Client) {
         let (state, mut fds) = (&self.state, Vec::new());
         for _ in 0..3 {
             state.with_mesh(|mesh| {
@@ -83,28 +84,46 @@ impl FuzzedMember {
             });
             self.reading.catch_up();
         }
+        // This skips the time for which lines are kept after their publisher, or their group's last member, has gone.
+        state.serve_groups(&mut None, Instant::now() + Duration::from_secs(1));
+        state.drop_unwanted(worker.state().group().unwrap());
         let thread = Thread::current();
         let mut writer = state.lock_writer(&thread);
         let writer = writer.as_mut().unwrap();
-        writer.care(state);
+        // The first care only notes that a line is no longer written to.
+        (0..2).for_each(|_| drop(writer.care(state)));
         assert_eq!((state.with_mesh(|mesh| mesh.member_count()), writer.memory.used()), (Some(0), 0));
     }
 }
 
 impl FuzzedVisitor<'_> {
-    /// Writes in one of its four parts, as far as the bytes fit.
+    /// Writes in one of its four parts, as far as the bytes fit. Part 4 is where its control memory has the groups' words.
     pub fn write(&self, part: usize, offset: u64, bytes: &[u8]) {
-        let _ = self.parts[part].write_all_at(bytes, offset);
+        let start = if part == 4 { std::mem::offset_of!(Control, groups) } else { 0 };
+        let _ = self.parts[part % 4].write_all_at(bytes, start as u64 + offset);
     }
 
-    /// Adds an entry to its file, with the right check.
-    pub fn subscribe(&mut self, choices: u8, name: &[u8]) {
+    /// The number of a client's group.
+    pub fn group_of(&self, worker: &Client) -> u64 {
+        worker.state().group().unwrap()
+    }
+
+    /// Has a member of a group take from its lines. Returns the bytes of the channels and payloads.
+    pub fn be_taken_from(&mut self, worker: &Client) -> Vec<u8> {
+        self.be_read();
+        worker.fuzzed_take(&*self.member.state)
+    }
+
+    /// Adds an entry to its file, with the right check. A group's entry has the group's number, and a key.
+    pub fn subscribe(&mut self, choices: u8, name: &[u8], group: Option<(u64, u8)>) {
+        let start = group.map(|(group, key)| [group, key.into()].map(u64::to_ne_bytes).concat()).unwrap_or_default();
+        let (name, key) = (&[&start[..], name].concat()[..], group.map_or(0, |(_, key)| key.into()));
         let bit = |bit: u8| choices >> bit & 1 == 1;
         let kind = [Kind::Channel, Kind::Pattern, Kind::Path][usize::from(choices) % 3];
         let bound = |is_large| if is_large { u32::MAX } else { 0 };
         let bounds = Bounds { max_messages: bound(bit(2)), max_bytes: bound(bit(3)), timeout: bound(bit(4)) };
         let (policy, mut bytes) = (Policy { patient: bit(5).then_some(bounds), has_lossy: bit(6) }, Vec::new());
-        Entry { kind, name, is_new: bit(7), is_grouped: false, key: 0, policy }.encode(EPOCH, &mut bytes);
+        Entry { kind, name, is_new: bit(7), is_grouped: group.is_some(), key, policy }.encode(EPOCH, &mut bytes);
         self.write(2, self.file_len, &bytes);
         self.file_len += bytes.len() as u64;
         self.member.state.with_mesh(|mesh| {

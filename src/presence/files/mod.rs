@@ -4,6 +4,9 @@
 //! Invariant: the files are the truth, and a message only says that a file has changed. So no member needs another's
 //! help, and after a lost message a member just reads every file.
 
+#[cfg(fuzzing)]
+#[path = "../../../tests/fuzz/presence_file_door.rs"]
+mod door;
 mod format;
 mod mirror;
 mod own;

@@ -1,5 +1,6 @@
 //! Whatever a server sends, the link's reader gives the same frames however the bytes are cut, they are the frames that
 //! a plain recursive parser finds, and its buffer stays small. What the link writes, it reads back.
+//! The same bytes are read as what arrives in those frames: a group's letters, a request's trailer, and presence's records.
 //!
 //! The input's first byte chooses the limit on a push, and its second how the rest is cut.
 
@@ -18,6 +19,8 @@ use resp::{Frame, Value};
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let &[limit, cut, ref sent @ ..] = input else { return };
     let max_push = if limit < 128 { usize::from(limit) } else { 1 << 16 };
+    pubsub::Broker::fuzz_letter(sent);
+    pubsub::Broker::fuzz_trailer(sent);
     let whole = read(sent, max_push, usize::MAX);
     assert_eq!(whole, read(sent, max_push, usize::from(cut % 16) + 1), "{}", sent.escape_ascii());
 
