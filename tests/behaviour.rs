@@ -1,24 +1,25 @@
 //! Plays the tables of behaviour cases, whose heads explain their steps.
 
+#[path = "support/child.rs"]
+mod child;
 mod support;
+#[path = "support/wait.rs"]
+mod wait;
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pubsub::{
     Broker, Client, ConnectOptions, Error, Failure, Mailbox, MailboxOptions, Message, Overflow, OwnedMessage,
 };
 use pubsub::{Joined, Presence, PresenceEntry, PresenceWatch, Service};
+use {child::Child, wait::eventually};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const TABLES: [&str; 2] = [include_str!("data/behaviour.txt"), include_str!("data/together.txt")];
 const ON_PURPOSE: &str = "this is failing on purpose";
-/// The variable that makes this program a worker. It holds the heartbeat in seconds, and the URL.
-const WORKER: &str = "PUBSUB_TABLE_WORKER";
 
 #[test]
 fn in_memory() {
@@ -63,50 +64,17 @@ fn play(kind: &str, url: impl Fn(usize) -> String) {
     assert!(played > 0 && failed == 0, "{failed} of {played} cases failed");
 }
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_THE_TESTS: extern "C" fn() = be_the_worker_if_asked;
+crate::in_the_child!(be_the_worker);
 
-extern "C" fn be_the_worker_if_asked() {
-    let Ok(order) = std::env::var(WORKER) else { return };
+/// `order` has the heartbeat in seconds, and the URL.
+fn be_the_worker(order: &str) {
     let (heartbeat, url) = order.split_once(' ').unwrap();
     let mut case = Case::new(url, heartbeat.parse().unwrap(), true);
     for line in std::io::stdin().lines() {
         case.step(line.unwrap().leak());
-        println!();
+        println!("ok");
     }
     std::process::exit(0);
-}
-
-/// This program in another process, where it plays the steps that it is told.
-struct Worker(Child);
-
-impl Worker {
-    fn start(order: &str) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        Self(command.env(WORKER, order).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
-    }
-
-    fn play(&mut self, step: &str) {
-        writeln!(self.0.stdin.as_ref().unwrap(), "{step}").unwrap();
-        let answer = BufReader::new(self.0.stdout.as_mut().unwrap()).lines().next();
-        assert!(answer.is_some(), "the worker failed in `{step}`");
-    }
-
-    fn signal(&self, signal: i32) {
-        let pid = self.0.id() as i32;
-        // SAFETY: the process is this test's own child, and the status is not wanted.
-        unsafe {
-            assert_eq!(libc::kill(pid, signal), 0);
-            assert!(signal == libc::SIGCONT || libc::waitpid(pid, &mut 0, libc::WUNTRACED) == pid);
-        }
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        self.0.kill().and(self.0.wait()).unwrap();
-    }
 }
 
 type Items = Arc<Mutex<VecDeque<String>>>;
@@ -133,7 +101,7 @@ struct Case {
     started: Option<JoinHandle<()>>,
     reported: Arc<Mutex<HashSet<String>>>,
     expected_reports: HashSet<String>,
-    worker: Option<Worker>,
+    worker: Option<Child>,
     order_for_worker: String,
 }
 
@@ -196,7 +164,7 @@ impl Case {
             ["numsub", channel, count] => check_count(self.near.numsub(channel), count),
             ["numpat", count] => check(self.near.numpat().to_string(), count),
             ["reported", kind] => {
-                wait_until(|| self.reported.lock().unwrap().contains(kind));
+                eventually(|| self.reported.lock().unwrap().contains(kind));
                 self.expected_reports.insert(kind.into());
             }
             ["far", ..] => {
@@ -205,11 +173,13 @@ impl Case {
                 std::mem::swap(&mut self.near, &mut self.far);
             }
             ["worker", ..] => {
-                self.worker.get_or_insert_with(|| Worker::start(&self.order_for_worker)).play(&line["worker ".len()..]);
+                self.worker
+                    .get_or_insert_with(|| Child::start_with(&self.order_for_worker))
+                    .obey(&line["worker ".len()..]);
             }
             ["signal", "KILL"] => drop(self.worker.take().unwrap()),
-            ["signal", "STOP"] => self.worker.as_ref().unwrap().signal(libc::SIGSTOP),
-            ["signal", "CONT"] => self.worker.as_ref().unwrap().signal(libc::SIGCONT),
+            ["signal", "STOP"] => self.worker.as_ref().unwrap().freeze(),
+            ["signal", "CONT"] => self.worker.as_ref().unwrap().thaw(),
             ["share", count, ref names @ ..] => self.share(count.parse().unwrap(), names),
             ["request", channel, data, result] => {
                 let timeout = if result == "timeout" { Duration::from_millis(200) } else { PATIENCE };
@@ -233,7 +203,7 @@ impl Case {
                 joined.update(value).and_then(|()| room.flush(PATIENCE)).unwrap();
             }
             ["watch", name, room] => self.watch(name, &self.near.presence(room).unwrap()),
-            ["present", room, ref items @ ..] => wait_until(|| {
+            ["present", room, ref items @ ..] => eventually(|| {
                 let present: Vec<_> = self.near.presence(room).unwrap().list().unwrap().iter().map(item_of).collect();
                 present.len() == items.len() && items.iter().all(|item| present.iter().any(|each| each == item))
             }),
@@ -282,7 +252,7 @@ impl Case {
 
     fn share(&self, count: usize, names: &[&str]) {
         let (mut had, mut turns) = (HashSet::new(), names.iter().cycle());
-        wait_until(|| {
+        eventually(|| {
             let item = self.next(turns.next().unwrap(), "empty");
             assert!(!item.contains('=') || had.insert(item), "a message came twice");
             had.len() == count
@@ -364,7 +334,7 @@ impl Case {
                 let received = mailbox.receive_timeout(self.started.as_ref().map_or(Duration::ZERO, |_| PATIENCE));
                 items.lock().unwrap().push_back(received.map_or_else(word_for, |message| item_for(&message)));
             }
-            _ if expected != "empty" => wait_until(|| !has_run_out()),
+            _ if expected != "empty" => eventually(|| !has_run_out()),
             _ => {}
         }
         items.lock().unwrap().pop_front().unwrap_or("empty".into())
@@ -399,13 +369,5 @@ fn word_for(error: Error) -> String {
         Error::BufferFull => "buffer_full".into(),
         Error::HeldUp => "held_up".into(),
         other => format!("{other:?}").to_lowercase(),
-    }
-}
-
-fn wait_until(mut is_so: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !is_so() {
-        assert!(start.elapsed() < PATIENCE, "it never happened");
-        thread::sleep(Duration::from_millis(1));
     }
 }

@@ -3,6 +3,8 @@
 #![cfg(all(feature = "ipc", feature = "redis", feature = "server", target_os = "linux"))]
 
 mod arguments;
+#[path = "../support/child.rs"]
+mod child;
 mod kept;
 mod messages;
 mod metrics;

@@ -5,8 +5,6 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use super::*;
 
-const WORKER: &str = "PUBSUB_TEST_WORKER";
-
 pub struct Process {
     child: Child,
     output: Option<BufReader<ChildStdout>>,
@@ -35,18 +33,16 @@ pub fn pubsub(arguments: &[&str]) -> Process {
 /// This same program, as a broker named `name` with a mailbox for `jobs` that it never reads.
 pub fn worker(url: &str, name: &str) -> Process {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    let mut worker =
-        Process::start(command.env(WORKER, format!("{name} {url}")).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut worker = Process::start(
+        command.env(child::SWITCH, format!("{name} {url}")).stdin(Stdio::piped()).stdout(Stdio::piped()),
+    );
     assert_eq!(worker.line(), "ready");
     worker
 }
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_THE_TESTS: extern "C" fn() = work_if_asked;
+crate::in_the_child!(work);
 
-extern "C" fn work_if_asked() {
-    let Ok(setting) = std::env::var(WORKER) else { return };
+fn work(setting: &str) {
     let (name, url) = setting.split_once(' ').unwrap();
     // A frozen broker stays listed on a server for a few heartbeats.
     let broker = Broker::connect_with(url, ConnectOptions::new().name(name).heartbeat(PATIENCE)).unwrap();

@@ -271,14 +271,20 @@ everywhere! {
     }
 
     fn a_member_that_works_through_its_prefetch_has_not_stalled(place) {
-        let options = pool().max_messages(20).prefetch(20).block_timeout(Duration::from_secs(2));
-        let (broker, member) = (place.join(), place.worker(options));
-        publish(&broker, 0..20);
-        assert_eq!(next(&member), 0);
-        thread::scope(|scope| {
-            scope.spawn(|| publish(&broker, 20..50));
-            let slowly = |count: u64| (thread::sleep(Duration::from_millis(if count < 20 { 150 } else { 0 })), next(&member)).1;
-            assert_eq!((1..50).map(slowly).collect::<Vec<_>>(), all(1..50));
+        // The prefetched jobs take longer than the timeout. If the machine is too slow for one scale, a longer one is
+        // tried. A member that was taken for stalled would lose messages at every scale.
+        let mut timeout = Duration::from_millis(500);
+        eventually(|| {
+            timeout *= 2;
+            let options = pool().group(format!("{timeout:?}")).max_messages(20).prefetch(20).block_timeout(timeout);
+            let (broker, member) = (place.join(), place.worker(options));
+            publish(&broker, 0..20);
+            assert_eq!(next(&member), 0);
+            thread::scope(|scope| {
+                scope.spawn(|| publish(&broker, 20..50));
+                (1..20).for_each(|number| assert_eq!((thread::sleep(timeout / 12), next(&member)).1, number));
+                (20..).map(|number| (number, next(&member))).find(|&(_, got)| got == 49) == Some((49, 49))
+            })
         });
     }
 

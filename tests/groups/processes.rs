@@ -7,20 +7,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use super::child::{Child, SWITCH, status_field};
+use super::child::{Child, answer_lines, status_field};
 use super::*;
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_THE_TESTS: extern "C" fn() = serve_if_asked;
-
-extern "C" fn serve_if_asked() {
-    if std::env::var_os(SWITCH).is_some() {
-        let mut script = Script::default();
-        std::io::stdin().lines().for_each(|line| println!("{}", script.obey(&line.unwrap())));
-        std::process::exit(0);
-    }
-}
+// The script is never dropped, so a child whose input ends exits with its broker open.
+crate::in_the_child!(|_| {
+    let script = Box::leak(Box::<Script>::default());
+    answer_lines(|line| script.obey(line));
+});
 
 #[derive(Default)]
 struct Script {
@@ -36,11 +30,24 @@ impl Script {
         let number = |place: usize| words[place].parse::<u64>().unwrap();
         let (broker, member) = (|| self.broker.as_ref().unwrap(), || self.member.clone().unwrap());
         match words[0] {
-            "join" => self.broker = Some(Broker::connect(words[1]).unwrap()),
+            "join" => self.broker.insert(Broker::connect(words[1]).unwrap()).on_error(|_, _| ()),
             "member" => {
                 let options = pool().prefetch(number(1) as usize).max_messages(number(2) as usize);
                 self.member = Some(subscribed(broker(), "jobs", options).into());
             }
+            // A member for so many channels, with a bound in MiB.
+            "impatient" => {
+                let options = pool().block_timeout(Duration::from_millis(1)).max_bytes((number(2) << 20) as usize);
+                let mailbox = broker().mailbox(options);
+                (0..number(1)).for_each(|channel| _ = mailbox.subscribe(channel.to_string()).unwrap());
+                self.member = Some(mailbox.into());
+            }
+            "large" => {
+                let data = vec![0; number(2) as usize];
+                (0..number(1)).for_each(|_| _ = broker().publish("0", &data).unwrap());
+            }
+            "count" => return drain(&member()).len().to_string(),
+            "losses" => return (member().dropped() + member().gaps()).to_string(),
             "next" => return next(&member()).to_string(),
             "drain" => return format!("{:?}", drain(&member())),
             "hold" => self.held.push(member().receive().unwrap()),
@@ -173,6 +180,88 @@ fn a_newcomer_helps_with_what_a_publisher_that_has_gone_has_left_and_outlives_th
     drop(older);
     publish(&place.join(), 100..101);
     assert!(matches!(next(&newcomer), 99 | 100));
+}
+
+impl Place {
+    fn traces(&self) -> usize {
+        let Self::Bus(path) = self else { unreachable!("processes meet on a bus") };
+        let names = std::fs::read_dir(path).unwrap().map(|entry| entry.unwrap().file_name());
+        names.filter(|name| name.to_string_lossy().ends_with(".waiting")).count()
+    }
+}
+
+#[test]
+fn a_later_member_hears_that_messages_were_lost_with_all_who_could_reach_them() {
+    for commands in [&["publish 0 100", "leave"][..], &["publish 0 100"]] {
+        for (is_frozen, comes_before_the_kill) in [(false, false), (true, false), (true, true)] {
+            let place = Place::bus();
+            let killed = place.child(&["member 1 0"]);
+            is_frozen.then(|| killed.freeze());
+            drop(place.child(commands));
+            let killed = comes_before_the_kill.then_some(killed);
+            let (broker, (sender, gaps)) = (place.join(), mpsc::channel());
+            let (failures, member) = (failures_of(&broker), broker.client_with_options(pool(), |_| panic!()));
+            member.on_gap(move |count| sender.send(count).unwrap());
+            member.subscribe("jobs").unwrap();
+            drop(killed);
+            assert_eq!(gaps.recv_timeout(PATIENCE), Ok(None));
+            let failure = failures.recv_timeout(PATIENCE).unwrap();
+            assert!(failure.error() == Error::Dropped && failure.text().contains("may have lost"), "{failure}");
+            eventually(|| place.traces() == 0);
+        }
+    }
+}
+
+#[test]
+fn messages_that_a_frozen_member_can_still_reach_are_no_gap_and_leave_no_trace() {
+    for commands in [&["publish 0 100", "leave"][..], &["publish 0 100"]] {
+        let place = Place::bus();
+        let mut frozen = place.child(&["member 1 0"]);
+        frozen.freeze();
+        drop(place.child(commands));
+        let newcomer = place.worker(pool());
+        assert_eq!((drain(&newcomer), newcomer.gaps(), place.traces()), (vec![], 0, 1));
+        frozen.thaw();
+        assert_eq!(take(&newcomer, 100), all(0..100));
+        frozen.obey("leave");
+        assert_eq!((drain(&newcomer), newcomer.gaps()), (vec![], 0));
+        eventually(|| place.traces() == 0);
+    }
+}
+
+#[test]
+fn what_a_frozen_group_pins_is_bounded_for_the_whole_process() {
+    let place = Place::bus();
+    let (broker, mut frozen, data) = (place.join(), place.child(&["impatient 10 32"]), vec![0; 1 << 20]);
+    broker.on_error(|_, _| ());
+    frozen.freeze();
+    (0..300).for_each(|number| _ = broker.publish((number % 10).to_string(), &data).unwrap());
+    frozen.thaw();
+    let kept = frozen.number("count");
+    assert!((100..=160).contains(&kept) && frozen.number("losses") == 300 - kept, "{kept}");
+}
+
+#[test]
+fn what_departed_publishers_leave_for_a_frozen_group_is_bounded_and_the_rest_is_a_gap() {
+    // Each of 14 publishers sends 24 MiB. They are killed after many messages, or leave after a single one.
+    for (count, last_command) in [(96, None), (1, Some("leave"))] {
+        let place = Place::bus();
+        let mut frozen = place.child(&["impatient 1 256"]);
+        frozen.freeze();
+        for _ in 0..14 {
+            let mut publisher = place.child(&[&format!("large {count} {}", (24 << 20) / count)]);
+            last_command.inspect(|command| publisher.obey(command));
+        }
+        frozen.thaw();
+        eventually(|| frozen.number("losses") > 0);
+        let mut kept = 0;
+        eventually(|| {
+            kept += frozen.number("count");
+            place.traces() <= 1
+        });
+        let mebibytes = (kept + frozen.number("count")) * 24 / count;
+        assert!((160..=280).contains(&mebibytes), "{mebibytes}");
+    }
 }
 
 #[test]

@@ -1,34 +1,16 @@
 //! A real Redis Cluster.
 
+use super::nodes::{join, share_slots};
 use super::*;
 
-pub(super) fn node(files: &Scratch, name: &str, arguments: &[&str]) -> RedisServer {
-    let cluster = ["--cluster-enabled", "yes", "--cluster-port", RedisServer::SECOND_PORT];
-    let state = ["--cluster-node-timeout", "1500", "--cluster-config-file", &files.path(name)];
-    RedisServer::start(&[&cluster[..], &state, arguments].concat())
-}
-
-/// Returns once each node is linked to all the others.
-pub(super) fn join(nodes: &[RedisServer]) {
-    for (index, known) in nodes.iter().enumerate() {
-        let listing = text(&mut known.connect(), &["CLUSTER", "NODES"]);
-        let own = listing.lines().find(|line| line.contains("myself")).unwrap();
-        let bus = own.split(['@', ',', ' ']).nth(2).unwrap();
-        for node in &nodes[index + 1..] {
-            node.connect().call(&["CLUSTER", "MEET", "127.0.0.1", &known.port().to_string(), bus]);
-        }
-    }
-    let is_linked = |line: &&str| line.contains(" connected") && !line.contains("handshake");
-    for mut admin in nodes.iter().map(RedisServer::connect) {
-        eventually(|| text(&mut admin, &["CLUSTER", "NODES"]).lines().filter(is_linked).count() == nodes.len());
-    }
+/// A node that soon notices when others are silent.
+fn node(files: &Scratch, name: &str, arguments: &[&str]) -> RedisServer {
+    nodes::node(files, name, &[&["--cluster-node-timeout", "1500"], arguments].concat())
 }
 
 fn three_nodes(files: &Scratch) -> [RedisServer; 3] {
     let nodes = ["a", "b", "c"].map(|name| node(files, name, &[]));
-    for (node, [first, last]) in nodes.iter().zip([["0", "4999"], ["5000", "9999"], ["10000", "16383"]]) {
-        node.connect().call(&["CLUSTER", "ADDSLOTSRANGE", first, last]);
-    }
+    share_slots(&nodes);
     nodes
 }
 

@@ -2,6 +2,8 @@
 
 #![cfg(feature = "redis")]
 
+#[path = "../support/cluster.rs"]
+mod nodes;
 #[path = "../support/mod.rs"]
 mod support;
 #[path = "../support/wait.rs"]

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use pubsub::StreamOptions;
 
-use super::cluster::{join, node};
 use super::credentials::Issuer;
+use super::nodes::{join, node, share_slots};
 use super::*;
 
 /// One channel in each third of the slots.
@@ -26,7 +26,7 @@ impl Cluster {
     fn start_with(files: Scratch, size: usize, arguments: impl Fn(usize) -> Vec<String>) -> Self {
         let start = |index: usize| {
             let (own, name) = (arguments(index), index.to_string());
-            let common = ["--cluster-node-timeout", "600000", "--repl-diskless-sync", "no", "--dir", &files.path("")];
+            let common = ["--repl-diskless-sync", "no"];
             let all: Vec<_> =
                 common.into_iter().chain(["--dbfilename", &name]).chain(own.iter().map(|it| &**it)).collect();
             node(&files, &format!("{index}.conf"), &all)
@@ -35,9 +35,7 @@ impl Cluster {
         for (index, node) in nodes.iter().enumerate() {
             node.connect().call(&["CLUSTER", "SET-CONFIG-EPOCH", &(index + 1).to_string()]);
         }
-        for (node, [first, last]) in nodes.iter().zip([["0", "4999"], ["5000", "9999"], ["10000", "16383"]]) {
-            node.connect().call(&["CLUSTER", "ADDSLOTSRANGE", first, last]);
-        }
+        share_slots(&nodes);
         join(&nodes);
         let cluster = Self { nodes, _files: files };
         for replica in 3..size {

@@ -198,9 +198,9 @@ fn events_add_up_to_the_list_whatever_is_done(url: &str) {
 }
 
 fn a_forked_child_keeps_its_watches_as_it_keeps_subscriptions(url: &str) {
-    let mut worker = worker::Worker::start(url, NEVER);
-    worker.order("join 1");
-    worker.order("fork watching");
+    let mut worker = worker::start_worker(url, NEVER);
+    worker.obey("join 1");
+    worker.obey("fork watching");
 }
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {

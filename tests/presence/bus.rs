@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use super::support::Scratch;
-use super::worker::{Worker, entries};
+use super::worker::{entries, start_worker};
 use super::*;
 
 struct Bus {
@@ -38,8 +38,8 @@ fn closing_and_exiting_leave_at_once_and_a_child_keeps_to_itself() {
 #[test]
 fn a_frozen_members_entries_are_listed_until_it_is_killed_and_nothing_is_left() {
     let bus = Bus::new("killed");
-    let mut worker = Worker::start(&bus.url, NEVER);
-    worker.order("join 1000");
+    let mut worker = start_worker(&bus.url, NEVER);
+    worker.obey("join 1000");
     worker.freeze();
     let broker = connect(&bus.url);
     let room = broker.presence("room").unwrap();
@@ -63,9 +63,9 @@ fn a_frozen_watcher_slows_nobody_and_catches_up_and_the_file_stays_small() {
     broker.on_error(|failure, _| panic!("{failure}"));
     let room = broker.presence("room").unwrap();
     let (busy, leaver) = (room.join("busy", "").unwrap(), room.join("leaver", "").unwrap());
-    let mut worker = Worker::start(&bus.url, NEVER);
-    worker.order("watch");
-    worker.order("reach busy= leaver=");
+    let mut worker = start_worker(&bus.url, NEVER);
+    worker.obey("watch");
+    worker.obey("reach busy= leaver=");
     worker.freeze();
     (0..20_000).for_each(|round| busy.update(format!("{round:100}")).unwrap());
     drop(leaver);
@@ -73,7 +73,7 @@ fn a_frozen_watcher_slows_nobody_and_catches_up_and_the_file_stays_small() {
     busy.update("done").unwrap();
     assert!(fs::metadata(bus.only_file_of_entries()).unwrap().len() < 300 << 10);
     worker.thaw();
-    worker.order("reach busy=done");
+    worker.obey("reach busy=done");
 }
 
 #[test]
@@ -89,11 +89,11 @@ fn a_file_that_a_cleaner_removes_comes_back() {
 fn a_join_that_cannot_be_written_fails_and_a_leave_is_written_later() {
     let bus = Bus::new("full");
     let broker = connect(&bus.url);
-    let (mut tally, mut worker) = (Tally::new(&broker, "room"), Worker::start(&bus.url, NEVER));
-    worker.order("join 2");
+    let (mut tally, mut worker) = (Tally::new(&broker, "room"), start_worker(&bus.url, NEVER));
+    worker.obey("join 2");
     tally.reach(&entries(2));
     for order in ["limit 1", "fail", "leave", "fail", "limit 1000000000"] {
-        worker.order(order);
+        worker.obey(order);
     }
     assert_eq!(tally.take(1), ["Leave 1="]);
     assert_eq!(list(&broker.presence("room").unwrap()), entries(1));
@@ -102,8 +102,8 @@ fn a_join_that_cannot_be_written_fails_and_a_leave_is_written_later() {
 #[test]
 fn a_damaged_file_gives_only_entries_that_were_written() {
     let bus = Bus::new("damaged");
-    let mut worker = Worker::start(&bus.url, NEVER);
-    worker.order("join 8");
+    let mut worker = start_worker(&bus.url, NEVER);
+    worker.obey("join 8");
     worker.freeze();
     let (path, broker) = (bus.only_file_of_entries(), connect(&bus.url));
     let (sound, room, mut tally) =
@@ -128,12 +128,12 @@ fn a_damaged_file_gives_only_entries_that_were_written() {
 fn a_member_whose_descriptors_are_closed_keeps_its_entries_and_its_watch() {
     let bus = Bus::new("daemon");
     let broker = connect(&bus.url);
-    let (room, mut worker) = (broker.presence("room").unwrap(), Worker::start(&bus.url, NEVER));
+    let (room, mut worker) = (broker.presence("room").unwrap(), start_worker(&bus.url, NEVER));
     let (me, mut tally) = (room.join("ann", "1").unwrap(), Tally::new(&broker, "room"));
     for order in ["join 2", "watch", "reach ann=1 0= 1=", "daemonize", "update after"] {
-        worker.order(order);
+        worker.obey(order);
     }
     tally.reach(&["ann=1", "0=after", "1="]);
     me.update("2").unwrap();
-    worker.order("reach ann=2 0=after 1=");
+    worker.obey("reach ann=2 0=after 1=");
 }

@@ -1,10 +1,14 @@
 //! Presence, on every URL that this build has.
 
+#[path = "../support/child.rs"]
+mod child;
 #[cfg(feature = "redis")]
 #[path = "../support/cluster.rs"]
 mod cluster;
 #[path = "../support/mod.rs"]
 mod support;
+#[path = "../support/wait.rs"]
+mod wait;
 
 mod behaviour;
 #[cfg(feature = "ipc")]
@@ -22,6 +26,7 @@ use pubsub::{
     Broker, ConnectOptions, Error, Failure, Mailbox, MailboxOptions, Presence, PresenceChange, PresenceEntry,
     PresenceEvent, PresenceWatch,
 };
+use wait::eventually;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 /// With this heartbeat nothing expires during a test, and nothing is put right by a periodic check.
@@ -43,15 +48,6 @@ fn show(entry: &PresenceEntry) -> String {
 
 fn list(room: &Presence) -> Vec<String> {
     room.list().unwrap().iter().map(show).collect()
-}
-
-#[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = std::time::Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "this never came to be: {what}");
-        std::thread::sleep(Duration::from_millis(10));
-    }
 }
 
 #[track_caller]

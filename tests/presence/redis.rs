@@ -2,9 +2,9 @@
 
 use std::sync::mpsc;
 
-use super::cluster::{meet, node, text};
+use super::cluster::{form, node, text};
 use super::support::{RedisServer, Reply, Scratch};
-use super::worker::{Worker, entries};
+use super::worker::{entries, start_worker};
 use super::*;
 
 const KEY: &str = "__libpubsub__:presence:{p}";
@@ -26,7 +26,7 @@ fn commands(server: &RedisServer) -> u64 {
 }
 
 fn expect_list(broker: &Broker, expected: &[&str]) {
-    eventually("the list is right", || {
+    eventually(|| {
         let mut listed: Vec<_> = broker.presence("room").unwrap().list().unwrap_or_default().iter().map(show).collect();
         listed.sort();
         listed == expected
@@ -37,7 +37,7 @@ fn expect_list(broker: &Broker, expected: &[&str]) {
 fn closing_and_exiting_leave_at_once_and_a_child_keeps_to_itself() {
     let server = RedisServer::start(&[]);
     worker::closing_and_exiting_leave_at_once_and_a_child_keeps_to_itself(&server.url());
-    eventually("nothing is left", || !has_key(&server));
+    eventually(|| !has_key(&server));
 }
 
 #[test]
@@ -53,8 +53,8 @@ fn a_program_that_only_makes_a_handle_sends_nothing() {
 fn a_killed_workers_entries_leave_when_its_own_lease_ends_which_is_within_three_heartbeats() {
     let server = RedisServer::start(&[]);
     let broker = connect(&server.url());
-    let (mut tally, mut worker) = (Tally::new(&broker, "room"), Worker::start(&server.url(), Duration::from_secs(1)));
-    worker.order("join 1500");
+    let (mut tally, mut worker) = (Tally::new(&broker, "room"), start_worker(&server.url(), Duration::from_secs(1)));
+    worker.obey("join 1500");
     tally.reach(&entries(1500));
     drop(worker);
     let mut admin = server.connect();
@@ -69,23 +69,23 @@ fn a_killed_workers_entries_leave_when_its_own_lease_ends_which_is_within_three_
 #[test]
 fn entries_expire_though_nobody_is_awake_and_a_watcher_that_thaws_hears_of_it() {
     let server = RedisServer::start(&[]);
-    let (mut watcher, mut worker) = (Worker::start(&server.url(), NEVER), Worker::start(&server.url(), QUICK));
-    watcher.order("watch");
-    worker.order("join 1");
-    watcher.order("reach 0=");
+    let (mut watcher, mut worker) = (start_worker(&server.url(), NEVER), start_worker(&server.url(), QUICK));
+    watcher.obey("watch");
+    worker.obey("join 1");
+    watcher.obey("reach 0=");
     watcher.freeze();
     drop(worker);
-    eventually("the key has expired", || !has_key(&server));
+    eventually(|| !has_key(&server));
     watcher.thaw();
-    watcher.order("reach");
+    watcher.obey("reach");
 }
 
 #[test]
 fn a_frozen_workers_entries_leave_and_return_as_the_youngest() {
     let server = RedisServer::start(&[]);
     let broker = connect(&server.url());
-    let (mut tally, mut worker) = (Tally::new(&broker, "room"), Worker::start(&server.url(), QUICK));
-    worker.order("join 1");
+    let (mut tally, mut worker) = (Tally::new(&broker, "room"), start_worker(&server.url(), QUICK));
+    worker.obey("join 1");
     let _me = broker.presence("room").unwrap().join("ann", "").unwrap();
     tally.reach(&["0=", "ann="]);
     let before = tally.entries.clone();
@@ -94,7 +94,7 @@ fn a_frozen_workers_entries_leave_and_return_as_the_youngest() {
     worker.thaw();
     tally.reach(&["0=", "ann="]);
     assert_eq!(tally.entries, before);
-    eventually("it is the youngest", || list(&broker.presence("room").unwrap()) == ["ann=", "0="]);
+    eventually(|| list(&broker.presence("room").unwrap()) == ["ann=", "0="]);
 }
 
 #[test]
@@ -237,7 +237,7 @@ fn a_failover_that_loses_the_last_changes_is_put_right() {
     room.flush(PATIENCE).unwrap();
 
     second.connect().call(&["REPLICAOF", "127.0.0.1", &first.port().to_string()]);
-    eventually("it is replicated", || has_key(&second));
+    eventually(|| has_key(&second));
     second.connect().call(&["REPLICAOF", "NO", "ONE"]);
     drop(leaver);
     busy.update("lost").unwrap();
@@ -256,19 +256,18 @@ fn a_failover_that_loses_the_last_changes_is_put_right() {
 
 fn a_cluster_goes_on_when_a_replica_takes_over(name: &str, parameters: &str) {
     let files = Scratch::new(name);
-    let [bystander, mut primary, replica] = ["a", "b", "c"].map(|name| node(&files, name));
+    let [bystander, mut primary, replica] = ["a", "b", "c"].map(|name| node(&files, name, &[]));
     assert_ne!(primary.connect().call(&["CLUSTER", "KEYSLOT", KEY]), Reply::Integer(0));
     bystander.connect().call(&["CLUSTER", "ADDSLOTS", "0"]);
     primary.connect().call(&["CLUSTER", "ADDSLOTSRANGE", "1", "16383"]);
-    meet(&primary, &bystander);
-    meet(&replica, &primary);
+    form([&bystander, &primary, &replica]);
     let [one, other] = [(); 2].map(|()| connect_beating(&format!("{}{parameters}", bystander.url()), QUICK));
     let (room, mut tally) = (one.presence("room").unwrap(), Tally::new(&other, "room"));
     let me = room.join("ann", "1").unwrap();
     tally.reach(&["ann=1"]);
     replica.connect().call(&["CLUSTER", "REPLICATE", &text(&primary, &["CLUSTER", "MYID"])]);
-    eventually("it is replicated", || has_key(&replica));
-    eventually("all know it", || text(&bystander, &["CLUSTER", "NODES"]).contains("slave"));
+    eventually(|| has_key(&replica));
+    eventually(|| text(&bystander, &["CLUSTER", "NODES"]).contains("slave"));
     primary.stop();
     me.update("2").unwrap();
     replica.connect().call(&["CLUSTER", "FAILOVER", "TAKEOVER"]);

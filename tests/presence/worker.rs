@@ -1,61 +1,12 @@
-//! A broker in a process of its own, which can be frozen and killed. It is this test program, running [`worker`].
+//! A broker in a process of its own, which can be frozen and killed. It is this test program, running [`work`].
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
-
+use super::child::Child;
 use super::*;
 
-const ORDERS: &str = "PUBSUB_TEST_PRESENCE";
-const DONE: &str = "done:";
+crate::in_the_child!(work);
 
-pub struct Worker(Child, BufReader<ChildStdout>);
-
-impl Worker {
-    pub fn start(url: &str, heartbeat: Duration) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command
-            .args(["--exact", "worker::worker", "--nocapture"])
-            .env(ORDERS, format!("{} {url}", heartbeat.as_millis()));
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let output = BufReader::new(child.stdout.take().unwrap());
-        Self(child, output)
-    }
-
-    /// Returns once the order has been carried out.
-    #[track_caller]
-    pub fn order(&mut self, order: &str) {
-        writeln!(self.0.stdin.as_ref().unwrap(), "{order}").unwrap();
-        assert!((&mut self.1).lines().any(|line| line.unwrap().ends_with(DONE)), "the worker failed at {order}");
-    }
-
-    /// Returns once the process has called `exit` with its broker open, and has ended.
-    pub fn exit(mut self) {
-        drop(self.0.stdin.take());
-        assert!(self.0.wait().unwrap().success());
-    }
-
-    pub fn freeze(&self) {
-        self.signal(libc::SIGSTOP);
-        // SAFETY: the status may be null.
-        assert!(unsafe { libc::waitpid(self.0.id() as i32, std::ptr::null_mut(), libc::WUNTRACED) } > 0);
-    }
-
-    pub fn thaw(&self) {
-        self.signal(libc::SIGCONT);
-    }
-
-    fn signal(&self, signal: i32) {
-        // SAFETY: kill takes no pointer, and the child has not been waited for.
-        assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
-    }
-}
-
-/// It is killed.
-impl Drop for Worker {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+pub fn start_worker(url: &str, heartbeat: Duration) -> Child {
+    Child::start_with(&format!("{} {url}", heartbeat.as_millis()))
 }
 
 /// The entries of `join COUNT`.
@@ -120,10 +71,8 @@ fn limit_files(bytes: u64) {
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
 }
 
-/// What a worker does. In the test run itself it has no orders, and is what the other tests start.
-#[test]
-fn worker() {
-    let Ok(orders) = std::env::var(ORDERS) else { return };
+/// What a worker does. When its input ends, it exits with its broker open.
+fn work(orders: &str) {
     let (heartbeat, url) = orders.split_once(' ').unwrap();
     let broker = connect_beating(url, Duration::from_millis(heartbeat.parse().unwrap()));
     broker.on_error(|_, _| ());
@@ -146,7 +95,7 @@ fn worker() {
             ref order => panic!("{order:?}"),
         }
         room.flush(PATIENCE).unwrap();
-        println!("{DONE}");
+        println!("ok");
     }
     std::process::exit(0);
 }
@@ -162,13 +111,13 @@ pub fn closing_and_exiting_leave_at_once_and_a_child_keeps_to_itself(url: &str) 
     assert_eq!(list(&room), NOBODY);
     assert_eq!(tally.take(2), ["Update ann=bye", "Leave ann=bye"]);
 
-    let mut worker = Worker::start(url, NEVER);
-    worker.order("join 2");
-    worker.order("fork");
-    worker.order("update parent");
+    let mut worker = start_worker(url, NEVER);
+    worker.obey("join 2");
+    worker.obey("fork");
+    worker.obey("update parent");
     tally.reach(&["0=parent", "1="]);
-    eventually("the child's entry has left", || list(&room) == ["0=parent", "1="]);
-    worker.order("join 2500");
-    worker.exit();
+    eventually(|| list(&room) == ["0=parent", "1="]);
+    worker.obey("join 2500");
+    worker.finish();
     tally.reach(NOBODY);
 }

@@ -7,6 +7,9 @@ on!(memory, ipc if "ipc", redis if "redis" => [
     there_are_no_responders_before_and_after_a_server_whoever_watches,
     a_late_reply_reaches_nobody_else,
     a_cancelled_request_leaves_nothing_behind,
+    late_replies_do_not_pile_up_in_a_mailbox_that_nobody_reads,
+    handlers_may_free_each_others_services,
+    a_request_that_a_full_queue_drops_fails_at_once,
     handlers_may_ask_their_own_process_but_not_themselves,
     ten_thousand_requests_each_get_their_own_reply,
     a_busy_server_is_given_nothing_while_another_is_ready,
@@ -100,6 +103,67 @@ fn a_cancelled_request_leaves_nothing_behind(place: &Place) {
     assert_eq!(error_of(asker.mailbox(MailboxOptions::new()).requester()), Error::Invalid);
 }
 
+fn late_replies_do_not_pile_up_in_a_mailbox_that_nobody_reads(place: &Place) {
+    let (broker, asker) = (place.connect(), place.connect());
+    let (server, inbox) =
+        (ByHand::new(&broker, "job", MailboxOptions::new()), asker.mailbox(pubsub::Requester::OPTIONS));
+    let requester = inbox.requester().unwrap();
+    let begin = |id| {
+        requester.start(id, b"job", "".into(), pubsub::Whom::One, PATIENCE).unwrap();
+        server.take().1
+    };
+    let answer = |to| {
+        server.responder.reply(to, "reply").unwrap();
+        broker.flush(PATIENCE).and_then(|()| asker.flush(PATIENCE)).unwrap();
+    };
+    let [early, late] = [1, 2].map(begin);
+    answer(early);
+    [1, 2].into_iter().for_each(|id| requester.cancel(id));
+    answer(late);
+    assert_eq!(inbox.queued().messages, 0);
+
+    answer(begin(3));
+    let mut replies = Vec::new();
+    while requester.pending() > 0 {
+        requester.settle(&inbox.receive_timeout(PATIENCE).unwrap(), |it| replies.push((it.id, it.reply.is_some())));
+    }
+    assert_eq!(replies, [(3, true)]);
+}
+
+fn handlers_may_free_each_others_services(place: &Place) {
+    let (server, asker, both) = (place.connect(), place.connect(), Arc::new(std::sync::Barrier::new(2)));
+    let [(to_one, one), (to_other, other)] = ["one", "other"].map(|channel| {
+        let ((sender, victim), both) = (mpsc::channel::<Service>(), both.clone());
+        let handler = move |_: &pubsub::Message| {
+            both.wait();
+            victim.recv().map(|_| "freed")
+        };
+        (sender, server.serve(channel, MailboxOptions::new(), handler).unwrap())
+    });
+    to_one.send(other).and(to_other.send(one)).unwrap();
+    let requests = ["one", "other"].map(|channel| start(asker.request_async(channel, "", PATIENCE)));
+    assert_eq!(requests.map(|request| text(&request.finish().unwrap())), ["freed"; 2]);
+}
+
+fn a_request_that_a_full_queue_drops_fails_at_once(place: &Place) {
+    let (server, asker) = (place.connect(), place.connect());
+    [&server, &asker].into_iter().for_each(|broker| broker.on_error(|_, _| ()));
+    let bounded = MailboxOptions::new().max_messages(1);
+    for (channel, options, len, kept) in [
+        ("oldest", bounded.overflow(pubsub::Overflow::DropOldest), 100_000, "b"),
+        ("newest", bounded.overflow(pubsub::Overflow::DropNewest), 1, "a"),
+        ("stalled", bounded.block_timeout(Duration::from_millis(1)), 1, "b"),
+    ] {
+        let (server, payloads) = (ByHand::new(&server, channel, options), ["a", "b"].map(|it| it.repeat(len)));
+        let [a, b] = payloads.each_ref().map(|data| start(asker.request_async(channel, data, PATIENCE)));
+        let (dropped, answered) = if kept == "a" { (b, a) } else { (a, b) };
+        assert_eq!(error_of(dropped.finish()), Error::Connection, "{channel}");
+        let (data, to) = server.take();
+        server.responder.reply(to, &data[..1]).unwrap();
+        assert_eq!(text(&answered.finish().unwrap()), kept);
+    }
+}
+
 fn handlers_may_ask_their_own_process_but_not_themselves(place: &Place) {
     let (server, asker) = (place.connect(), place.connect());
     let (_inner, own) = (echo(&server, "inner", "inner "), server.clone());
@@ -167,7 +231,7 @@ fn a_request_that_the_last_server_left_does_not_wait_for_its_timeout(place: &Pla
     let [begun, left] = ["begun", "left"].map(|data| start(asker.request_async("job", data, PATIENCE)));
     let (_, to) = old.take();
     old.responder.stop();
-    eventually("it has stopped", || asker.gather("job", "", Duration::from_millis(100)).failure.is_none());
+    eventually(|| asker.gather("job", "", Duration::from_millis(100)).failure.is_none());
     let _new = echo(&server, "job", "");
     old.responder.reply(to, "done").unwrap();
     drop(old);
@@ -201,7 +265,7 @@ fn a_gather_gives_the_replies_and_says_what_went_wrong(place: &Place) {
     assert_eq!(gathered.failure.map(|it| (it.error(), it.to_string())), Some((Error::Remote, "not me".into())));
 
     let mut timeout = Duration::from_millis(10);
-    eventually("the others answer in time", || {
+    eventually(|| {
         timeout *= 2;
         let gathered = asker.gather("who", "", timeout);
         let failure = gathered.failure.unwrap();
@@ -282,7 +346,7 @@ fn a_closing_broker_ends_its_requests_and_finishes_its_answers(place: &Place) {
     requester.start(1, b"silent", "".into(), pubsub::Whom::All, PATIENCE).unwrap();
     let closing = std::thread::spawn(|| drop(server));
     if let Some((asker, request)) = asker.as_ref().zip(request) {
-        eventually("it has stopped", || asker.gather("job", "", Duration::from_millis(100)).failure.is_none());
+        eventually(|| asker.gather("job", "", Duration::from_millis(100)).failure.is_none());
         release.send(()).unwrap();
         drop(release);
         assert_eq!(text(&request.finish().unwrap()), "done");

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use pubsub::Overflow;
 
 use super::support::{RedisServer, Reply, Scratch};
-use super::worker::Worker;
+use super::worker::start_worker;
 use super::*;
 
 const SHORT_HEARTBEAT: Duration = Duration::from_secs(1);
@@ -65,33 +65,32 @@ impl Seen {
     }
 
     fn wait_for(&self, text: &str) {
-        eventually(text, || self.0.lock().unwrap().iter().any(|seen| seen == text));
+        eventually(|| self.0.lock().unwrap().iter().any(|seen| seen == text));
     }
 
     #[track_caller]
     fn assert_once_each(&self, count: usize) {
-        eventually("all have come", || self.0.lock().unwrap().len() >= count || self.all().contains(&"gap".into()));
+        eventually(|| self.0.lock().unwrap().len() >= count || self.all().contains(&"gap".into()));
         let mut seen: Vec<usize> = self.all().iter().map(|text| text.parse().expect(text)).collect();
         seen.sort_unstable();
         assert!(seen.iter().copied().eq(0..count), "{} for {count}", seen.len());
     }
 }
 
-/// Publishes the numbers from 0 on, to each server in turn, while `work` runs. Returns how many.
-fn flood(servers: &[RedisServer], work: impl FnOnce()) -> usize {
+/// Publishes the numbers from 0 on, while `work` runs. Returns how many.
+fn flood(server: &RedisServer, work: impl FnOnce()) -> usize {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
             self.0.store(true, Ordering::Relaxed);
         }
     }
-    let (is_over, mut connections) =
-        (AtomicBool::new(false), servers.iter().map(RedisServer::connect).collect::<Vec<_>>());
+    let (is_over, mut connection) = (AtomicBool::new(false), server.connect());
     std::thread::scope(|scope| {
         let publisher = scope.spawn(|| {
             let publish = |number: usize| {
                 std::thread::sleep(Duration::from_micros(500));
-                connections[number % servers.len()].call(&["PUBLISH", "jobs", &number.to_string()]);
+                connection.call(&["PUBLISH", "jobs", &number.to_string()]);
             };
             (0..).take_while(|_| !is_over.load(Ordering::Relaxed)).map(publish).count()
         });
@@ -144,7 +143,7 @@ fn a_member_that_is_not_ready_holds_no_more_than_its_prefetch() {
     publish(&server, "jobs", &numbers(0..20));
     settle(&brokers[0]);
     assert_eq!(take(&slow, 1), ["0"]);
-    eventually("it holds two more", || slow.queued().messages == 2);
+    eventually(|| slow.queued().messages == 2);
     assert_eq!(take(&fast, 17), numbers(3..20));
     slow.close();
     assert_eq!(take(&fast, 2), ["1", "2"]);
@@ -182,18 +181,27 @@ fn jobs_that_no_member_is_left_for_are_reported() {
     );
 }
 
-#[test]
-fn a_member_without_echo_leaves_its_brokers_messages_to_the_others() {
-    let server = RedisServer::start(&[]);
-    let brokers = [(); 2].map(|()| connect(&server.url(), PATIENCE));
-    let members = brokers.each_ref().map(|broker| member(broker, options().echo(false).prefetch(8)));
+/// Each of the two brokers publishes, and so does a third, with the same payload.
+fn check_members_without_echo(brokers: [&Broker; 2], third: &Broker, channel: &str) {
+    let members = brokers.map(|broker| {
+        let mailbox = broker.mailbox(MailboxOptions::new().group(channel).echo(false).prefetch(8));
+        mailbox.subscribe(channel).unwrap();
+        mailbox.flush(PATIENCE).map(|()| mailbox).unwrap()
+    });
     for (own, other) in [(0, 1), (1, 0)] {
-        brokers[own].publish("jobs", "plain").unwrap();
-        brokers[own].publish_confirmed("jobs", "confirmed", PATIENCE).unwrap();
-        publish(&server, "jobs", &["plain".into()]);
+        brokers[own].publish(channel, "plain").unwrap();
+        brokers[own].publish_confirmed(channel, "confirmed", PATIENCE).unwrap();
+        third.publish(channel, "plain").unwrap();
         assert_eq!(take(&members[own], 1), ["plain"]);
         assert_eq!(take(&members[other], 2), ["plain", "confirmed"]);
     }
+}
+
+#[test]
+fn a_member_without_echo_leaves_its_brokers_messages_to_the_others() {
+    let server = RedisServer::start(&[]);
+    let [one, other, third] = [(); 3].map(|()| connect(&server.url(), PATIENCE));
+    check_members_without_echo([&one, &other], &third, "jobs");
 }
 
 #[test]
@@ -218,22 +226,23 @@ fn each_overflow_policy_holds_for_the_groups_queue() {
         if name == "cut" {
             assert_eq!(mailbox.receive_timeout(PATIENCE).err(), Some(Error::Overflow));
         } else {
-            eventually(name, || mailbox.try_receive().is_err() && missed.load(Ordering::Relaxed) == 10 - kept.len());
+            eventually(|| mailbox.try_receive().is_err() && missed.load(Ordering::Relaxed) == 10 - kept.len());
             assert_eq!(mailbox.dropped(), 10 - kept.len() as u64);
         }
         report.inspect(|report| assert_eq!(reported.recv_timeout(PATIENCE).unwrap(), *report));
     }
 }
 
-/// Replaces three brokers one at a time, the dealer three times, under a stream of jobs.
-fn restart_one_by_one(servers: &[RedisServer]) {
-    let seen = Seen::default();
+#[test]
+fn a_rolling_restart_loses_nothing_and_repeats_nothing() {
+    let (server, seen) = (RedisServer::start(&[]), Seen::default());
     let start = |index: usize| {
-        let broker = connect(&servers[index % servers.len()].url(), PATIENCE);
+        let broker = connect(&server.url(), PATIENCE);
         (seen.member(&broker, options().prefetch(1 + 4 * (index % 3))), broker)
     };
     let mut running: Vec<_> = (0..3).map(start).collect();
-    let count = flood(servers, || {
+    // The dealer is replaced three times.
+    let count = flood(&server, || {
         for (index, place) in [0, 0, 1, 0].into_iter().enumerate() {
             drop(running.remove(place));
             running.push(start(index));
@@ -242,53 +251,52 @@ fn restart_one_by_one(servers: &[RedisServer]) {
     seen.assert_once_each(count);
 }
 
-#[test]
-fn a_rolling_restart_loses_nothing_and_repeats_nothing() {
-    restart_one_by_one(&[RedisServer::start(&[])]);
-}
-
-fn cluster(files: &Scratch) -> [RedisServer; 3] {
-    let nodes = ["a", "b", "c"].map(|name| {
-        let state = ["--cluster-config-file", &files.path(name), "--cluster-node-timeout", "600000"];
-        RedisServer::start(
-            &[&["--cluster-enabled", "yes", "--cluster-port", RedisServer::SECOND_PORT], &state[..]].concat(),
-        )
-    });
-    let about = |node: &RedisServer, topic| match node.connect().call(&["CLUSTER", topic]) {
-        Reply::Bulk(text) => String::from_utf8(text).unwrap(),
-        other => panic!("{other:?}"),
+/// Passes a queue of jobs from a dealer on each node to one on the next. A handover is exact only for jobs that the
+/// nodes pass on in time, so each waits until every node has had those that were published.
+fn hand_over_from_node_to_node(nodes: &[RedisServer; 3]) {
+    let watchers = nodes.each_ref().map(|node| connect(&node.url(), PATIENCE));
+    let watchers = watchers.each_ref().map(|broker| member(broker, MailboxOptions::new()));
+    let join = |node: &RedisServer| {
+        let broker = connect(&node.url(), PATIENCE);
+        (member(&broker, options().prefetch(4)), broker)
     };
-    for (node, slots) in nodes.iter().zip([0..5000, 5000..10_000, 10_000..16_384]) {
-        node.connect().call(&["CLUSTER", "ADDSLOTSRANGE", &slots.start.to_string(), &(slots.end - 1).to_string()]);
+    let (mut dealer, mut seen) = (join(&nodes[0]), Vec::new());
+    for round in 0..3 {
+        for (node, first) in nodes.iter().zip((30 * round..).step_by(10)) {
+            publish(node, "jobs", &numbers(first..first + 10));
+        }
+        watchers.iter().for_each(|watcher| drop(take(watcher, 30)));
+        seen.extend(take(&dealer.0, 1));
+        dealer = join(&nodes[(round + 1) % 3]);
     }
-    let buses = nodes.each_ref().map(|node| about(node, "NODES").split(['@', ',', ' ']).nth(2).unwrap().to_owned());
-    for (one, other) in [(0, 1), (0, 2), (1, 2)] {
-        nodes[one].connect().call(&["CLUSTER", "MEET", "127.0.0.1", &nodes[other].port().to_string(), &buses[other]]);
-    }
-    for node in &nodes {
-        let is_linked = |line: &&str| line.contains(" connected") && !line.contains("handshake");
-        eventually("it is linked", || about(node, "NODES").lines().filter(is_linked).count() == nodes.len());
-        eventually("it has the slots", || about(node, "INFO").contains("cluster_state:ok"));
-    }
-    nodes
+    seen.extend(take(&dealer.0, 87));
+    seen.sort_by_key(|text| text.parse::<usize>().unwrap());
+    assert_eq!(seen, numbers(0..90));
 }
 
 #[test]
 fn groups_and_requests_work_across_a_clusters_nodes() {
     let files = Scratch::new(&unique_name());
-    let nodes = cluster(&files);
-    restart_one_by_one(&nodes);
+    let nodes = ["a", "b", "c"].map(|name| cluster::node(&files, name, &[]));
+    cluster::share_slots(&nodes);
+    cluster::form(&nodes);
+    hand_over_from_node_to_node(&nodes);
 
     let [one, other, asker] = nodes.each_ref().map(|node| connect(&format!("{}?sharded=true", node.url()), PATIENCE));
     let _services = [echo(&one, "job", "done"), echo(&other, "job", "done")];
     (0..10).for_each(|_| assert_eq!(ask(&asker, "job", "").unwrap(), "done"));
     assert_eq!(sorted(&asker.gather("job", "", PATIENCE).into_result().unwrap()), ["done", "done"]);
+    // The first three are on one node each.
+    for channel in ["a", "b", "c", "x{b}y", "x{y"] {
+        check_members_without_echo([&one, &other], &asker, channel);
+    }
+    assert_eq!(one.mailbox(options().echo(false)).subscribe("x}y"), Err(Error::Unsupported));
 }
 
 #[test]
 fn a_killed_dealer_is_a_gap_and_the_group_goes_on() {
     let (server, seen) = (RedisServer::start(&[]), Seen::default());
-    let (dealer, broker) = (Worker::start(&server.url(), PATIENCE, "member"), connect(&server.url(), PATIENCE));
+    let (dealer, broker) = (start_worker(&server.url(), PATIENCE, "member"), connect(&server.url(), PATIENCE));
     let (reports, reported) = mpsc::channel();
     broker.on_error(move |failure, _| _ = reports.send(failure.error()));
     let _member = seen.member(&broker, options());
@@ -301,16 +309,16 @@ fn a_killed_dealer_is_a_gap_and_the_group_goes_on() {
 
 #[test]
 fn a_frozen_dealer_is_a_gap_and_repeats_nothing_when_it_thaws() {
-    let (servers, seen) = ([RedisServer::start(&[])], Seen::default());
+    let (server, seen) = (RedisServer::start(&[]), Seen::default());
     let (dealer, broker) =
-        (Worker::start(&servers[0].url(), SHORT_HEARTBEAT, "member"), connect(&servers[0].url(), SHORT_HEARTBEAT));
+        (start_worker(&server.url(), SHORT_HEARTBEAT, "member"), connect(&server.url(), SHORT_HEARTBEAT));
     broker.on_error(|_, _| ());
     let _member = seen.member(&broker, options());
     let more = || {
         let count = seen.all().len();
-        eventually("more have come", || seen.all().len() > count + 100);
+        eventually(|| seen.all().len() > count + 100);
     };
-    flood(&servers, || {
+    flood(&server, || {
         dealer.freeze();
         seen.wait_for("gap");
         more();
@@ -327,10 +335,10 @@ fn a_frozen_dealer_is_a_gap_and_repeats_nothing_when_it_thaws() {
 fn a_frozen_server_fails_its_request_when_its_heartbeats_are_missed() {
     let server = RedisServer::start(&[]);
     let (mut worker, asker) =
-        (Worker::start(&server.url(), SHORT_HEARTBEAT, "hang"), connect(&server.url(), SHORT_HEARTBEAT));
+        (start_worker(&server.url(), SHORT_HEARTBEAT, "hang"), connect(&server.url(), SHORT_HEARTBEAT));
     asker.on_error(|_, _| ());
     let request = start(asker.request_async("job", "taken", PATIENCE));
-    assert_eq!(worker.line(), "taken");
+    assert_eq!(worker.answer(), "taken");
     worker.freeze();
     assert_eq!(error_of(request.finish()), Error::Connection);
 }
@@ -358,12 +366,12 @@ fn a_group_goes_on_after_its_server_has_restarted() {
     server.restart();
     seen.wait_for("gap");
     let mut count = 0;
-    eventually("a job comes", || {
+    eventually(|| {
         count += 1;
         publish(&server, "jobs", &[count.to_string()]);
         seen.all().iter().any(|text| text != "gap")
     });
-    eventually("it answers", || brokers[1].request("job", "", Duration::from_millis(500)).is_ok());
+    eventually(|| brokers[1].request("job", "", Duration::from_millis(500)).is_ok());
 }
 
 #[test]

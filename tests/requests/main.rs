@@ -1,7 +1,15 @@
 //! Request and reply on every URL that this build has, and groups on Redis.
 
+#[cfg(any(feature = "ipc", feature = "redis"))]
+#[path = "../support/child.rs"]
+mod child;
+#[cfg(feature = "redis")]
+#[path = "../support/cluster.rs"]
+mod cluster;
 #[path = "../support/mod.rs"]
 mod support;
+#[path = "../support/wait.rs"]
+mod wait;
 
 mod behaviour;
 #[cfg(feature = "redis")]
@@ -19,6 +27,7 @@ use std::time::{Duration, Instant};
 use pubsub::{
     Broker, ConnectOptions, Error, Failure, Mailbox, MailboxOptions, OwnedMessage, ReplyTo, Responder, Service,
 };
+use wait::eventually;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -154,13 +163,5 @@ impl<T> Started<'_, T> {
             std::thread::park_timeout(2 * PATIENCE);
             assert!(since.elapsed() < 2 * PATIENCE, "the future was never woken");
         }
-    }
-}
-
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "this never came to be: {what}");
-        std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -1,74 +1,23 @@
-//! Another process, to kill or freeze. It is this same program, which runs only [`worker`].
+//! Another process, to kill or freeze. It is this same program, which runs only [`work`].
 
-use std::io::{BufRead, BufReader, Lines, Write};
-use std::process::{Child, ChildStderr, Command, Stdio};
-
+use super::child::Child;
 use super::*;
 
-const ORDERS: &str = "PUBSUB_TEST_WORKER";
+crate::in_the_child!(work);
 
-pub struct Worker {
-    process: Child,
-    lines: Lines<BufReader<ChildStderr>>,
-}
-
-impl Worker {
-    /// Returns once it is at work.
-    pub fn start(url: &str, heartbeat: Duration, job: &str) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", "worker::worker", "--nocapture"]);
-        command.env(ORDERS, format!("{url} {} {job}", heartbeat.as_millis()));
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-        let mut worker = Self { lines: BufReader::new(process.stderr.take().unwrap()).lines(), process };
-        assert_eq!(worker.line(), "ready");
-        worker
-    }
-
-    pub fn line(&mut self) -> String {
-        self.lines.next().expect("the worker has died").unwrap()
-    }
-
-    pub fn go_on(&self) {
-        writeln!(self.process.stdin.as_ref().unwrap()).unwrap();
-    }
-
-    /// Returns once every thread has stopped.
-    pub fn freeze(&self) {
-        let pid = self.process.id() as i32;
-        // SAFETY: the process is this test's own child, and the status is not wanted.
-        assert!(unsafe { libc::kill(pid, libc::SIGSTOP) == 0 && libc::waitpid(pid, &mut 0, libc::WUNTRACED) == pid });
-    }
-
-    pub fn thaw(&self) {
-        // SAFETY: the process is this test's own child.
-        assert_eq!(unsafe { libc::kill(self.process.id() as i32, libc::SIGCONT) }, 0);
-    }
-
-    /// Has it close in an orderly way, and returns the rest of what it has said.
-    #[cfg(feature = "redis")]
-    pub fn finish(mut self) -> Vec<String> {
-        drop(self.process.stdin.take());
-        self.lines.by_ref().map(Result::unwrap).collect()
-    }
-}
-
-impl Drop for Worker {
-    /// SIGKILL.
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
+/// Returns once it is at work.
+pub fn start_worker(url: &str, heartbeat: Duration, job: &str) -> Child {
+    let mut worker = Child::start_with(&format!("{url} {} {job}", heartbeat.as_millis()));
+    assert_eq!(worker.answer(), "ready");
+    worker
 }
 
 fn until_told_to_end() {
-    eprintln!("ready");
+    println!("ready");
     std::io::stdin().lines().for_each(drop);
 }
 
-/// The other tests start this as their worker. In the test run itself it has no orders.
-#[test]
-fn worker() {
-    let Ok(orders) = std::env::var(ORDERS) else { return };
+fn work(orders: &str) {
     let [url, heartbeat, job] = orders.split(' ').collect::<Vec<_>>()[..] else { panic!("{orders}") };
     let broker = connect(url, Duration::from_millis(heartbeat.parse().unwrap()));
     broker.on_error(|_, _| ());
@@ -77,12 +26,19 @@ fn worker() {
         "hang" | "prefetch" => {
             let options = MailboxOptions::new().prefetch(if job == "hang" { 1 } else { 4 });
             let server = ByHand::new(&broker, "job", options);
-            eprintln!("ready");
+            println!("ready");
             if job == "prefetch" {
                 std::io::stdin().lines().next();
             }
-            eprintln!("{}", server.take().0);
+            println!("{}", server.take().0);
             std::io::stdin().lines().for_each(drop);
+        }
+        // It receives a request, and stops before it has accepted it.
+        "receive" => {
+            let server = ByHand::new(&broker, "job", MailboxOptions::new());
+            println!("ready");
+            let _request = server.mailbox.receive_timeout(PATIENCE).unwrap();
+            until_told_to_end();
         }
         "echo" => {
             let _service = echo(&broker, "job", "worker");
@@ -90,14 +46,14 @@ fn worker() {
         }
         "ask" => {
             let requests: Vec<_> = (0..100).map(|_| start(broker.request_async("job", "", PATIENCE))).collect();
-            eprintln!("ready");
+            println!("ready");
             let is_settled =
                 |outcome: Result<_, Failure>| outcome.err().is_none_or(|it| it.error() == Error::Connection);
-            eprintln!("{}", requests.into_iter().all(|request| is_settled(request.finish())));
+            println!("{}", requests.into_iter().all(|request| is_settled(request.finish())));
         }
         "member" => {
             let member = broker.client_with_options(MailboxOptions::new().group("g"), |it| {
-                eprintln!("{}", String::from_utf8_lossy(it.data()));
+                println!("{}", String::from_utf8_lossy(it.data()));
             });
             member.subscribe("jobs").and_then(|_| member.flush(PATIENCE).map_err(|it| it.error())).unwrap();
             until_told_to_end();
@@ -114,12 +70,10 @@ fn use_and_close(broker: Broker) {
     ask(&broker, "job", "").and(start(broker.request_async("job", "", PATIENCE)).finish()).unwrap();
     (0..20).for_each(|_| assert_eq!(error_of(broker.request("silent", "", Duration::from_millis(1))), Error::Timeout));
     drop((service, silent, broker));
-    eprintln!("ready");
+    println!("ready");
     let names = || std::fs::read_dir("/proc/self/task").unwrap().flatten().map(|it| it.path().join("comm"));
-    eventually("its threads have ended", || {
-        !names().flat_map(std::fs::read_to_string).any(|it| it.starts_with("pubsub-"))
-    });
-    eprintln!("none left");
+    eventually(|| !names().flat_map(std::fs::read_to_string).any(|it| it.starts_with("pubsub-")));
+    println!("none left");
 }
 
 /// A child must answer none of its parent's requests, and can make its own.
@@ -140,5 +94,5 @@ fn fork_and_ask(broker: &Broker) {
     let mut status = -1;
     // SAFETY: the pointer is to a status.
     assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
-    eprintln!("ready\n{status} {}", ask(broker, "job", "").unwrap());
+    println!("ready\n{status} {}", ask(broker, "job", "").unwrap());
 }

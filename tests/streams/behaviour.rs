@@ -82,7 +82,7 @@ fn replay_runs_into_live_delivery_in_one_order(one: Broker, other: Broker) {
         })
         .collect();
     let stream = stream(&other, "s", 3 * EACH);
-    eventually("something is kept", || stream.last().unwrap().is_some());
+    eventually(|| stream.last().unwrap().is_some());
     let live = take(&stream.mailbox(After::Start).unwrap(), 3 * EACH);
     let positions: Vec<_> = publishers.into_iter().flat_map(|publisher| publisher.join().unwrap()).collect();
     assert_eq!(live, read(&stream, After::Start));
@@ -158,7 +158,7 @@ fn a_stream_expires_after_its_last_publish(one: Broker, other: Broker) {
     publish_all(&stream(&one, "lasting", 10), [2]);
     publish_all(&with_ttl("brief", 600_000), [1]);
     let old = publish_all(&with_ttl("brief", 1000), [2]);
-    eventually("it expires", || other.streams("*").unwrap() == [b"lasting", b"renewed"]);
+    eventually(|| other.streams("*").unwrap() == [b"lasting", b"renewed"]);
     let brief = stream(&other, "brief", 10);
     assert!(brief.last().unwrap().is_none());
     publish_all(&brief, [3]);

@@ -143,7 +143,7 @@ fn every_reader_sees_one_order(url: &str, logs: &Scratch) {
     let last = stream.publish(payload(1)).unwrap();
     for (index, reader) in members.iter_mut().enumerate() {
         reader.get_or_insert_with(|| start(index)).signal(libc::SIGCONT);
-        eventually("a reader catches up", || lines(&reader_log(index)).contains(&format!("{last} 1")));
+        eventually(|| lines(&reader_log(index)).contains(&format!("{last} 1")));
     }
     drop(members);
 

@@ -70,9 +70,7 @@ fn trimmed_messages_leave_the_disk_and_positions_still_hold() {
         }
     }
     assert_eq!(read(&reader, positions[0])[..2], ["gap 9699".into(), payload(9700)]);
-    eventually("it is compacted", || {
-        bus.files().iter().flat_map(fs::metadata).map(|file| file.len()).sum::<u64>() < 700_000
-    });
+    eventually(|| bus.files().iter().flat_map(fs::metadata).map(|file| file.len()).sum::<u64>() < 700_000);
     assert_eq!(read(&reader, After::Start), (9700..10_000).map(payload).collect::<Vec<_>>());
 }
 
@@ -81,11 +79,11 @@ fn a_member_that_uses_no_stream_removes_expired_ones() {
     for joins_first in [true, false] {
         let bus = Bus::new("expire");
         let (early, publisher) = (joins_first.then(|| bus.join()), bus.join());
-        eventually("they have met", || early.as_ref().is_none_or(|early| early.members() == Some(2)));
+        eventually(|| early.as_ref().is_none_or(|early| early.members() == Some(2)));
         publisher.stream("s", StreamOptions::new().ttl(Duration::from_millis(300))).unwrap().publish("").unwrap();
         drop(publisher);
         let _idle = early.unwrap_or_else(|| bus.join());
-        eventually("the file goes", || bus.files().is_empty());
+        eventually(|| bus.files().is_empty());
     }
 }
 

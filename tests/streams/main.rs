@@ -5,6 +5,8 @@
 mod cluster;
 #[path = "../support/mod.rs"]
 mod support;
+#[path = "../support/wait.rs"]
+mod wait;
 
 mod behaviour;
 #[cfg(any(feature = "ipc", feature = "redis"))]
@@ -15,9 +17,10 @@ mod files;
 #[cfg(feature = "redis")]
 mod redis;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pubsub::{After, Broker, Stream, StreamEvent, StreamMailbox, StreamOptions};
+use wait::eventually;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -54,14 +57,6 @@ fn publish_all(stream: &Stream, numbers: impl IntoIterator<Item = usize>) -> Vec
 
 fn texts(numbers: impl IntoIterator<Item = usize>) -> Vec<String> {
     numbers.into_iter().map(|number| number.to_string()).collect()
-}
-
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "this never came to be: {what}");
-        std::thread::sleep(Duration::from_millis(10));
-    }
 }
 
 /// Each line of `expected` has a stream's name, and the position and payload of a message that it keeps.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use pubsub::{After, Broker, Error, Failure, Position, Stream, StreamOptions};
 
-use crate::cluster::{meet, node, text};
+use crate::cluster::{form, node, text};
 use crate::support::{RedisServer, Reply, Scratch};
 use crate::{PATIENCE, connect, eventually, publish_all, read, stream, take, texts};
 
@@ -221,7 +221,7 @@ fn a_failover_that_loses_the_tail_is_a_gap() {
     let shared = publish_all(&writer, 1..=2);
 
     second.connect().call(&["REPLICAOF", "127.0.0.1", &first.port().to_string()]);
-    eventually("it is replicated", || second.connect().call(&["XLEN", "s"]) == Reply::Integer(2));
+    eventually(|| second.connect().call(&["XLEN", "s"]) == Reply::Integer(2));
     second.connect().call(&["REPLICAOF", "NO", "ONE"]);
     let lost = publish_all(&writer, 3..=4);
     assert_eq!(take(&mailbox, 4), texts(1..=4));
@@ -244,11 +244,11 @@ fn a_failover_that_loses_the_tail_is_a_gap() {
 /// Two primaries. The first has the key `c`.
 fn cluster(files: &Scratch) -> [RedisServer; 2] {
     let nodes = [("a", "0", "8191"), ("b", "8192", "16383")].map(|(name, first, last)| {
-        let node = node(files, name);
+        let node = node(files, name, &[]);
         node.connect().call(&["CLUSTER", "ADDSLOTSRANGE", first, last]);
         node
     });
-    meet(&nodes[1], &nodes[0]);
+    form(&nodes);
     nodes
 }
 
@@ -256,15 +256,15 @@ fn cluster(files: &Scratch) -> [RedisServer; 2] {
 #[ignore = "slow"]
 fn a_stream_goes_on_when_a_replica_takes_its_nodes_place() {
     let files = Scratch::new("takeover");
-    let ([mut primary, second], replica) = (cluster(&files), node(&files, "replica"));
-    meet(&replica, &primary);
+    let ([mut primary, second], replica) = (cluster(&files), node(&files, "replica", &[]));
+    form([&primary, &second, &replica]);
     let (one, other) = (connect(&primary.url()), connect(&second.url()));
     let (writer, mailbox) = (stream(&one, "c", 10), stream(&other, "c", 10).mailbox(After::Start).unwrap());
     publish_all(&writer, [1, 2]);
     assert_eq!(take(&mailbox, 2), ["1", "2"]);
     replica.connect().call(&["CLUSTER", "REPLICATE", &text(&primary, &["CLUSTER", "MYID"])]);
-    eventually("it is replicated", || replica.connect().call(&["DBSIZE"]) == Reply::Integer(1));
-    eventually("all know it", || text(&second, &["CLUSTER", "NODES"]).contains("slave"));
+    eventually(|| replica.connect().call(&["DBSIZE"]) == Reply::Integer(1));
+    eventually(|| text(&second, &["CLUSTER", "NODES"]).contains("slave"));
     primary.stop();
     replica.connect().call(&["CLUSTER", "FAILOVER", "TAKEOVER"]);
     publish_after_outage(&writer, "3");

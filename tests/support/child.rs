@@ -5,8 +5,33 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{ChildStdout, Command, Stdio};
 
-/// It is set in the child, which is then to serve its input instead of running tests.
+/// It is set in the child, and holds its orders for [`in_the_child`].
 pub const SWITCH: &str = "PUBSUB_TEST_CHILD";
+
+/// Has a child pass its orders to `$work` and exit, before any test runs.
+#[macro_export]
+macro_rules! in_the_child {
+    ($work:expr) => {
+        #[used]
+        #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+        #[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
+        static BEFORE_THE_TESTS: extern "C" fn() = {
+            extern "C" fn work_if_asked() {
+                if let Ok(orders) = std::env::var("PUBSUB_TEST_CHILD") {
+                    let work: fn(&str) = $work;
+                    work(&orders);
+                    std::process::exit(0);
+                }
+            }
+            work_if_asked
+        };
+    };
+}
+
+/// For the child: answers each line of its input, until that ends.
+pub fn answer_lines(mut obey: impl FnMut(&str) -> String) {
+    std::io::stdin().lines().for_each(|line| println!("{}", obey(&line.unwrap())));
+}
 
 pub struct Child {
     process: std::process::Child,
@@ -18,10 +43,18 @@ impl Child {
         Self::start_under(&["env"])
     }
 
+    pub fn start_with(orders: &str) -> Self {
+        Self::spawn(&["env"], orders)
+    }
+
     /// `wrapper` is a command that runs its last argument.
     pub fn start_under(wrapper: &[&str]) -> Self {
+        Self::spawn(wrapper, "")
+    }
+
+    fn spawn(wrapper: &[&str], orders: &str) -> Self {
         let mut command = Command::new(wrapper[0]);
-        command.args(&wrapper[1..]).arg(std::env::current_exe().unwrap()).env(SWITCH, "1");
+        command.args(&wrapper[1..]).arg(std::env::current_exe().unwrap()).env(SWITCH, orders);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Self { answers: BufReader::new(process.stdout.take().unwrap()), process }
     }
@@ -48,6 +81,14 @@ impl Child {
 
     pub fn number(&mut self, line: &str) -> u64 {
         self.ask(line).parse().unwrap()
+    }
+
+    /// Ends its input, and returns the rest of its output once it has exited with success.
+    pub fn finish(mut self) -> Vec<String> {
+        drop(self.process.stdin.take());
+        let rest = (&mut self.answers).lines().map(Result::unwrap).collect();
+        assert!(self.process.wait().unwrap().success());
+        rest
     }
 
     /// Returns once every thread has stopped.
