@@ -3,7 +3,7 @@
 # make test       the quick tests of every language
 # make test-all   all the other tests
 # make lint       formatters, linters, and a check that the header is current
-# make bench      every benchmark
+# make bench      every benchmark; make bench-width times each public call in each language
 # make soak, chaos, fuzz, sanitize, model-breaks   the longer checks of docs/contributors/testing.md
 # make dist       packages that install with no Rust, in dist/; make test-dist installs and runs them
 # make header     regenerate include/pubsub.h

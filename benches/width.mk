@@ -3,10 +3,10 @@
 #
 # It is not part of `make bench`. The report takes each cell from its latest run, kept in build/bench/width.json.
 
-WIDTH_PYTHON := $(abspath $(BUILD)/python/width)
+WIDTH_PYTHON := $(PYTHON_DIR)/width
 WIDTH_RLIB := target/c/release/libpubsub.rlib
 
-.PHONY: bench-width lint-width $(BENCH_DIR)/width-rust
+.PHONY: bench-width lint-width wheel-width $(BENCH_DIR)/width-rust
 LINTS += lint-width
 
 bench-width: $(BENCH_DIR)/width-c $(BENCH_DIR)/width-rust node wheel-width redis-server
@@ -22,8 +22,7 @@ $(BENCH_DIR)/width-rust: benches/width/rows.rs
 	cargo rustc --locked --release --lib --crate-type rlib --features "$(FEATURES) serde" --target-dir target/c
 	rustc --edition 2024 -O -C lto=thin -L target/c/release/deps --extern pubsub=$(WIDTH_RLIB) $< -o $@
 
-.PHONY: wheel-width
-wheel-width: $(abspath $(BUILD)/python/venv/ready)
+wheel-width: $(VENV)/ready
 	$(PYTHON) -m venv "$(WIDTH_PYTHON)"
 	$(call install-wheel,$(WIDTH_PYTHON),release)
 

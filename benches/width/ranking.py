@@ -8,7 +8,7 @@ URLS = ["memory", "ipc", "redis"]
 SIZES = [0, 64, 4096, 1 << 20]
 WORST = 20
 
-# A larger payload is allowed this for each further byte, which is a few copies.
+# Each cell is allowed this for a byte of its payload, which is about one copy to fresh memory.
 NS_FOR_A_BYTE = 0.2
 # No ratio is taken to less, or the cheapest calls would fill every ranking.
 LEAST_NS = 100
@@ -39,7 +39,7 @@ def next_smaller(cell: Cell, _: Figures) -> Cell:
 
 RANKINGS: dict[str, Callable[[Cell, Figures], Cell | None]] = {
     "Gaps to C": in_c,
-    f"Cliffs between sizes, past {NS_FOR_A_BYTE} ns for a byte": next_smaller,
+    "Cliffs between sizes": next_smaller,
     "Cliffs from memory:// to ipc://": lambda cell, _: cell._replace(url="memory") if cell.url == "ipc" else None,
     "Cliffs from ipc:// to redis://": lambda cell, _: cell._replace(url="ipc") if cell.url == "redis" else None,
     "Growth at ten times the count": lambda cell, _: cell._replace(mode="burst") if cell.mode == "tenfold" else None,
@@ -59,11 +59,12 @@ def print_figures(figures: Figures) -> None:
 
 def print_rankings(figures: Figures) -> None:
     print_figures(figures)
+    print(f"\nThe ratios below allow {NS_FOR_A_BYTE} ns for each byte, and {LEAST_NS} ns at least.")
     for title, like in RANKINGS.items():
         gaps = []
         for cell, ns in figures.items():
             if (other := like(cell, figures)) in figures:
-                allowed = figures[other] + NS_FOR_A_BYTE * max(cell.size - other.size, 0)
+                allowed = figures[other] + NS_FOR_A_BYTE * cell.size
                 gaps.append((ns / max(allowed, LEAST_NS), cell, other))
         worst_of_each_row = {(cell.language, cell.row): (ratio, cell, other) for ratio, cell, other in sorted(gaps)}
         print(f"\n{title}")
