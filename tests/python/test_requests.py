@@ -15,6 +15,7 @@ import uvloop
 import libpubsub
 from libpubsub import Broker, NoRespondersError, RemoteError
 from libpubsub._aio import main_loop
+from libpubsub._together import linger
 from libpubsub.contrib.numpy import array_topic
 from support import (
     PATIENCE,
@@ -242,6 +243,69 @@ async def test_a_request_that_is_cancelled_or_late_leaves_nothing_and_disturbs_n
     gate.set()
     await asyncio.to_thread(eventually, lambda: not broker._roles.services)
     assert len(asyncio.all_tasks()) < tasks
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "timed out"])
+def test_late_replies_are_not_kept_though_no_request_follows(ending):
+    script = """
+        import asyncio, libpubsub, resource, sys
+
+        async def main():
+            begun, opened, reply = asyncio.Semaphore(0), asyncio.Event(), bytes(16 << 20)
+
+            async def handle(_):
+                begun.release()
+                await opened.wait()
+                return reply
+
+            async with libpubsub.Broker() as broker, broker.serve("a", handle):
+                broker.serve("echo", lambda message: message.data)
+                # With this, a request to "a" is sent before it can time out.
+                opened.set(), await broker.arequest("a", b"", 30), await begun.acquire(), opened.clear()
+                timeout = None if sys.argv[1] == "cancelled" else 0.01
+                asks = [asyncio.create_task(broker.arequest("a", b"", timeout)) for _ in range(16)]
+                for _ in asks:
+                    await begun.acquire()
+                for ask in asks if timeout is None else []:
+                    ask.cancel()
+                await asyncio.wait(asks)
+                print(all(ask.cancelled() or type(ask.exception()) is libpubsub.TimeoutError for ask in asks))
+                before = resident()
+                opened.set()
+                await broker.drain(30)
+                print(resident() - before < 8 * len(reply), await broker.arequest("echo", b"x", 30))
+
+        def resident():
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[1]) * resource.getpagesize()
+
+        asyncio.run(main())
+    """
+    assert run_script(script, ending) == "True\nTrue b'x'\n"
+
+
+@everywhere
+def test_a_loop_that_lingers_for_replies_and_requests_turns_for_each_and_waits_for_a_slow_one(connected, monkeypatch):
+    async def serve():
+        async with connected.serve("a", lambda message: asyncio.sleep(0.002 * (message.data == b"7"), message.data)):
+            is_serving.set()
+            await asyncio.to_thread(is_over.wait, PATIENCE)
+
+    async def ask():
+        for number in range(50):
+            turns = []
+            asyncio.get_running_loop().call_soon(turns.append, number)
+            assert (await connected.arequest("a", str(number), PATIENCE), turns) == (b"%d" % number, [number])
+
+    monkeypatch.setattr(linger, "IDLE_TURN", PATIENCE)
+    is_serving, is_over = threading.Event(), threading.Event()
+    server = in_thread(lambda: asyncio.run(serve()))
+    try:
+        assert is_serving.wait(PATIENCE)
+        asyncio.run(ask())
+    finally:
+        is_over.set()
+        server.result(PATIENCE)
 
 
 @pytest.mark.asyncio

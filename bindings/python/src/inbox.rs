@@ -24,7 +24,12 @@ impl Inbox {
 
     /// The next message, or `None` if there is none yet.
     pub fn take(&self) -> crate::Result<Option<OwnedMessage>> {
-        match self.client.receive(Some(Duration::ZERO)) {
+        self.receive(Duration::ZERO)
+    }
+
+    /// The next message, or `None` once `timeout` has passed.
+    pub fn receive(&self, timeout: Duration) -> crate::Result<Option<OwnedMessage>> {
+        match self.client.receive(Some(timeout)) {
             Err(Error::Timeout) => Ok(None),
             received => received.map(Some),
         }

@@ -101,6 +101,11 @@ impl Responder {
         self.next(py, || self.inbox.take())
     }
 
+    /// The next request, or `None` after a `moment` that is too short to need interrupting.
+    fn linger(&self, py: Python<'_>, moment: f64) -> PyResult<Option<Request>> {
+        self.next(py, || py.detach(|| self.inbox.receive(duration(moment))))
+    }
+
     /// The next request, for a thread that has called `begin_callbacks`. It lets a fork by while it waits.
     fn wait(&self, py: Python<'_>) -> PyResult<Option<Request>> {
         let receive = || {

@@ -12,6 +12,7 @@ from .._errors import Error
 from .._green import libraries
 from .._message import Message
 from .._runtime import waiting
+from .linger import MOMENT
 
 if TYPE_CHECKING:
     from .._broker import Broker
@@ -26,8 +27,7 @@ def ask(broker: Broker, channel: Name, data: Payload, timeout: float | None, *, 
     timeout = _checks.seconds("timeout", timeout)
     if (green := libraries.for_waiting()) is None:
         return _native.ask(broker, broker._handle, channel, data, everybody, timeout)
-    requester = broker._roles.requester(broker)
-    number, answer = requester.start(broker, channel, data, everybody, timeout)
+    requester, number, answer = _start(broker, channel, data, timeout, everybody)
     try:
         while (outcome := _outcome(requester, answer)) is None:
             waiting.HubWaiters.current().wait(green, answer, other=requester)
@@ -39,18 +39,26 @@ def ask(broker: Broker, channel: Name, data: Payload, timeout: float | None, *, 
 
 async def aask(broker: Broker, channel: Name, data: Payload, timeout: float | None, *, everybody: bool) -> Outcome:
     waiting.running_loop()
-    requester = broker._roles.requester(broker)
-    number, answer = requester.start(broker, channel, data, everybody, _checks.seconds("timeout", timeout))
+    requester, number, answer = _start(broker, channel, data, _checks.seconds("timeout", timeout), everybody)
     try:
-        # It always waits once, so that a loop of requests starves nobody.
-        outcome = None
-        while outcome is None:
+        # The loop always turns here, so that a loop of requests starves nobody.
+        if await (linger := broker._roles.linger).is_due():
+            linger.note(requester.linger(number, MOMENT))
+        while (outcome := _outcome(requester, answer)) is None:
             await waiting.ready(answer, other=requester)
-            outcome = _outcome(requester, answer)
     except BaseException:
         requester.cancel(number)
         raise
     return outcome
+
+
+def _start(
+    broker: Broker, channel: Name, data: Payload, timeout: float, everybody: bool
+) -> tuple[_native.Requester, int, _native.Answer]:
+    requester = broker._roles.requester(broker)
+    while (started := requester.start(broker, channel, data, everybody, timeout)) is None:
+        requester = broker._roles.requester(broker, spent=requester)
+    return requester, *started
 
 
 def _outcome(requester: _native.Requester, answer: _native.Answer) -> Outcome | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _native
 from .._runtime import process
 from .._subscriber import Subscriber
+from .linger import Linger
 from .presence import Joined
 from .service import Service
 
@@ -23,15 +24,17 @@ class Roles:
         self.services: set[Service] = set()
         self.entries: set[Joined[Any]] = set()
         self.watchers: weakref.WeakSet[Subscriber] = weakref.WeakSet()
+        self.linger = Linger()
         self._requester: _native.Requester | None = None
         # In a forked child that has not rejoined, the services that are waiting for that.
         self._dormant: list[Service] = []
 
-    def requester(self, broker: Broker) -> _native.Requester:
-        if (requester := self._requester) is None:
+    def requester(self, broker: Broker, spent: _native.Requester | None = None) -> _native.Requester:
+        if (requester := self._requester) is None or requester is spent:
             with process.lock():
                 broker._open_delivery()
-                requester = self._requester = self._requester or _native.Requester(broker._handle)
+                if (requester := self._requester) is None or requester is spent:
+                    requester = self._requester = _native.Requester(broker._handle)
                 _asking.add(self)
         return requester
 

@@ -28,6 +28,7 @@ from .._message import Message
 from .._runtime import background, process, waiting
 from .._runtime.delivery import expect_patching
 from .._runtime.process import logger
+from .linger import MOMENT, Linger
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -258,20 +259,28 @@ class Service:
             self._reopen() if goes_on else self.close(wait=False)
 
     async def _follow(self, responder: _native.Responder) -> None:
-        loop = asyncio.get_running_loop()
+        loop, linger, is_warm = asyncio.get_running_loop(), Linger(), False
         with contextlib.suppress(Error):
             responder.bind_to_this_thread()
             while True:
                 for _ in range(IN_A_ROW):
                     while len(self._tasks) >= (self._concurrency or inf):
                         await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
-                    if (request := responder.take()) is None:
+                    request = responder.take()
+                    # The next request often follows the last reply at once.
+                    if request is None and is_warm and await linger.is_due() and self._has_answered():
+                        linger.note((request := responder.linger(MOMENT)) is not None)
+                    is_warm = request is not None
+                    if request is None:
                         await waiting.ready(responder)
                         break
                     if pending := self._call(*request):
                         self._start_task(loop, pending)
                 else:
                     await asyncio.sleep(0)
+
+    def _has_answered(self) -> bool:
+        return all(task.done() for task in self._tasks)
 
     def _start_task(self, loop: Loop, pending: Pending) -> None:
         self._tasks.add(task := contextvars.Context().run(loop.create_task, self._answer(pending)))
