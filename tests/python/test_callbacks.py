@@ -71,6 +71,21 @@ def test_publishing_leaks_no_reference(broker: Broker, errors: Errors) -> None:
     assert sys.getallocatedblocks() < before[1] + 1000
 
 
+def test_a_failed_callbacks_frame_goes_with_its_publish_though_no_other_call_follows() -> None:
+    script = """
+        import libpubsub, weakref
+
+        def fail(message):
+            alive.add(local := lambda: None)
+            raise ValueError
+
+        alive, broker = weakref.WeakSet(), libpubsub.Broker(on_error=lambda *_: None)
+        broker.subscribe("a", fail)
+        print([(broker.publish("a", b""), len(alive)) for _ in range(3)])
+    """
+    assert run_script(script) == "[(1, 0), (1, 0), (1, 0)]\n"
+
+
 def test_without_a_hook_a_failure_is_logged_with_its_traceback(caplog: pytest.LogCaptureFixture) -> None:
     broker = Broker()
     broker.psubscribe("*", lambda _: 1 / 0)

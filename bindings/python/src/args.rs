@@ -101,14 +101,30 @@ impl<'a> Bytes<'a> {
     /// A payload that needs no conversion. It owns nothing, and with no destructor it stays in registers.
     #[inline(always)]
     pub fn exact(value: &'a Bound<'_, PyAny>) -> Option<ManuallyDrop<Self>> {
-        let Ok(bytes) = value.cast_exact::<PyBytes>() else { return Self::exact_str(value) };
-        let as_bytes = Some(value.as_unbound());
-        Some(ManuallyDrop::new(Self { bytes: bytes.as_bytes(), as_str: None, as_bytes, copy: None }))
+        if !value.is_exact_instance_of::<PyBytes>() {
+            return Self::exact_str(value);
+        }
+        let (mut start, mut len) = (std::ptr::null_mut(), 0);
+        // SAFETY: it is a `bytes`, so the call lends its contents. PyO3 would make two calls.
+        let bytes = unsafe {
+            ffi::PyBytes_AsStringAndSize(value.as_ptr(), &mut start, &mut len);
+            std::slice::from_raw_parts(start.cast(), len as usize)
+        };
+        Some(ManuallyDrop::new(Self { bytes, as_str: None, as_bytes: Some(value.as_unbound()), copy: None }))
     }
 
     #[inline(always)]
     pub fn exact_str(value: &'a Bound<'_, PyAny>) -> Option<ManuallyDrop<Self>> {
-        let bytes = value.cast_exact::<PyString>().ok()?.to_str().ok()?.as_bytes();
+        let (text, mut len) = (value.cast_exact::<PyString>().ok()?, 0);
+        // SAFETY: it is a `str`, so the call lends its encoding, or gives null with an exception set.
+        let bytes = unsafe {
+            let start = ffi::PyUnicode_AsUTF8AndSize(text.as_ptr(), &mut len);
+            if start.is_null() {
+                ffi::PyErr_Clear();
+                return None;
+            }
+            std::slice::from_raw_parts(start.cast(), len as usize)
+        };
         Some(ManuallyDrop::new(Self::of_str(bytes, value.as_unbound())))
     }
 

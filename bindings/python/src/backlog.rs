@@ -14,6 +14,7 @@ use super::bell::{Bell, PROGRESS};
 use super::errors::{OrRaise, exception, tell_owner};
 use super::handle::Handle;
 use super::link::Answer;
+use super::object::known_to_pyo3;
 use super::thread::Local;
 use crate::ffi::bridge::{self, Deadline, Host, LinkState, Lock, Notice, NoticeQueue, warn};
 use crate::{Failure, Status};
@@ -94,7 +95,7 @@ impl Host for Arc<HostState> {
         // A hook may switch greenlets, which must not happen inside the core.
         if local.is_collecting() {
             self.tell_owner(self.key, Some(failure.clone()));
-        } else if let Err(error) = tell_owner(py, self.key, Some(failure)) {
+        } else if let Err(error) = known_to_pyo3(py, || tell_owner(py, self.key, Some(failure))) {
             local.interrupt(py, error);
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
-use pyo3::ffi;
+use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyTuple, PyType};
 
@@ -20,6 +20,7 @@ use super::errors::OrRaise;
 use super::handle::Handle;
 use super::message::Value;
 use super::object::Object;
+use super::reader::raise;
 use super::{context, greenlets};
 use crate::Error;
 use crate::ffi::bridge::{self, LinkState, PublishOptions, Published};
@@ -73,16 +74,36 @@ impl BaseBroker {
             .or_raise(py)?;
         Ok(Published::Sent(count))
     }
+}
 
-    /// Kept apart from `publish`, where moving each argument out of a `PyResult` would stall the processor.
-    #[inline(never)]
-    fn convert_and_publish(
-        this: &Bound<'_, Self>,
-        channel: &Bound<'_, PyAny>,
-        data: &Bound<'_, PyAny>,
-    ) -> PyResult<usize> {
-        let (py, channel, data) = (channel.py(), &Bytes::name(channel, "channel")?, &Bytes::payload_for(this, data)?);
-        Ok(count(this.get().send(py, channel, data, None)?).unwrap_or_default())
+/// PyO3's entry to [`BaseBroker::publish`].
+static GENERAL_PUBLISH: OnceLock<ffi::PyCFunctionFastWithKeywords> = OnceLock::new();
+
+/// `publish` for its usual arguments, which need none of PyO3's parsing and bookkeeping. Its rare paths
+/// are [`known_to_pyo3`](super::object::known_to_pyo3).
+///
+/// # Safety
+/// It is a method of a subclass of [`BaseBroker`], with `METH_FASTCALL` and `METH_KEYWORDS`.
+unsafe extern "C" fn usual_publish(
+    this: *mut PyObject,
+    arguments: *const *mut PyObject,
+    given: ffi::Py_ssize_t,
+    keywords: *mut PyObject,
+) -> *mut PyObject {
+    // SAFETY: the thread is attached, `this` is a `BaseBroker`, and Python lends the `given` arguments.
+    unsafe {
+        let py = Python::assume_attached();
+        if given == 2 && keywords.is_null() && greenlets::is_absent(py) {
+            let argument = |index| Borrowed::from_ptr(py, *arguments.add(index));
+            let (broker, channel, data) = (Borrowed::from_ptr(py, this), argument(0), argument(1));
+            if let (Some(channel), Some(data)) = (Bytes::exact_str(&channel), Bytes::exact(&data)) {
+                return match broker.cast_unchecked::<BaseBroker>().get().send(py, &channel, &data, None) {
+                    Ok(published) => ffi::PyLong_FromSize_t(count(published).unwrap_or_default()),
+                    Err(error) => raise(py, error),
+                };
+            }
+        }
+        GENERAL_PUBLISH.get().expect("it was set first")(this, arguments, given, keywords)
     }
 }
 
@@ -150,13 +171,18 @@ impl BaseBroker {
         let py = class.py();
         let method = Bound::new(py, Self::default())?.into_any().getattr("publish")?.cast_into::<PyCFunction>()?;
         let doc = format!("publish{}\n--\n\n{}", method.getattr("__text_signature__")?, method.getattr("__doc__")?);
-        // SAFETY: the function keeps its flags, and takes any instance of the base class. The definition is never freed.
+        let ml_flags = ffi::METH_FASTCALL | ffi::METH_KEYWORDS;
+        // SAFETY: both functions have the type that the flags say, and take any instance of the base class. The
+        // definition is never freed.
         let own = unsafe {
+            assert_eq!(ffi::PyCFunction_GetFlags(method.as_ptr()), ml_flags);
             let function = ffi::PyCFunction_GetFunction(method.as_ptr()).expect("it is a built-in method");
+            GENERAL_PUBLISH
+                .get_or_init(|| ffi::PyMethodDefPointer { PyCFunction: function }.PyCFunctionFastWithKeywords);
             let definition = Box::leak(Box::new(ffi::PyMethodDef {
                 ml_name: c"publish".as_ptr(),
-                ml_meth: ffi::PyMethodDefPointer { PyCFunction: function },
-                ml_flags: ffi::PyCFunction_GetFlags(method.as_ptr()),
+                ml_meth: ffi::PyMethodDefPointer { PyCFunctionFastWithKeywords: usual_publish },
+                ml_flags,
                 ml_doc: CString::new(doc)?.into_raw(),
             }));
             Bound::from_owned_ptr_or_err(py, ffi::PyDescr_NewMethod(class.as_type_ptr(), definition))?
@@ -182,10 +208,8 @@ impl BaseBroker {
         if let Some(publish) = greenlets::stand_in(py)? {
             return Object::call(py, publish, [this.as_any(), channel, data].map(Bound::as_unbound))?.extract(py);
         }
-        match (Bytes::exact_str(channel), Bytes::exact(data)) {
-            (Some(channel), Some(data)) => Ok(count(this.get().send(py, &channel, &data, None)?).unwrap_or_default()),
-            _ => Self::convert_and_publish(this, channel, data),
-        }
+        let (channel, data) = (&Bytes::name(channel, "channel")?, &Bytes::payload_for(this, data)?);
+        Ok(count(this.get().send(py, channel, data, None)?).unwrap_or_default())
     }
 
     /// Publishes, and gives the count. Having done nothing, it gives `None` if `own` has no bytes and somebody needs

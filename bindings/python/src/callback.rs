@@ -17,7 +17,7 @@ use super::bell::PROGRESS;
 use super::context::{self, Caller};
 use super::decoder::Decoder;
 use super::message::{self, Format, Objects, Shared, Value};
-use super::object::{self, Kept, Object};
+use super::object::{self, Kept, Object, known_to_pyo3};
 use super::thread::Local;
 use crate::Message;
 
@@ -277,12 +277,14 @@ impl Callback {
         if outcome.as_ref().is_ok_and(|value| !value.may_be_awaitable()) {
             return;
         }
-        let made = self.decoder.as_ref().and_then(|_| self.format.copy(py, from).ok());
-        let (none, argument) = (py.None(), argument.filter(|_| self.decoder.is_none()));
-        let message = made.as_deref().or(argument).unwrap_or(&none);
-        if let Err(error) = outcome.and_then(|value| caller.call_with_two(&self.returned, &value, message)) {
-            self.fail(caller, error, message);
-        }
+        known_to_pyo3(py, || {
+            let made = self.decoder.as_ref().and_then(|_| self.format.copy(py, from).ok());
+            let (none, argument) = (py.None(), argument.filter(|_| self.decoder.is_none()));
+            let message = made.as_deref().or(argument).unwrap_or(&none);
+            if let Err(error) = outcome.and_then(|value| caller.call_with_two(&self.returned, &value, message)) {
+                self.fail(caller, error, message);
+            }
+        });
     }
 
     #[cold]

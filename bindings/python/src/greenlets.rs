@@ -40,10 +40,19 @@ pub fn watch_greenlets(modules: Bound<'_, PyDict>, may_switch: Py<PyAny>, publis
 /// The function to publish with instead, if there is one.
 #[inline(always)]
 pub fn stand_in(py: Python<'_>) -> PyResult<Option<&'static Py<PyAny>>> {
-    match HOOKS.get(py) {
-        Some(hooks) if hooks.modules.bind(py).len() != MODULES_WITHOUT_GREENLET.load(Relaxed) => look(py, hooks),
-        _ => Ok(None),
-    }
+    HOOKS.get(py).filter(|_| !is_absent(py)).map_or(Ok(None), |hooks| look(py, hooks))
+}
+
+/// Whether `greenlet` is known not to have been imported. After any import it is not, until [`stand_in`] has looked.
+#[inline(always)]
+pub fn is_absent(py: Python<'_>) -> bool {
+    HOOKS.get(py).is_some_and(|hooks| hooks.modules.bind(py).len() == MODULES_WITHOUT_GREENLET.load(Relaxed))
+}
+
+/// Whether no greenlet could run while this thread waits.
+pub fn may_block(py: Python<'_>) -> bool {
+    let is_imported = |hooks: &Hooks| hooks.modules.bind(py).contains(pyo3::intern!(py, "greenlet")).unwrap_or(true);
+    !HOOKS.get(py).is_none_or(is_imported)
 }
 
 #[cold]

@@ -1,21 +1,28 @@
-//! A base class of `libpubsub.Mailbox`, which takes a message that is waiting with no Python frame.
+//! A base class of `libpubsub.Mailbox`, which takes a message, and mostly waits for one, with no Python frame.
+
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyNone, PyString, PyTuple};
 
+use super::greenlets;
 use super::object::Object;
 use super::subscriber::BaseSubscriber;
 
 #[pyclass(frozen, subclass, extends = BaseSubscriber, module = "libpubsub._native")]
 pub(super) struct BaseMailbox;
 
-/// The next message if there is one, and otherwise what the package's method `wait` makes of `timeout`.
+/// The next message, or else what the package's method `wait` makes of `timeout`. That is left the waits that have an
+/// end, and those among greenlets.
 #[inline(always)]
 fn take_or(this: &Bound<'_, BaseMailbox>, wait: &Bound<'_, PyString>, timeout: &Py<PyAny>) -> PyResult<Py<PyAny>> {
     let py = this.py();
-    // The method checks any other timeout, and an ended mailbox gives it the same error again.
-    match BaseSubscriber::next(this.as_super(), |mailbox| Ok(if timeout.is_none(py) { mailbox.take() } else { None }))?
-    {
+    let receive = |mailbox: &BaseSubscriber| match timeout.is_none(py).then(|| mailbox.take()) {
+        Some(None) if greenlets::may_block(py) => mailbox.wait(py, Duration::MAX),
+        taken => Ok(taken.flatten()),
+    };
+    // An ended mailbox gives the method the same error again.
+    match BaseSubscriber::next(this.as_super(), receive)? {
         Some(Ok(message)) => Ok(message),
         _ => Object::call(py, this.get_type().getattr(wait)?.as_unbound(), [this.as_any().as_unbound(), timeout]),
     }

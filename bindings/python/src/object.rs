@@ -120,6 +120,16 @@ fn sleep_on_unwind<R>(python: impl FnOnce() -> R) -> R {
     result
 }
 
+/// Runs `work`, and has PyO3 know meanwhile that the thread is attached.
+///
+/// A plain C entry, such as the usual `publish`, has not told it so. PyO3 would then keep each `Py` and `PyErr` that is
+/// dropped until its own next entry, which may never come. This also lets go of those.
+#[inline(always)]
+pub fn known_to_pyo3<R>(_: Python<'_>, work: impl FnOnce() -> R) -> R {
+    // SAFETY: the thread is attached, also during finalisation.
+    unsafe { Python::attach_unchecked(|_| work()) }
+}
+
 /// A strong reference that stays on its attached thread, and whose destructor may be anyone's code.
 pub struct Object(NonNull<PyObject>);
 

@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use super::message::make_class;
-use super::object::Object;
+use super::object::{Object, known_to_pyo3};
 use super::subscriber::BaseSubscriber;
 
 /// The asynchronous iterator, and also the awaitable of one message. A plain C type can return that
@@ -103,9 +103,8 @@ unsafe extern "C" fn awaitable(reader: *mut PyObject) -> *mut PyObject {
 
 /// Sets the exception, and gives the null that says so.
 #[cold]
-pub(super) fn raise(_: Python<'_>, error: PyErr) -> *mut PyObject {
-    // SAFETY: the thread is attached. PyO3 is told so, and lets go of the error at once, even during finalisation.
-    unsafe { Python::attach_unchecked(|py| error.restore(py)) };
+pub(super) fn raise(py: Python<'_>, error: PyErr) -> *mut PyObject {
+    known_to_pyo3(py, || error.restore(py));
     null_mut()
 }
 

@@ -109,6 +109,11 @@ impl BaseSubscriber {
         self.receive(Duration::ZERO)
     }
 
+    #[inline(never)]
+    pub fn wait(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<crate::Result<OwnedMessage>>> {
+        thread::wait(py, timeout, |slice| self.receive(slice))
+    }
+
     /// What the mailbox has, unless the event loop is owed a turn.
     #[inline]
     pub fn take_in_turn(&self) -> Option<crate::Result<OwnedMessage>> {
@@ -343,7 +348,7 @@ impl BaseSubscriber {
         let next = Self::next(this, |mailbox| match mailbox.take() {
             None if timeout > 0.0 => {
                 let left = duration(timeout).saturating_sub(start.get_or_insert_with(Instant::now).elapsed());
-                thread::wait(py, left, |timeout| mailbox.receive(timeout))
+                mailbox.wait(py, left)
             }
             received => Ok(received),
         });

@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 
 use super::errors::tell_owner;
 use super::message::{Objects, Value};
-use super::object::Object;
+use super::object::{Object, known_to_pyo3};
 use super::waker::WakerState;
 use crate::ffi::bridge::{Lock, ThreadId};
 use crate::{Failure, Message};
@@ -101,15 +101,17 @@ impl Local {
 
     #[cold]
     fn tidy(&self, py: Python<'_>, outer: Option<Object>) -> PyResult<()> {
-        self.untidy.set(self.is_running());
-        let interrupt = self.interrupt.replace(outer);
-        if !self.is_running() {
-            self.queued.take();
-            self.nested.take();
-        }
-        let answered = self.due.take().map_or(Ok(()), |waker| waker.answer_now(py));
-        let reported = self.tell_owners(py);
-        interrupt.map_or(answered.and(reported), |interrupt| Err(PyErr::from_value(interrupt.bind(py).clone())))
+        known_to_pyo3(py, || {
+            self.untidy.set(self.is_running());
+            let interrupt = self.interrupt.replace(outer);
+            if !self.is_running() {
+                self.queued.take();
+                self.nested.take();
+            }
+            let answered = self.due.take().map_or(Ok(()), |waker| waker.answer_now(py));
+            let reported = self.tell_owners(py);
+            interrupt.map_or(answered.and(reported), |interrupt| Err(PyErr::from_value(interrupt.bind(py).clone())))
+        })
     }
 
     #[inline(always)]
