@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import functools
 import sys
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from . import _checks, _encoding, _native, _options
-from ._aio import tasks
+from . import _checks, _draining, _encoding, _native, _options, _publishing
 from ._checks import Name
 from ._client import Adapt, Callback, Client, subscribed
-from ._errors import ClosedError, DroppedError, Error, ForkedError, HeldUpError, TimeoutError
-from ._green import collected, libraries
+from ._errors import ClosedError, DroppedError, Error, ForkedError
+from ._green import libraries
 from ._loan import Loan, joined
 from ._mailbox import AnyMailbox, Mailbox, Value
 from ._message import Message
 from ._options import BoundOptions, ClientOptions, ConnectOptions, ListenOptions, Overflow, PolicyOptions, ServeOptions
+from ._resource import Resource
 from ._runtime import ending, forks, process, waiting
 from ._runtime.credentials import CredentialsSource
 from ._runtime.delivery import Delivery, pinned
-from ._runtime.link import Link, OwnLink
-from ._runtime.process import logger
+from ._runtime.link import Link, OwnLink, ask_to_connect
+from ._runtime.reporter import OnError, Reporter, StatusHook
 from ._server import Server
 from ._stream import handle as stream_calls
 from ._stream.followers import Followers
@@ -45,9 +43,6 @@ if TYPE_CHECKING:
 
     Reply = Payload | Awaitable[Payload | None] | None
 
-ErrorHook = Callable[[BaseException, Message[Any] | None], object]
-OnError = ErrorHook | Literal["raise"] | None
-StatusHook = Callable[[Literal["connected", "disconnected"], str], object]
 OfBytes = Callable[[Message[bytes]], object]
 OfText = Callable[[Message[str]], object]
 OfEither = Callable[[Message[bytes | str]], object]
@@ -56,17 +51,7 @@ TextFunction = TypeVar("TextFunction", bound=OfText)
 EitherFunction = TypeVar("EitherFunction", bound=OfEither)
 
 
-# Publishes, and returns the count. With no room it returns, as a float, the seconds after which to try again.
-Attempt = Callable[[collected.Trying], Any]
-
-# apublish lets its loop turn after this many publishes.
-PUBLISHES_IN_A_ROW = 256
-
-# The tasks that are in drain, and so must not be waited for by it.
-_draining: set[object] = set()
-
-
-class Broker(_native.BaseBroker):
+class Broker(_native.BaseBroker, Resource):
     """A bus of channels and patterns. Any thread may call any method.
 
     on_error(exception, message) hears of each callback's exception, and of each loss that no caller can be
@@ -75,20 +60,14 @@ class Broker(_native.BaseBroker):
     """
 
     _link: Link | None = None
-    _on_status: StatusHook | None = None
     _credentials: CredentialsSource | None = None
     _is_closed = False
     # The loop that is inside `async with`.
     _loop: asyncio.AbstractEventLoop | None = None
     # It grows with each call and task that is made for its clients on an event loop.
     _calls = 0
-    # With on_error="raise", the first failure that no publish could raise.
-    _kept: BaseException | None = None
     _close_timeout = _native.CLOSE_TIMEOUT
     _in_child: str | None = None
-    _publishes_in_a_row = 0
-    # For each loop and channel that has no room, the line in which its publishers take their turns.
-    _lines: weakref.WeakValueDictionary[object, asyncio.Lock] | None = None
 
     def __init__(self, on_error: OnError = None, *, close_timeout: float | None = _native.CLOSE_TIMEOUT) -> None:
         _checks.on_error("on_error", on_error)
@@ -101,8 +80,8 @@ class Broker(_native.BaseBroker):
             self._start(delivery.backlog, handle)
             self._handle = handle
             self._id = handle.id()
-            self._on_error = on_error
-            self._key = process.register(self)
+            self._reporter = Reporter(on_error)
+            self._lines = _publishing.Lines()
             self._clients: dict[Client, None] = {}
             # The clients that closed with it, each with what it had dropped before.
             self._closed_clients: dict[Client, int] = {}
@@ -353,7 +332,7 @@ class Broker(_native.BaseBroker):
             delivery = self._open_delivery()
             client = Client(self, delivery.backlog, callback, decode, checked, adapt)
             if client._pump or checked.get("overflow") == "disconnect":
-                client._report_losses(delivery.backlog, self._key)
+                client._report_losses(delivery.backlog, self._reporter.key)
             if delivery.is_pinning:
                 pinned.add(client)
             self._clients[client] = None
@@ -366,7 +345,7 @@ class Broker(_native.BaseBroker):
         with process.lock():
             delivery = self._open_delivery()
             self._mailboxes.add(mailbox := kind(self, decode, checked))
-            mailbox._report_losses(delivery.backlog, self._key)
+            mailbox._report_losses(delivery.backlog, self._reporter.key)
         if delivery.is_shared:
             delivery.start()
         return mailbox
@@ -388,70 +367,12 @@ class Broker(_native.BaseBroker):
     def _join(self, parts: list[Any]) -> bytes | Loan:
         return joined(self._handle, parts)
 
-    # Publishing that waits for room while an event loop, or other greenlets, go on
-
     async def apublish(self, channel: Name, data: Payload) -> int:
         """As publish, but the loop runs while it waits for room in a subscriber or in the link's buffer."""
-        return await self._apublish(channel, self._attempts(channel, data))
-
-    async def _apublish(self, channel: Name, attempt: Attempt) -> int:
-        loop = waiting.running_loop()
-        is_in_line = self._lines and ((loop, channel, False) in self._lines or (loop, channel, True) in self._lines)
-        count: int
-        if is_in_line or type(count := attempt((0.0, False))) is float:
-            count = await self._wait_for_room(channel, attempt)
-        self._publishes_in_a_row = (self._publishes_in_a_row + 1) % PUBLISHES_IN_A_ROW
-        if not self._publishes_in_a_row:
-            await asyncio.sleep(0)
-        return count
-
-    async def _wait_for_room(self, channel: Name, attempt: Attempt) -> Any:
-        if self._lines is None:
-            self._lines = weakref.WeakValueDictionary()
-        start, task = time.monotonic(), asyncio.current_task()
-        is_reader = task is not None and (task in waiting.readers or isinstance(task.get_coro(), tasks.Job))
-        async with self._lines.setdefault((waiting.running_loop(), channel, is_reader), asyncio.Lock()):
-            while True:
-                progress = _native.Answer.to_progress()
-                if type(outcome := attempt((time.monotonic() - start, is_reader))) is not float:
-                    return outcome
-                await waiting.ready(progress, outcome)
+        return await self._lines.publish(channel, _publishing.attempts(self, channel, data))
 
     def _publish_green(self, channel: Name, data: Payload) -> int:
-        return self._publish_among_greenlets(self._attempts(channel, data))
-
-    def _publish_among_greenlets(self, attempt: Attempt) -> int:
-        if type(count := attempt((0.0, False))) is float:
-            count = self._keep_trying(attempt) if libraries.for_waiting() else attempt(None)
-        return int(count)
-
-    def _is_on_a_server(self) -> bool:
-        return self.members is None
-
-    def _is_connected_to_a_server(self) -> bool:
-        return not self._is_closed and self.status == "connected" and self._is_on_a_server()
-
-    def _keep_trying(self, attempt: Attempt) -> Any:
-        start, is_reader = time.monotonic(), libraries.current() in waiting.readers or collected.is_answering(self)
-        while True:
-            progress = _native.Answer.to_progress()
-            if type(outcome := attempt((time.monotonic() - start, is_reader))) is not float:
-                return outcome
-            waiting.wait(progress, outcome)
-
-    def _attempts(self, channel: Name, data: Payload, own: collected.Own | None = None) -> Attempt:
-        return functools.partial(collected.offer, self, channel, self._settled(data), own)
-
-    @staticmethod
-    def _until(deadline: float, offer: Attempt) -> Attempt:
-        def attempt(trying: collected.Trying) -> object:
-            if type(outcome := offer(trying)) is not float:
-                return outcome
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError("there was no room for the message in the time allowed, so it was not sent")
-            return min(outcome, left)
-
-        return attempt
+        return _publishing.among_greenlets(self, _publishing.attempts(self, channel, data))
 
     # Streams
 
@@ -556,26 +477,22 @@ class Broker(_native.BaseBroker):
         It raises NoRespondersError at once if nobody serves, RemoteError if the handler raised, ConnectionError as
         soon as the server has died, or TimeoutError. After the last two the handler may have run.
         """
-        return self._payloads(asking.ask(self, channel, data, timeout, everybody=False))[0]
+        return asking.payloads(asking.ask(self, channel, data, timeout, everybody=False))[0]
 
     async def arequest(self, channel: Name, data: Payload, timeout: float | None = 10.0) -> bytes:
         """As request, on an event loop. Cancelling it discards the reply, and does not stop the handler."""
-        return self._payloads(await asking.aask(self, channel, data, timeout, everybody=False))[0]
+        return asking.payloads(await asking.aask(self, channel, data, timeout, everybody=False))[0]
 
     def gather(self, channel: Name, data: Payload, timeout: float | None = 10.0) -> list[bytes]:
         """Ask every server of the channel, and return the replies in order of arrival, once each has answered or died.
 
         It raises RemoteError if a handler raised, or TimeoutError. The error's `replies` are those that did come.
         """
-        return self._payloads(asking.ask(self, channel, data, timeout, everybody=True))
+        return asking.payloads(asking.ask(self, channel, data, timeout, everybody=True))
 
     async def agather(self, channel: Name, data: Payload, timeout: float | None = 10.0) -> list[bytes]:
         """As gather, on an event loop."""
-        return self._payloads(await asking.aask(self, channel, data, timeout, everybody=True))
-
-    @staticmethod
-    def _payloads(outcome: asking.Outcome) -> list[bytes]:
-        return asking.results(outcome, asking.data_of)
+        return asking.payloads(await asking.aask(self, channel, data, timeout, everybody=True))
 
     @overload
     def presence(self, name: Name, type: type[Value]) -> Presence[Value]: ...
@@ -642,7 +559,7 @@ class Broker(_native.BaseBroker):
         for each connection, and returns (username or None, password), or those and the seconds for which they hold.
         It is then called again in time, and the link logs in anew with no gap.
         """
-        answer, checked = cls._ask_to_connect(url, on_error, on_status, options)
+        answer, checked = ask_to_connect(url, on_error, on_status, options)
         return cls._connected(waiting.answer_of(answer), url, on_error, on_status, checked)
 
     @classmethod
@@ -655,23 +572,8 @@ class Broker(_native.BaseBroker):
         **options: Unpack[ConnectOptions],
     ) -> Self:
         """As connect, on an event loop."""
-        answer, checked = cls._ask_to_connect(url, on_error, on_status, options)
+        answer, checked = ask_to_connect(url, on_error, on_status, options)
         return cls._connected(await waiting.answered(answer), url, on_error, on_status, checked)
-
-    @staticmethod
-    def _ask_to_connect(
-        url: str, on_error: OnError, on_status: StatusHook | None, options: ConnectOptions
-    ) -> tuple[_native.Answer, dict[str, Any]]:
-        _checks.on_error("on_error", on_error)
-        _checks.hook("on_status", on_status)
-        checked = _options.checked(ConnectOptions, options)
-        url, function = _checks.text("url", url), checked.get("credentials")
-        source = checked["credentials"] = None if function is None else CredentialsSource(function)
-        added = {"credentials": source and source.questions, "program": process.program_name()}
-        answer = _native.Answer.to_connect(url, checked | added)
-        if source is not None:
-            source.start()
-        return answer, checked
 
     @classmethod
     def _connected(
@@ -682,7 +584,7 @@ class Broker(_native.BaseBroker):
         delivery = broker._open(handle, on_error)
         if broker.status != "embedded":
             broker._link = OwnLink(handle, broker._close_timeout, delivery.backlog)
-            broker._on_status, broker._in_child = on_status, options.get("after_fork")
+            broker._reporter.on_status, broker._in_child = on_status, options.get("after_fork")
             broker._credentials = options["credentials"]
             delivery.backlog.hear_link(handle, on_status is not None, options.get("wait", True))
             delivery.share(in_process=False)
@@ -722,7 +624,7 @@ class Broker(_native.BaseBroker):
                     advice = 'connect with after_fork="rejoin" to keep them'
                     raise ForkedError(f"a forked child does not inherit its parent's subscriptions: {advice}")
         except Error as error:
-            self._hear(error)
+            self._reporter.hear(error)
 
     def flush(self, timeout: float | None = 10.0) -> None:
         """Wait until the server has acknowledged every earlier publish and change of subscription.
@@ -737,38 +639,17 @@ class Broker(_native.BaseBroker):
 
     def publish_confirmed(self, channel: Name, data: Payload, timeout: float | None = 10.0) -> int:
         """Publish, wait for the server, and return its count. After a TimeoutError the message may still be sent."""
-        return self._publish_confirmed(channel, data, None, timeout)
-
-    def _publish_confirmed(self, channel: Name, data: Payload, own: collected.Own | None, timeout: float | None) -> int:
-        timeout = _checks.seconds("timeout", timeout)
-        if self.status == "embedded":
-            return self._publish_among_greenlets(self._attempts(channel, data, own))
-        if self._is_on_a_server():
-            return int(waiting.answer_of(_native.Answer.to_publish(self, self._handle, channel, data, timeout)))
-        # On a bus it is an ordinary publish, so that this thread runs its own callbacks.
-        deadline = time.monotonic() + timeout
-        count: int = waiting.answer_of(_native.Answer.to_count(self._handle, channel, timeout))
-        self._keep_trying(self._until(deadline, self._attempts(channel, data, own)))
-        waiting.answer_of(self._when_idle(deadline))
-        return count
+        return _publishing.confirmed(self, channel, data, None, timeout)
 
     async def apublish_confirmed(self, channel: Name, data: Payload, timeout: float | None = 10.0) -> int:
         """As publish_confirmed, on an event loop."""
-        return await self._apublish_confirmed(channel, data, None, timeout)
+        return await _publishing.aconfirmed(self, channel, data, None, timeout)
 
-    async def _apublish_confirmed(
-        self, channel: Name, data: Payload, own: collected.Own | None, timeout: float | None
-    ) -> int:
-        timeout = _checks.seconds("timeout", timeout)
-        if self.status == "embedded":
-            return await self._apublish(channel, self._attempts(channel, data, own))
-        if self._is_on_a_server():
-            return int(await waiting.answered(_native.Answer.to_publish(self, self._handle, channel, data, timeout)))
-        deadline = time.monotonic() + timeout
-        count: int = await waiting.answered(_native.Answer.to_count(self._handle, channel, timeout))
-        await self._apublish(channel, self._until(deadline, self._attempts(channel, data, own)))
-        await waiting.answered(self._when_idle(deadline))
-        return count
+    def _is_on_a_server(self) -> bool:
+        return self.members is None
+
+    def _is_connected_to_a_server(self) -> bool:
+        return not self._is_closed and self.status == "connected" and self._is_on_a_server()
 
     def _when_idle(self, deadline: float) -> _native.Answer:
         return _native.Answer.when_idle(self._handle, max(0, deadline - time.monotonic()))
@@ -839,76 +720,9 @@ class Broker(_native.BaseBroker):
         Raise TimeoutError once timeout seconds have passed. It does not wait for mailboxes to be read.
         """
         try:
-            await self._drain(_checks.seconds("timeout", timeout))
+            await _draining.drain(self, _checks.seconds("timeout", timeout))
         finally:
-            self._raise_kept()
-
-    async def _drain(self, timeout: float) -> None:
-        task, deadline = asyncio.current_task(waiting.running_loop()), time.monotonic() + timeout
-        _draining.add(task)
-        _native.note_progress()
-        try:
-            tasks.prune()
-            while await self._drain_once(deadline):
-                if time.monotonic() >= deadline:
-                    raise TimeoutError("the broker did not drain in time: messages keep arriving")
-        finally:
-            _draining.discard(task)
-
-    async def _drain_once(self, deadline: float) -> bool:
-        """Return whether any handler ran meanwhile, and so may have published."""
-        delivery = self._delivery
-        before = self._calls, delivery and delivery.batches
-        if answer := self._ask_for_own_messages(deadline):
-            await waiting.answered(answer)
-        is_delivered = delivery.ask() if delivery else lambda: True
-        is_followed = self._ask_followers(None)
-        await asyncio.sleep(0)
-        if not await waiting.auntil(lambda: is_delivered() and is_followed() and not self._has_tasks(), deadline):
-            cause = "its handlers still have tasks" if self._has_tasks() else "messages still wait for its callbacks"
-            raise TimeoutError(f"the broker did not drain in time: {cause}")
-        return before != (self._calls, delivery and delivery.batches)
-
-    def _ask_followers(self, blocked: object) -> Callable[[], bool]:
-        """In an outage the handlers of streams have nothing to read, and so are not waited for."""
-        try:
-            return (lambda: True) if self.status == "disconnected" else self._followers.ask(blocked, _draining)
-        except ClosedError:
-            return lambda: True
-
-    def _has_tasks(self) -> bool:
-        is_due = (client._pump and client._pump.is_due for client in list(self._clients))
-        if self._roles.has_tasks(_draining):
-            return True
-        return tasks.any_running(self, _draining) or any(is_due) or tasks.any_running(self, _draining)
-
-    def _ask_for_own_messages(self, deadline: float) -> _native.Answer | None:
-        """A server may acknowledge a publish before it sends the message back, so that takes a further round trip."""
-        is_owed = self._clients and self._is_connected_to_a_server() and self.totals().published
-        return self._when_idle(deadline) if is_owed or (not self._is_closed and self._handle.pending()) else None
-
-    def _deliver_what_waits(self, deadline: float) -> None:
-        """Wait for the backlog and for other threads' loops, and make the plain calls that wait for this thread's."""
-        delivery, here = self._delivery, asyncio._get_running_loop()
-        if delivery is None or not delivery.can_wait():
-            return
-        waiting.until(self._ask_followers(here), deadline)
-        if not self._clients:
-            return
-        if self._is_connected_to_a_server():
-            with contextlib.suppress(Error):
-                if answer := self._ask_for_own_messages(deadline):
-                    waiting.answer_of(answer)
-        is_delivered = delivery.ask()
-
-        def is_over() -> bool:
-            is_late = not is_delivered()
-            for job in tasks.of(self):
-                if job.loop is here and here and type(job) is tasks.PlainJob and job in job.client._waiting:
-                    job.start()
-            return not [client for client in list(self._clients) if not client._deliver_here(deadline)] and not is_late
-
-        waiting.until(is_over, deadline)
+            self._reporter.raise_kept()
 
     @property
     def closed(self) -> bool:
@@ -927,7 +741,7 @@ class Broker(_native.BaseBroker):
             if wait:
                 deadline = time.monotonic() + self._close_timeout
                 finish(self._roles.stop_serving(), deadline)
-                self._deliver_what_waits(deadline)
+                _draining.deliver_what_waits(self, deadline)
         finally:
             self._close(wait=wait)
 
@@ -960,7 +774,7 @@ class Broker(_native.BaseBroker):
             pass
         if delivery is not None:
             self._link = None
-        self._raise_kept()
+        self._reporter.raise_kept()
 
     async def aclose(self) -> None:
         """Drain for up to close_timeout, and then close, while the loop runs. What was left goes to on_error."""
@@ -968,9 +782,9 @@ class Broker(_native.BaseBroker):
             if not self._is_closed:
                 deadline, services = time.monotonic() + self._close_timeout, self._roles.stop_serving()
                 await waiting.auntil(lambda: not any(service._takers for service in services), deadline)
-                await self._drain(max(0, deadline - time.monotonic()))
+                await _draining.drain(self, max(0, deadline - time.monotonic()))
         except Error as error:
-            self._report(error, None)
+            self._reporter.report(error, None)
         finally:
             self._loop = None
             is_idle = all(client._is_idle() for client in self._close_subscribers())
@@ -1004,13 +818,8 @@ class Broker(_native.BaseBroker):
         # A room may change at any moment, as when this broker leaves it, and nobody counts on those events arriving.
         losses = (client.dropped - before for client, before in clients.items() if client not in self._roles.watchers)
         if count := sum(losses):
-            self._hear(DroppedError(f"the broker closed while messages waited for its callbacks; dropped: {count}"))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+            text = f"the broker closed while messages waited for its callbacks; dropped: {count}"
+            self._reporter.hear(DroppedError(text))
 
     async def __aenter__(self) -> Self:
         self._loop = waiting.running_loop()
@@ -1019,9 +828,6 @@ class Broker(_native.BaseBroker):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Broker cannot be copied or pickled")
-
     def __repr__(self) -> str:
         try:
             totals, status = self.totals(), self.status
@@ -1029,58 +835,6 @@ class Broker(_native.BaseBroker):
             return "<libpubsub.Broker closed>"
         counts = f"clients={totals.clients} channels={totals.channels} patterns={totals.patterns}"
         return f"<libpubsub.Broker {status} {counts}>"
-
-    # Reporting
-
-    def _hear(self, loss: Exception) -> None:
-        """With no hook a loss is a warning. A publish that is held up has not failed, so "raise" only logs that."""
-        if self._on_error is None or (self._on_error == "raise" and isinstance(loss, HeldUpError)):
-            logger.warning("%s", loss)
-        else:
-            self._report(loss, None)
-
-    def _hear_link(self, news: Exception | tuple[Any, Any]) -> None:
-        if isinstance(news, Exception):
-            self._report(news, None)
-        elif self._on_status is not None:
-            try:
-                self._on_status(*news)
-            except BaseException as exception:
-                self._report_unless_stop(exception, None)
-
-    def _report_unless_stop(self, exception: BaseException, message: Message[Any] | None) -> None:
-        if process.is_for_the_publisher(exception):
-            raise exception
-        self._report(exception, message)
-
-    def _failed(self, exception: BaseException, message: Message[Any] | None) -> None:
-        """A callback has raised. What this raises, publish does once the fan-out is over."""
-        if process.is_for_the_publisher(exception) or (self._on_error == "raise" and process.has_publisher()):
-            raise exception
-        self._report(exception, message)
-
-    def _raise_kept(self) -> None:
-        kept, self._kept = self._kept, None
-        if kept is not None:
-            raise kept
-
-    def _report(self, exception: BaseException, message: Message[Any] | None) -> None:
-        if self._on_error == "raise":
-            if self._kept is None:
-                self._kept = exception
-                return
-        elif self._on_error is not None:
-            try:
-                self._on_error(exception, message)
-                return
-            except BaseException as failure:
-                if process.is_for_the_publisher(failure):
-                    raise
-                logger.exception("on_error failed")
-        if message is None:
-            logger.error("%s", exception, exc_info=exception if exception.__traceback__ else None)
-        else:
-            logger.error("a callback failed on channel %.200r", message.channel, exc_info=exception)
 
 
 Broker._adopt_publish()

@@ -87,7 +87,7 @@ class Client(Subscriber):
             return
         if self._loop is not None and not is_async:
             self._function = self._on_its_loop(self._function)
-        objects = (self._function, broker._failed, self._returned, self)
+        objects = (self._function, broker._reporter.failed, self._returned, self)
         self._open_client(backlog, options, decode is True, self._decoder, objects)
 
     def close(self, *, wait: bool = True) -> None:
@@ -216,7 +216,7 @@ class Client(Subscriber):
                 if not self._is_stalled:
                     self._is_stalled = True
                     text = f"the event loop of the callback {self._name} has stalled; its messages are being dropped"
-                    self._broker._hear(DroppedError(text))
+                    self._broker._reporter.hear(DroppedError(text))
                 return False
             waiting.until(has_room, stalls_at)
         self._is_stalled = False

@@ -173,7 +173,7 @@ class TopicMailbox(AnyMailbox, Generic[Value]):
         try:
             return self._decode(message)
         except Exception as exception:
-            self._broker._report(exception, message)
+            self._broker._reporter.report(exception, message)
             return _NOTHING
 
     @overload

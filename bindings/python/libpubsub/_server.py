@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
+from ._resource import Resource
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
-
     from ._broker import Broker
 
 
@@ -21,7 +20,7 @@ class ServerTotals(NamedTuple):
     overflowed: int
 
 
-class Server:
+class Server(Resource):
     """Serves until it is closed, or its Broker is closed or collected. Made by Broker.listen."""
 
     def __init__(self, broker: Broker, server: _native.Server) -> None:
@@ -50,12 +49,6 @@ class Server:
 
     def __del__(self) -> None:
         self._server.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"port={self._port} connections={self.totals().connections}"

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from . import _checks, _native
+from ._resource import Resource
 from ._runtime import waiting
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
-
     from ._broker import Broker
 
 
-class Subscriber(_native.BaseSubscriber):
+class Subscriber(_native.BaseSubscriber, Resource):
     """A set of subscriptions. The calls that change it return how many channels and patterns it then has."""
 
     _broker: Broker
@@ -39,24 +38,12 @@ class Subscriber(_native.BaseSubscriber):
         """As flush, on an event loop."""
         await waiting.answered(_native.Answer.to_flush_client(self, _checks.seconds("timeout", timeout)))
 
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
-
     def _gap(self, missed: int | None) -> None:
         try:
             if self._on_gap is not None:
                 self._on_gap(missed)
         except BaseException as exception:
-            self._broker._report_unless_stop(exception, None)
+            self._broker._reporter.report_unless_stop(exception, None)
 
     def _describe(self) -> str:
         if self._closed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
-from . import _native
+from . import _native, _publishing
 from ._client import Callback, Client, subscribed
 from ._green import collected
 from ._mailbox import TopicMailbox, Value
@@ -15,7 +15,7 @@ from ._together.requests import RequestCalls, Requests
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._broker import Attempt, Broker
+    from ._broker import Broker
     from ._loan import Payload
 
 Result = TypeVar("Result")
@@ -50,23 +50,23 @@ class Topic(_native.BaseTopic, RequestCalls[Value, Value]):
 
     async def apublish(self, value: Value) -> int:
         """As publish, but it waits for room as Broker.apublish does."""
-        return await self.broker._apublish(self.channel, self._attempts(value))
+        return await self.broker._lines.publish(self.channel, self._attempts(value))
 
     def publish_confirmed(self, value: Value, timeout: float | None = 10.0) -> int:
         """Publish, wait for the server or the bus, and return its count, as Broker.publish_confirmed does."""
-        return self.broker._publish_confirmed(self.channel, self._payload(value), self._own(value), timeout)
+        return _publishing.confirmed(self.broker, self.channel, self._payload(value), self._own(value), timeout)
 
     async def apublish_confirmed(self, value: Value, timeout: float | None = 10.0) -> int:
         """As publish_confirmed, on an event loop."""
-        return await self.broker._apublish_confirmed(self.channel, self._payload(value), self._own(value), timeout)
+        return await _publishing.aconfirmed(self.broker, self.channel, self._payload(value), self._own(value), timeout)
 
     def _own(self, value: Value) -> collected.Own | None:
         return (self._decoder, value, True) if self._by_reference else None
 
     def _publish_green(self, value: Value) -> int:
-        return self.broker._publish_among_greenlets(self._attempts(value))
+        return _publishing.among_greenlets(self.broker, self._attempts(value))
 
-    def _attempts(self, value: Value) -> Attempt:
+    def _attempts(self, value: Value) -> _publishing.Attempt:
         encoded: list[object] = []
 
         def attempt(trying: collected.Trying) -> int | float | None:

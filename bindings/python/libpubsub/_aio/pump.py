@@ -37,7 +37,7 @@ class Pump:
         # A member of a group never runs inside a publish, which would then wait for its work.
         self._client._ring(backlog, self._key, self._client._is_member)
 
-    def _hear(self, _: None = None) -> None:
+    def hear(self, _: None = None) -> None:
         """The mailbox has become readable."""
         loop = self._client._find_loop()
         if loop is None or not loop.is_running() or (loop is asyncio._get_running_loop() and not _native.in_callback()):
@@ -48,7 +48,7 @@ class Pump:
     def resume(self, loop: Loop | None, delay: float) -> None:
         """A job on that loop has ended."""
         if self._places < inf:
-            self._run_later(loop, delay) if loop is not None and delay else self._hear()
+            self._run_later(loop, delay) if loop is not None and delay else self.hear()
 
     def _run_later(self, loop: Loop, delay: float = 0) -> None:
         self.is_due = True

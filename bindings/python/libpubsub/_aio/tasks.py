@@ -168,7 +168,7 @@ class Job(Coroutine[Any, Any, Any]):
         client = self.client
         try:
             if exception is not None:
-                client._broker._report(exception, self.message)
+                client._broker._reporter.report(exception, self.message)
         finally:
             self.task = None
             self.take()

@@ -60,12 +60,14 @@ class Call(NamedTuple):
         except BaseException as exception:
             # The traceback starts at the callback, as it does when the core makes the call.
             inner = exception.__traceback__ and exception.__traceback__.tb_next
-            (failed or type(client._broker)._report_unless_stop)(
-                client._broker, exception.with_traceback(inner), message
-            )
+            (failed or _report)(client._broker, exception.with_traceback(inner), message)
         finally:
             client._running.remove(me)
             _native.note_progress()
+
+
+def _report(broker: Broker, exception: BaseException, message: Message[Any]) -> None:
+    broker._reporter.report_unless_stop(exception, message)
 
 
 def collector(calls: list[Call]) -> Callable[[Any, Message[Any], int], None]:
@@ -113,9 +115,9 @@ class _Outermost:
         is_stop = isinstance(exception, (KeyboardInterrupt, SystemExit))
         try:
             if self.is_from_backlog and not is_stop:
-                broker._report(exception, message)
+                broker._reporter.report(exception, message)
             else:
-                broker._failed(exception, message)
+                broker._reporter.failed(exception, message)
         except BaseException as interrupt:
             if self.interrupt is None or (is_stop and isinstance(self.interrupt, Exception)):
                 self.interrupt = interrupt

@@ -137,15 +137,15 @@ class Delivery:
                 contextvars.Context().run(process.tell, *news)
             else:
                 for broker in brokers:
-                    contextvars.Context().run(broker._hear_link, news)
+                    contextvars.Context().run(broker._reporter.hear_link, news)
         return True
 
-    def _hear(self, loss: Exception) -> None:
+    def hear(self, loss: Exception) -> None:
         """A callback has lost messages, or a publish is held up. One warning does for the handles with no hook."""
         brokers = [broker for broker in self.owners() if broker._clients or isinstance(loss, HeldUpError)]
-        hooked = [broker for broker in brokers if broker._on_error is not None]
+        hooked = [broker for broker in brokers if broker._reporter.on_error is not None]
         for broker in hooked + [broker for broker in brokers if broker not in hooked][:1]:
-            contextvars.Context().run(broker._hear, loss)
+            contextvars.Context().run(broker._reporter.hear, loss)
 
 
 class Drainer:

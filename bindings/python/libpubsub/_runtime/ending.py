@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from .. import _native
+from .. import _draining, _native
 from . import process, waiting
 from .delivery import Delivery, deliveries
 
@@ -50,7 +50,7 @@ def _send_what_is_pending() -> None:
     for report_losses in process.at_exit:
         report_losses()
     brokers = [broker for delivery in _shared() for broker in delivery.owners()]
-    for wait in [link.start_last_flush(broker._report) for broker in brokers if (link := broker._link)]:
+    for wait in [link.start_last_flush(broker._reporter.report) for broker in brokers if (link := broker._link)]:
         wait()
     # A forked child that only publishes has no thread to tell it what its link has reported.
     for delivery in _shared():
@@ -66,7 +66,7 @@ def _at_exit() -> None:
     _send_what_is_pending()
     start = time.monotonic()
     for broker in brokers:
-        broker._deliver_what_waits(start + min(broker._close_timeout, _native.CLOSE_TIMEOUT))
+        _draining.deliver_what_waits(broker, start + min(broker._close_timeout, _native.CLOSE_TIMEOUT))
     process.is_exiting = True
     for broker in brokers:
         broker._close_subscribers(at_exit=True)

@@ -3,11 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
-from .. import _native
+from .. import _checks, _native, _options
 from .._errors import ClosedError, Error, TimeoutError
-from . import waiting
+from .._options import ConnectOptions
+from . import process, waiting
+from .credentials import CredentialsSource
 from .process import logger
+from .reporter import OnError, StatusHook
+
+
+def ask_to_connect(
+    url: str, on_error: OnError, on_status: StatusHook | None, options: ConnectOptions
+) -> tuple[_native.Answer, dict[str, Any]]:
+    _checks.on_error("on_error", on_error)
+    _checks.hook("on_status", on_status)
+    checked = _options.checked(ConnectOptions, options)
+    url, function = _checks.text("url", url), checked.get("credentials")
+    source = checked["credentials"] = None if function is None else CredentialsSource(function)
+    added = {"credentials": source and source.questions, "program": process.program_name()}
+    answer = _native.Answer.to_connect(url, checked | added)
+    if source is not None:
+        source.start()
+    return answer, checked
 
 
 class Link:

@@ -43,14 +43,14 @@ def holds_lock() -> bool:
 
 
 def register(owner: object) -> int:
-    """Return the key by which the core's threads, which never touch Python, name an object that has `_hear`."""
+    """Return the key by which the core's threads, which never touch Python, name an object that has `hear`."""
     _by_key[key := next(_keys)] = owner
     return key
 
 
 def tell(key: int, loss: Exception | None) -> None:
     if (owner := _by_key.get(key)) is not None:
-        owner._hear(loss)
+        owner.hear(loss)
 
 
 def program_name() -> str | None:

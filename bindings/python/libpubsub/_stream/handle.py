@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, cast
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 from .. import _checks, _native
 from .._green import libraries
+from .._resource import Uncopyable
 from .._runtime import waiting
 from .mailbox import IN_A_ROW, OnGap, StreamMailbox, Value, gap_error
 from .subscription import StreamSubscription
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from .._broker import Broker
 
 
-class Stream(Generic[Value]):
+class Stream(Uncopyable, Generic[Value]):
     """A channel that remembers its newest values, in one order for everybody. Made by Broker.stream.
 
     A position is a short ASCII string that means the same in every process. As `after`, None stands for the
@@ -150,9 +151,6 @@ class Stream(Generic[Value]):
         error.entries = entries
         raise error
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Stream cannot be copied or pickled")
-
     def __repr__(self) -> str:
         return f"<libpubsub.Stream {self._name!r}>"
 
@@ -167,12 +165,12 @@ async def _in_thread(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 def names(broker: Broker, pattern: _checks.Name) -> Any:
-    if broker.members is None:
+    if broker._is_on_a_server():
         return waiting.answer_of(_native.Stream.names(broker._handle, pattern))
     return libraries.blocking(lambda: _native.Stream.names(broker._handle, pattern))
 
 
 async def anames(broker: Broker, pattern: _checks.Name) -> Any:
-    if broker.members is None:
+    if broker._is_on_a_server():
         return await waiting.answered(_native.Stream.names(broker._handle, pattern))
     return await _in_thread(_native.Stream.names, broker._handle, pattern)

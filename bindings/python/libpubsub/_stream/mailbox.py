@@ -6,11 +6,12 @@ import asyncio
 import time
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from .. import _checks, _native
 from .._errors import ClosedError, GapError
 from .._green import libraries
+from .._resource import Resource
 from .._runtime import process, waiting
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def gap_error(name: str, missed: int | None) -> GapError:
     return error
 
 
-class StreamMailbox(Generic[Value]):
+class StreamMailbox(Resource, Generic[Value]):
     """Gives a stream's (position, value) to any thread or event loop. Made by Stream.mailbox.
 
     Its entries wait in the stream, so it has no bound and slows no publisher. `for` and `async for` take them
@@ -105,7 +106,7 @@ class StreamMailbox(Generic[Value]):
         try:
             return position, data if self._is_raw else self._decode(data)
         except Exception as exception:
-            self._stream._broker._report(exception, self._message(data))
+            self._stream._broker._reporter.report(exception, self._message(data))
             return None
 
     def _tell_gap(self, missed: int | None) -> None:
@@ -174,12 +175,6 @@ class StreamMailbox(Generic[Value]):
             if event and (entry := self._entry(event)):
                 return entry
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     async def __aenter__(self) -> Self:
         if self._is_from_now:
             await self.aflush()
@@ -187,9 +182,6 @@ class StreamMailbox(Generic[Value]):
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a StreamMailbox cannot be copied or pickled")
 
     def __repr__(self) -> str:
         return f"<libpubsub.StreamMailbox {self._stream.name!r}{' closed' if self._closed else ''}>"

@@ -12,17 +12,18 @@ import contextvars
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from .. import _checks, _native
 from .._aio import main_loop
 from .._errors import ClosedError, Error, ForkedError, NoEventLoopError
 from .._green.callers import Caller, caller, can_run
+from .._resource import Resource
 from .._runtime import process, waiting
 from .mailbox import IN_A_ROW, Event, StreamMailbox
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    pass
 
 # What a handler returned, and the payload that it was called for.
 Pending = tuple[Awaitable[object], bytes]
@@ -34,7 +35,7 @@ _open: set[StreamSubscription] = set()
 _callers: list[Caller] = []
 
 
-class StreamSubscription:
+class StreamSubscription(Resource):
     """Calls a stream's handler until it is closed, whether or not it is kept. Made by Stream.subscribe."""
 
     def __init__(self, mailbox: StreamMailbox[Any], handler: Callable[[str, Any], object]) -> None:
@@ -140,7 +141,7 @@ class StreamSubscription:
         except ForkedError:
             pass
         except Error as error:
-            self._broker._report(error, None)
+            self._broker._reporter.report(error, None)
         return None
 
     def _call(self, event: Event) -> object:
@@ -149,7 +150,7 @@ class StreamSubscription:
         except BaseException as exception:
             if isinstance(exception, (KeyboardInterrupt, SystemExit)) and process.has_publisher():
                 raise
-            self._broker._report(exception, None if event[0] is None else self._mailbox._message(event[1]))
+            self._broker._reporter.report(exception, None if event[0] is None else self._mailbox._message(event[1]))
             return None
 
     # With the backlog's drainer
@@ -184,7 +185,7 @@ class StreamSubscription:
         _discard(pending)
         if not self.closed:
             text = f"a handler of the stream {self._mailbox.stream.name!r} returned an awaitable, but no loop runs"
-            self._broker._report(NoEventLoopError(text), self._mailbox._message(pending[1]))
+            self._broker._reporter.report(NoEventLoopError(text), self._mailbox._message(pending[1]))
         self._ask_for_a_turn()
 
     # On an event loop
@@ -209,7 +210,7 @@ class StreamSubscription:
             try:
                 await pending[0]
             except Exception as exception:
-                self._broker._report(exception, self._mailbox._message(pending[1]))
+                self._broker._reporter.report(exception, self._mailbox._message(pending[1]))
             pending, in_a_row = None, (in_a_row + 1) % IN_A_ROW
             if not in_a_row:
                 await asyncio.sleep(0)
@@ -218,15 +219,6 @@ class StreamSubscription:
         if self._mailbox._rejoin():
             self._loop, self._task, self._marked, self._passed = None, None, 0, 0
             self._ask_for_a_turn()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a StreamSubscription cannot be copied or pickled")
 
     def __repr__(self) -> str:
         return f"<libpubsub.StreamSubscription {self._mailbox.stream.name!r}{' closed' if self.closed else ''}>"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Outcome = tuple[list[Message[bytes]], Error | None]
 
-data_of = attrgetter("data")
+_data_of = attrgetter("data")
 
 
 def ask(broker: Broker, channel: Name, data: Payload, timeout: float | None, *, everybody: bool) -> Outcome:
@@ -64,6 +64,10 @@ def _start(
 def _outcome(requester: _native.Requester, answer: _native.Answer) -> Outcome | None:
     requester.settle()
     return cast("Outcome | None", answer.poll())
+
+
+def payloads(outcome: Outcome) -> list[bytes]:
+    return results(outcome, _data_of)
 
 
 def results(outcome: Outcome, value_of: Callable[[Message[bytes]], Any]) -> list[Any]:

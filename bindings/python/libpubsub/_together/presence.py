@@ -6,7 +6,7 @@ import builtins
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from .. import _checks, _native
 from .._checks import Name
@@ -14,6 +14,7 @@ from .._client import Client
 from .._errors import Error
 from .._mailbox import TopicMailbox
 from .._options import HandlerOptions
+from .._resource import Uncopyable
 from .._runtime import process, waiting
 from .._subscriber import Subscriber
 
@@ -46,7 +47,7 @@ class PresenceEvent(Generic[Value]):
     entry: PresenceEntry[Value]
 
 
-class Presence(Generic[Value]):
+class Presence(Uncopyable, Generic[Value]):
     """A room, whose entries every process sees. Made by Broker.presence.
 
     An entry leaves when its process dies: at once on a bus, and within three heartbeats on Redis, where it returns by
@@ -128,17 +129,14 @@ class Presence(Generic[Value]):
             try:
                 entries.append(PresenceEntry(number, key, self._decode(data)))
             except Exception as exception:
-                self._broker._report(exception, _native.new_message(self._name, data, None))
+                self._broker._reporter.report(exception, _native.new_message(self._name, data, None))
         return entries
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Presence cannot be copied or pickled")
 
     def __repr__(self) -> str:
         return f"<libpubsub.Presence {self._name!r}>"
 
 
-class Joined(Generic[Value]):
+class Joined(Uncopyable, Generic[Value]):
     """An entry of this process's in a room. A forked child does not inherit it. Made by Presence.join."""
 
     def __init__(self, room: Presence[Value], key: str, joined: _native.Joined) -> None:
@@ -175,9 +173,6 @@ class Joined(Generic[Value]):
 
     async def __aexit__(self, *exception: object) -> None:
         self.leave()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Joined cannot be copied or pickled")
 
     def __repr__(self) -> str:
         return f"<libpubsub.Joined {self._key!r} in {self._room.name!r}>"

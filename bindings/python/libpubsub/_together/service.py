@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _checks, _native
 from .._aio import main_loop
@@ -25,6 +25,7 @@ from .._errors import ClosedError, Error, NoEventLoopError, describe
 from .._green import libraries
 from .._green.callers import caller
 from .._message import Message
+from .._resource import Resource
 from .._runtime import background, process, waiting
 from .._runtime.delivery import expect_patching
 from .._runtime.process import logger
@@ -57,7 +58,7 @@ class Pending(NamedTuple):
     awaitable: Awaitable[object]
 
 
-class Service:
+class Service(Resource):
     """Answers a channel's requests until it is closed, whether or not it is kept. Made by serve."""
 
     def __init__(
@@ -141,7 +142,7 @@ class Service:
         broker = self._broker
         with process.lock():
             delivery = broker._open_delivery()
-            arguments = self._options, self._codec.is_text, delivery.backlog, broker._key
+            arguments = self._options, self._codec.is_text, delivery.backlog, broker._reporter.key
             self._responder = _native.Responder(broker._handle, self._channel, *arguments)
             delivery.pin()
             broker._roles.services.add(self)
@@ -238,7 +239,7 @@ class Service:
             pending.awaitable.close()
         error = NoEventLoopError(f"the handler of {self._channel!r} returned an awaitable, but no asyncio loop runs")
         self._fail(pending.ticket, error)
-        self._broker._report(error, None)
+        self._broker._reporter.report(error, None)
         if not self._closed:
             self._start_taker()
 
@@ -302,12 +303,6 @@ class Service:
         self._broker._calls += 1
         self._note_end()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     async def __aenter__(self) -> Self:
         try:
             await self.aflush()
@@ -318,9 +313,6 @@ class Service:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Service cannot be copied or pickled")
 
     def __repr__(self) -> str:
         return f"<libpubsub.Service {self._channel!r}{' closed' if self._closed else ''}>"

@@ -1,0 +1,93 @@
+"""Waiting until a Broker's handlers are done with what has been published, for drain, close and exit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._aio import tasks
+from ._errors import ClosedError, Error, TimeoutError
+from ._runtime import waiting
+
+if TYPE_CHECKING:
+    from ._broker import Broker
+
+# The tasks that are in drain, and so must not be waited for by it.
+_draining: set[object] = set()
+
+
+async def drain(broker: Broker, timeout: float) -> None:
+    task, deadline = asyncio.current_task(waiting.running_loop()), time.monotonic() + timeout
+    _draining.add(task)
+    _native.note_progress()
+    try:
+        tasks.prune()
+        while await _drain_once(broker, deadline):
+            if time.monotonic() >= deadline:
+                raise TimeoutError("the broker did not drain in time: messages keep arriving")
+    finally:
+        _draining.discard(task)
+
+
+async def _drain_once(broker: Broker, deadline: float) -> bool:
+    """Return whether any handler ran meanwhile, and so may have published."""
+    delivery = broker._delivery
+    before = broker._calls, delivery and delivery.batches
+    if answer := _ask_for_own_messages(broker, deadline):
+        await waiting.answered(answer)
+    is_delivered = delivery.ask() if delivery else lambda: True
+    is_followed = _ask_followers(broker, None)
+    await asyncio.sleep(0)
+    if not await waiting.auntil(lambda: is_delivered() and is_followed() and not _has_tasks(broker), deadline):
+        cause = "its handlers still have tasks" if _has_tasks(broker) else "messages still wait for its callbacks"
+        raise TimeoutError(f"the broker did not drain in time: {cause}")
+    return before != (broker._calls, delivery and delivery.batches)
+
+
+def _ask_followers(broker: Broker, blocked: object) -> Callable[[], bool]:
+    """In an outage the handlers of streams have nothing to read, and so are not waited for."""
+    try:
+        return (lambda: True) if broker.status == "disconnected" else broker._followers.ask(blocked, _draining)
+    except ClosedError:
+        return lambda: True
+
+
+def _has_tasks(broker: Broker) -> bool:
+    is_due = (client._pump and client._pump.is_due for client in list(broker._clients))
+    if broker._roles.has_tasks(_draining):
+        return True
+    return tasks.any_running(broker, _draining) or any(is_due) or tasks.any_running(broker, _draining)
+
+
+def _ask_for_own_messages(broker: Broker, deadline: float) -> _native.Answer | None:
+    """A server may acknowledge a publish before it sends the message back, so that takes a further round trip."""
+    is_owed = broker._clients and broker._is_connected_to_a_server() and broker.totals().published
+    return broker._when_idle(deadline) if is_owed or (not broker._is_closed and broker._handle.pending()) else None
+
+
+def deliver_what_waits(broker: Broker, deadline: float) -> None:
+    """Wait for the backlog and for other threads' loops, and make the plain calls that wait for this thread's."""
+    delivery, here = broker._delivery, asyncio._get_running_loop()
+    if delivery is None or not delivery.can_wait():
+        return
+    waiting.until(_ask_followers(broker, here), deadline)
+    if not broker._clients:
+        return
+    if broker._is_connected_to_a_server():
+        with contextlib.suppress(Error):
+            if answer := _ask_for_own_messages(broker, deadline):
+                waiting.answer_of(answer)
+    is_delivered = delivery.ask()
+
+    def is_over() -> bool:
+        is_late = not is_delivered()
+        for job in tasks.of(broker):
+            if job.loop is here and here and type(job) is tasks.PlainJob and job in job.client._waiting:
+                job.start()
+        return not [client for client in list(broker._clients) if not client._deliver_here(deadline)] and not is_late
+
+    waiting.until(is_over, deadline)
