@@ -100,10 +100,10 @@ def integer(what: str, value: Any) -> int:
 
 
 def size(what: str, value: object, least: int = 0) -> int:
-    number = integer(what, value)
+    number = value if type(value) is int else integer(what, value)
     if number < least:
         raise ValueError(f"{what} must be at least {least}, not {number}")
-    return min(number, sys.maxsize)
+    return number if number < sys.maxsize else sys.maxsize
 
 
 def count(what: str, value: object) -> int:

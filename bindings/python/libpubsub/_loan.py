@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 def joined(handle: _native.Handle, parts: list[Any]) -> bytes | Loan:
     """Copy the parts, once. Large ones go straight to where their readers will find them."""
+    if set(map(type, parts)) == {bytes} and sum(map(len, parts)) <= _native.LARGE:
+        return b"".join(parts)
     views = [_native.view_of(part) for part in parts]
     if (size := sum(view.nbytes for view in views)) <= _native.LARGE:
         return b"".join(map(bytes, views))
