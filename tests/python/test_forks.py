@@ -116,11 +116,14 @@ def test_all_that_a_pools_workers_publish_arrives(url: str, method: str, tmp_pat
             box = broker.mailbox()
             box.subscribe("results")
             box.flush()
-            pool = multiprocessing.get_context(sys.argv[2]).Pool(2)
+            context = multiprocessing.get_context(sys.argv[2])
+            pool = context.Pool(2)
             print(pool.map(work, range(2)))
             pool.close()
             pool.join()
-            print(all(box.get(20) for _ in range(10_000)))
+            # Unlike a pool's worker, this one ends right after its last publish.
+            context.Process(target=work, args=[0]).start()
+            print(all(box.get(20) for _ in range(15_000)))
     """
     (program := tmp_path / "program.py").write_text(textwrap.dedent(script))
     assert run(sys.executable, program, url, method) == "[0, 0]\nTrue\n"

@@ -21,6 +21,9 @@ def install() -> None:
     process.after_fork.append(_expect_a_worker)
     if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
         _end_with_the_worker(None)
+    else:
+        # A child of a fork server imports the main module before it knows that it is a worker.
+        _expect_a_worker()
 
 
 def _expect_a_worker() -> None:
