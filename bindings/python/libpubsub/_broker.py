@@ -369,7 +369,12 @@ class Broker(_native.BaseBroker, Resource):
 
     async def apublish(self, channel: Name, data: Payload) -> int:
         """As publish, but the loop runs while it waits for room in a subscriber or in the link's buffer."""
-        return await self._lines.publish(channel, _publishing.attempts(self, channel, data))
+        # Most publishes find room, and need none of what a second attempt would.
+        if not self._lines.is_clear() or type(count := self._offer(channel, data, None, (0.0, False), None)) is not int:
+            return await self._lines.publish(channel, _publishing.attempts(self, channel, data))
+        if self._lines.is_loop_owed_a_turn():
+            await asyncio.sleep(0)
+        return count
 
     def _publish_green(self, channel: Name, data: Payload) -> int:
         return _publishing.among_greenlets(self, _publishing.attempts(self, channel, data))

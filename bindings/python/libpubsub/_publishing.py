@@ -50,14 +50,22 @@ class Lines:
         self._lines: weakref.WeakValueDictionary[object, asyncio.Lock] | None = None
         self._in_a_row = 0
 
+    def is_clear(self) -> bool:
+        """Whether the caller is on a loop, would overtake nobody, and may have the core run its callbacks."""
+        return not self._lines and asyncio._get_running_loop() is not None and not libraries.may_switch()
+
+    def is_loop_owed_a_turn(self) -> bool:
+        """Count a publish."""
+        self._in_a_row = (self._in_a_row + 1) % IN_A_ROW
+        return not self._in_a_row
+
     async def publish(self, channel: Name, attempt: Attempt) -> int:
         loop = waiting.running_loop()
         is_in_line = self._lines and ((loop, channel, False) in self._lines or (loop, channel, True) in self._lines)
         count: int
         if is_in_line or type(count := attempt((0.0, False))) is float:
             count = await self._wait_for_room(channel, attempt)
-        self._in_a_row = (self._in_a_row + 1) % IN_A_ROW
-        if not self._in_a_row:
+        if self.is_loop_owed_a_turn():
             await asyncio.sleep(0)
         return count
 
