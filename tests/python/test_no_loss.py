@@ -26,6 +26,8 @@ def send(here, there, count):
     for number in range(count):
         there.publish("a", str(number))
     there.flush()
+    # Redis may acknowledge a publish before it has sent the message to its subscribers.
+    eventually(lambda: here.totals().delivered == count)
 
 
 @pytest.mark.asyncio
