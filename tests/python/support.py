@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,9 @@ ROOT = Path(__file__).parents[2]
 
 # A bound against hangs, never a measure of speed.
 PATIENCE = 30
+
+# What the package, and asyncio under `-X dev`, say on a slow machine.
+SLOWNESS = re.compile(r"a publish has waited a second|^Executing <.* took [\d.]+ seconds$")
 
 everywhere = pytest.mark.parametrize("url", ["memory", "ipc", "redis"], indirect=True)
 between_processes = pytest.mark.parametrize("url", ["ipc", "redis"], indirect=True)
@@ -77,11 +81,11 @@ def in_thread(function: Callable[[], object]) -> Future[Any]:
 
 
 def run(*command: object, **environment: str) -> str:
-    """The output of a program that must exit 0 and write nothing to standard error, but that it was held up."""
+    """The output of a program that must exit 0 and write nothing to standard error, but that it was slow."""
     done = subprocess.run(
         [str(word) for word in command], capture_output=True, text=True, timeout=60, env=os.environ | environment
     )
-    complaints = [line for line in done.stderr.splitlines() if "a publish has waited a second" not in line]
+    complaints = [line for line in done.stderr.splitlines() if not SLOWNESS.search(line)]
     assert (done.returncode, complaints) == (0, []), f"exit status {done.returncode}\n{done.stderr}\n{done.stdout}"
     return done.stdout
 
