@@ -376,7 +376,7 @@ impl BrokerState {
         }
     }
 
-    /// Replaces by copies the records that mailboxes have been lent, in the chunks that `is_leaving` picks.
+    /// Replaces by copies the records that clients have been lent, in the chunks that `is_leaving` picks.
     #[cfg(feature = "ipc")]
     pub fn copy_out_of(&self, is_leaving: impl Fn(&Chunk) -> bool) {
         let mailboxes: Vec<_> = self.mailboxes.lock().values().filter_map(Weak::upgrade).collect();
