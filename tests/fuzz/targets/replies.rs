@@ -21,6 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let max_push = if limit < 128 { usize::from(limit) } else { 1 << 16 };
     pubsub::Broker::fuzz_letter(sent);
     pubsub::Broker::fuzz_trailer(sent);
+    pubsub::Presence::fuzz_record(sent);
     let whole = read(sent, max_push, usize::MAX);
     assert_eq!(whole, read(sent, max_push, usize::from(cut % 16) + 1), "{}", sent.escape_ascii());
 

@@ -4,6 +4,9 @@
 //! renews, and any call removes the entries of leases that have ended. Calls wait in the [`queue`], and the [`store`]
 //! sends them in batches. A watched room has a [`replica`], which follows what the script publishes.
 
+#[cfg(fuzzing)]
+#[path = "../../../../tests/fuzz/presence_record_door.rs"]
+mod door;
 mod format;
 mod questions;
 mod queue;
