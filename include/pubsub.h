@@ -1543,7 +1543,7 @@ void pubsub_service_close(struct pubsub_service *service);
 
 /**
  * Closes the server, waits for its handler to return and for `destroy`, and releases the handle. Called from that
- * handler, it does not wait.
+ * handler, or while that handler waits to free the caller's own service or client, it does not wait.
  */
 void pubsub_service_free(struct pubsub_service *service);
 

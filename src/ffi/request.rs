@@ -203,7 +203,7 @@ pub unsafe extern "C" fn pubsub_service_close(service: *mut pubsub_service) {
 }
 
 /// Closes the server, waits for its handler to return and for `destroy`, and releases the handle. Called from that
-/// handler, it does not wait.
+/// handler, or while that handler waits to free the caller's own service or client, it does not wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pubsub_service_free(service: *mut pubsub_service) {
     free(service, true);

@@ -1,7 +1,5 @@
 //! The library's own rooms, and a live list of who is in one.
 
-#![allow(dead_code, reason = "only brokers on Redis evict")]
-
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -64,6 +62,7 @@ impl Presence {
 
     /// Removes the entries that a roster shows of a broker that is thought dead, without waiting for them to expire.
     /// If it lives, they return as the youngest.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only on a server can an entry outlast its process"))]
     pub(crate) fn evict(&self, owner: u64) {
         let evict = |store: &mut dyn Store, rooms: &mut Rooms| {
             let entries = rooms.entries(&self.room).into_iter().filter(|entry| entry.owner() == owner);

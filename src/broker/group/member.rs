@@ -107,7 +107,6 @@ impl ClientState {
         self.member().map(Membership::group)
     }
 
-    #[allow(dead_code, reason = "only requests ask")]
     pub fn set_on_taken(self: &Arc<Self>, hook: Option<Arc<TakenFn>>) {
         let (is_set, own) = &self.membership().on_taken;
         is_set.store(hook.is_some(), Relaxed);

@@ -27,15 +27,14 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use heap::HeapSupply;
-#[allow(unused_imports, reason = "only a bus has lines of its own")]
-pub(crate) use line::{LineName, Policy, Queue, Terms};
 pub(super) use member::Membership;
 #[allow(unused_imports, reason = "only a bus has lines of its own")]
-pub(crate) use member::now;
-#[allow(unused_imports, reason = "only a bus has lines of its own")]
-pub(crate) use sorter::{Sender, Sorter, Taker, Unwanted};
-#[allow(unused_imports, reason = "only a bus has lines of its own")]
-pub(crate) use want::{Head, Purpose, Want};
+pub(crate) use {
+    line::{LineName, Policy, Queue, Terms},
+    member::now,
+    sorter::{Sender, Sorter, Taker, Unwanted},
+    want::{Head, Purpose, Want},
+};
 
 use super::transport::{Answer, Completion};
 use super::{BrokerState, ClientState, Subscription};
@@ -162,20 +161,17 @@ impl BrokerState {
     }
 
     /// As [`Supply::take_dropped`]. It costs nothing until something has been dropped.
-    #[allow(dead_code, reason = "only requests ask")]
     pub fn take_dropped_by_groups(&self) -> Vec<Box<[u8]>> {
         let supply = sorter::HAS_DROPPED_OWN.load(Relaxed).then(|| self.supply()).flatten();
         supply.map(Supply::take_dropped).unwrap_or_default()
     }
 
     /// Whether a message that this broker had published by `time`, a tick of the coarse clock, may still wait for the group.
-    #[allow(dead_code, reason = "only requests ask")]
     pub fn has_waiting_since(&self, group: u64, time: u64) -> bool {
         self.supply().is_some_and(|supply| supply.has_waiting_before(group, (time + 1) << line::COUNT_BITS))
     }
 
     /// Shows `visit` the broker's id of each group member that a publish to `channel` could reach. On Redis it shows none.
-    #[allow(dead_code, reason = "only requests ask")]
     pub fn group_members(&self, channel: &[u8], visit: &mut dyn FnMut(u64)) {
         // An embedded broker lists its members with 0 for the broker's id.
         let own = self.transport().is_none().then(|| self.id());
