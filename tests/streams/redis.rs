@@ -57,7 +57,7 @@ fn a_reader_that_keeps_up_asks_the_server_only_for_long_messages() {
         assert_eq!((entry.position(), entry.data()), (position, data.as_bytes()));
         text(&server, &["INFO", "commandstats"]).contains("cmdstat_xrange")
     };
-    eventually("the reader has caught up", || !is_read_from_the_key("first"));
+    eventually(|| !is_read_from_the_key("first"));
     assert_eq!(["", "two\nlines\n", &"x".repeat(8193)].map(is_read_from_the_key), [false, false, true]);
 }
 
@@ -75,7 +75,7 @@ fn a_notice_that_does_not_follow_the_readers_position_is_not_believed() {
     let (life, tag) = (label[1], label[3]);
     for (life, number, previous) in [(life ^ 1, 2, tag), (life, 3, tag), (life, 2, tag ^ 1), (life, 0, tag)] {
         let notice = format!("9-0\n1 {life} {number} 7 {previous}\nstray");
-        eventually("it is heard", || admin.call(&["PUBLISH", "__libpubsub__:stream:s", &notice]) == Reply::Integer(1));
+        eventually(|| admin.call(&["PUBLISH", "__libpubsub__:stream:s", &notice]) == Reply::Integer(1));
         broker.flush(PATIENCE).unwrap();
         assert_eq!(mailbox.receive_timeout(Duration::from_millis(50)).unwrap_err().error(), Error::Timeout);
     }
