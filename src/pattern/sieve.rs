@@ -110,11 +110,14 @@ impl Block {
     }
 }
 
+/// A block, and a place in it.
+type Slot = (NonNull<Block>, usize);
+
 #[derive(Default)]
 pub(super) struct Sieve {
     first: AtomicPtr<Block>,
     /// Where each item lies. Only the writer uses it.
-    slots: UnsafeCell<HashMap<NonNull<()>, (NonNull<Block>, usize), RandomState>>,
+    slots: UnsafeCell<HashMap<NonNull<()>, Slot, RandomState>>,
 }
 
 // SAFETY: it owns its blocks, which hold only atomics once they are linked, and it never follows an item's pointer.
