@@ -182,6 +182,17 @@ impl Backlog {
         self.client_with_callback(options, Callback::from_closure(callback))
     }
 
+    /// Publishes, and runs this backlog's callbacks on this thread.
+    ///
+    /// Those that run at once find `note` in the message. It starts at 0 for a message that was
+    /// queued, and callbacks may change it for those that follow. With `nested`, the publish is
+    /// queued as if a callback had made it, until `run_nested`.
+    #[inline(always)]
+    pub fn publish(&self, channel: &[u8], data: &[u8], note: usize, nested: bool) -> Result<usize> {
+        let code = self.publish_for_code(channel, data, note, nested);
+        code.try_into().map_err(|_| Error::from_code(code).unwrap_or(Error::Panic))
+    }
+
     /// As `drain`, but `run` is offered the messages that follow each other for one subscription, and returns how many
     /// it has run. It stops after one that publishes or ends a subscription, and must not panic.
     pub fn drain_in_runs(&self, most: usize, mut run: impl FnMut(ClientId, &[Message]) -> usize) -> bool {

@@ -464,13 +464,9 @@ calls! {
             Ok(OwnClient::handle(backlog.client(bounded(options)?.for_callback()?, callback), id))
         }
 
-        /// Publishes, and runs this backlog's callbacks on this thread.
-        ///
-        /// Those that run at once find `note` in the message. It starts at 0 for a message that was
-        /// queued, and callbacks may change it for those that follow. With `nested`, the publish is
-        /// queued as if a callback had made it, until `run_nested`.
-        pub fn publish(backlog, channel: &[u8], data: &[u8], note: usize, nested: bool) -> Result<usize> {
-            backlog.publish(channel, data, note, nested)
+        /// It gives a code, because copying a `Result` that has just been written stalls the processor.
+        pub(super) fn publish_for_code(backlog, channel: &[u8], data: &[u8], note: usize, nested: bool) -> i64 {
+            code(#[inline(always)] || backlog.publish(channel, data, note, nested))
         }
 
         /// After `NoRoom` the host is told when to retry.
