@@ -136,7 +136,7 @@ impl Answer {
     /// Waits on this thread until `poll` has something to give, or `timeout` has passed.
     fn sleep(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
         let attempt = |timeout| {
-            self.0.parker.sleep(Deadline::after(Some(timeout)));
+            self.0.parker.sleep_for_answer(Deadline::after(Some(timeout)));
             self.0.result.lock().is_some().then_some(())
         };
         thread::wait(py, duration(timeout), attempt).map(drop)
