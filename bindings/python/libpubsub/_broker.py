@@ -624,7 +624,8 @@ class Broker(_native.BaseBroker, Resource):
                 self._close(wait=False, reports=False)
             elif self._in_child is None and expects_subscriptions and isinstance(self._link, OwnLink):
                 totals = self.totals()
-                if totals.channels or totals.patterns or has_roles:
+                follows = any(not mailbox.closed for mailbox in self._followers.mailboxes())
+                if totals.channels or totals.patterns or has_roles or follows:
                     self._in_child = "warned"
                     advice = 'connect with after_fork="rejoin" to keep them'
                     raise ForkedError(f"a forked child does not inherit its parent's subscriptions: {advice}")
