@@ -14,6 +14,9 @@ use crate::sync::{Lock, Thread};
 use crate::{Error, Failure, sys};
 
 const CARE_EVERY: Duration = Duration::from_millis(250);
+/// A wait costs some time for each socket, and a newcomer's hello comes just after its dial. So the thread waits this
+/// long for the hello alone, before it waits for the members too.
+const HELLO_WAIT: Duration = Duration::from_millis(1);
 /// A program that becomes a daemon closes descriptors just after it forks. A descriptor that is closed between our
 /// check and our use of it could be the program's own by then. So the thread does nothing for this long after a fork,
 /// and after finding its descriptors closed.
@@ -53,7 +56,7 @@ impl BusThread {
     fn serve(&self) -> Option<()> {
         let (state, mut fds) = (&self.state, Vec::new());
         let (alarm, mut watch_until, mut care_at) = (state.alarm_fd()?, None, None);
-        let mut recall_at = None;
+        let (mut recall_at, mut had_strangers) = (None, false);
         loop {
             state.begin_round();
             if state.is_closed.load(Acquire) {
@@ -79,13 +82,15 @@ impl BusThread {
             let for_groups = state.serve_groups(&mut recall_at, now);
             fds.clear();
             fds.push(alarm);
-            let timer = state.with_mesh(|mesh| {
+            let (timer, awaits_hello) = state.with_mesh(|mesh| {
                 let timer = mesh.run_timers(state, now);
-                mesh.list_descriptors(&mut fds);
-                timer
+                let awaits_hello = !std::mem::replace(&mut had_strangers, mesh.has_strangers()) && had_strangers;
+                mesh.list_descriptors(&mut fds, !awaits_hello);
+                (timer, awaits_hello)
             })?;
             let pauses = timer.into_iter().chain(care_at).chain(for_groups).map(|at| at.saturating_duration_since(now));
-            let timeout = pauses.chain(pause).chain(self.answer_flushes()).min();
+            let timeout =
+                pauses.chain(pause).chain(self.answer_flushes()).chain(awaits_hello.then_some(HELLO_WAIT)).min();
             let timeout = if state.end_round() { timeout } else { Some(Duration::ZERO) };
             let readable = sys::local::wait_for_input(&fds, timeout);
             if !state.wake_up(readable[0]) {

@@ -37,20 +37,21 @@ impl Mesh {
         self.shunned.retain(|id| listed.iter().any(|(other, _)| other == id));
         listed.retain(|(id, _)| *id != state.id && !known.contains(id) && !self.shunned.contains(id));
         listed.retain(|(id, _)| self.unreached.as_ref().is_none_or(|unreached| unreached.contains(id)));
-        let mut alive = Vec::new();
-        for (id, name) in listed {
-            match state.directory.dial(&name)? {
-                Dialled::Gone => {}
-                _ if !is_late && alive.len() + 1 >= MAX_MEMBERS => {
-                    let text = format!("cannot join {}: it has {MAX_MEMBERS} members, which is the limit", state.url());
-                    return Err(Failure::new(Error::Refused, text));
-                }
-                dialled => alive.push((id, dialled)),
-            }
+        let may_be_full = !is_late && listed.len() >= MAX_MEMBERS;
+        let dial = |(id, name): (MemberId, String)| state.directory.dial(&name).map(|dialled| (id, dialled));
+        let mut alive = listed.into_iter().map(dial).filter(|it| !matches!(it, Ok((_, Dialled::Gone))));
+        // Each hello follows its dial at once, so that the member wakes once. Only a full bus is counted first.
+        let counted: Vec<_> =
+            alive.by_ref().take(if may_be_full { MAX_MEMBERS } else { 0 }).collect::<Result<_, _>>()?;
+        if counted.len() == MAX_MEMBERS {
+            let text = format!("cannot join {}: it has {MAX_MEMBERS} members, which is the limit", state.url());
+            return Err(Failure::new(Error::Refused, text));
         }
         self.busy.clear();
-        let mut tried: HashSet<_> = alive.iter().map(|(id, _)| *id).collect();
-        for (id, dialled) in alive {
+        let mut tried = HashSet::new();
+        for dialled in counted.into_iter().map(Ok).chain(alive) {
+            let (id, dialled) = dialled?;
+            tried.insert(id);
             let outcome = match dialled {
                 Dialled::Connected(socket, Some(file)) => self.say_hello(state, (id, socket, file), is_late),
                 Dialled::Connected(socket, None) => self.probe(state, id, socket, is_late),

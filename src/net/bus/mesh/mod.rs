@@ -248,9 +248,16 @@ impl Mesh {
         }
     }
 
-    /// Appends the descriptors to wait on.
-    pub fn list_descriptors(&self, fds: &mut Vec<RawFd>) {
-        fds.extend(self.connections.iter().map(|(connection, _)| connection.fd()));
+    /// Whether somebody has dialled, and has yet to say hello.
+    pub fn has_strangers(&self) -> bool {
+        !self.strangers.is_empty()
+    }
+
+    /// Appends the descriptors to wait on. Those of the other members are listed only `with_members`.
+    pub fn list_descriptors(&self, fds: &mut Vec<RawFd>, with_members: bool) {
+        if with_members {
+            fds.extend(self.connections.iter().map(|(connection, _)| connection.fd()));
+        }
         fds.extend(self.strangers.iter().map(|stranger| stranger.socket.as_raw_fd()));
         if let Some(listener) = &self.listener {
             fds.extend(listener.watch());
