@@ -36,7 +36,7 @@ pub(crate) fn prepare_to_write(start: *const u8) {
 
 /// Asks the processor to fetch `value`, and does not wait for it.
 #[inline(always)]
-pub(super) fn prepare_to_read<T>(value: &T) {
+pub(crate) fn prepare_to_read<T>(value: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: as above.
     unsafe {

@@ -23,6 +23,8 @@ pub(crate) mod teardown;
 mod thread;
 
 pub(crate) use arc_ref::ArcRef;
+#[cfg(feature = "ipc")]
+pub(crate) use hints::prepare_to_read;
 pub(crate) use hints::{CachePadded, LOOK_AHEAD, prepare_to_write, rare};
 pub(crate) use lasting::Lasting;
 pub(crate) use lock::{Lock, Locked};

@@ -13,6 +13,7 @@ use super::protocol::{CHUNK_HEADER, Fault, MAX_SHARED_CHUNK, PAGE, RingWord, Spa
 use super::view::View;
 use crate::MAX_PAYLOAD_LEN;
 use crate::message::record::Mark;
+use crate::sync::prepare_to_read;
 
 /// How many chunks stay leased for the sake of later spans. A feed that several logs write goes back and forth.
 const MOST_RECENT: usize = 4;
@@ -73,11 +74,17 @@ impl Inbound {
     #[inline]
     pub fn is_quiet(&self, view: &mut View) -> bool {
         let Some((span, is_final)) = &self.span else { return !self.leases.words().progress_of(self.number).0 };
-        let is_at_end = view
-            .words::<1>(span.page as usize * PAGE)
-            .is_ok_and(|[end]| end.load(Relaxed) == u64::from(self.at.offset));
+        let Ok([end]) = view.words::<1>(span.page as usize * PAGE) else { return false };
+        // The next record's cache lines then come together with the word that commits it, and not one after another.
+        let next = std::ptr::from_ref(end).wrapping_byte_add(CHUNK_HEADER + self.at.offset as usize);
+        let fetch_next = || (0..3).for_each(|line| prepare_to_read(next.wrapping_byte_add(64 * line)));
+        fetch_next();
+        if end.load(Relaxed) != u64::from(self.at.offset) {
+            fetch_next();
+            return false;
+        }
         fence(Acquire);
-        !is_final && is_at_end && !self.leases.words().progress_of(self.number).1
+        !is_final && !self.leases.words().progress_of(self.number).1
     }
 
     /// The span as the ring has it now, unless it has been taken back.
