@@ -69,7 +69,8 @@ fn a_member_that_only_publishes_finds_out_too_that_its_descriptors_are_closed() 
     std::thread::sleep(Duration::from_millis(600));
     daemon.obey("daemonize");
     daemon.obey("try 0");
-    assert!(daemon.ask("failure").contains("the program has closed the descriptor"));
+    // If that publish has joined again, the new member's report of being late may come first.
+    assert!((0..2).any(|_| daemon.ask("failure").contains("the program has closed the descriptor")));
     daemon.obey("try 1000000");
     // The message that went out as it found out may be lost, and then lies under this gap.
     eventually(|| mailbox.gaps() > 0);
