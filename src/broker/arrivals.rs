@@ -20,6 +20,18 @@ pub(crate) struct Arrivals<'a> {
     pub full: Vec<Arc<ClientState>>,
     /// How many messages stalled clients have lost.
     pub lost: u64,
+    /// The address of a subscription that has begun here, and that a bus's messages are to pass by. It is 0 for none.
+    pub too_new: usize,
+}
+
+impl BrokerState {
+    /// Runs `subscribe` as [`Transport::between_arrivals`](super::transport::Transport::between_arrivals) does.
+    pub(super) fn between_arrivals<R>(&self, subscribe: impl FnOnce() -> R) -> R {
+        let Some(transport) = self.transport() else { return subscribe() };
+        let (mut subscribe, mut result) = (Some(subscribe), None);
+        transport.between_arrivals(&mut || result = subscribe.take().map(|subscribe| subscribe()));
+        result.expect("the transport calls it once")
+    }
 }
 
 /// The generation of the routes, and a number of the link's.
@@ -32,7 +44,7 @@ pub(crate) struct Memo(Cell<Option<(Stamp, u64, usize)>>);
 
 impl<'a> Arrivals<'a> {
     pub fn new(broker: &'a BrokerState, thread: &'a Thread) -> Self {
-        Self { call: PublishCall::new(broker, thread, &Origin::NETWORK), full: Vec::new(), lost: 0 }
+        Self { call: PublishCall::new(broker, thread, &Origin::NETWORK), full: Vec::new(), lost: 0, too_new: 0 }
     }
 
     /// Shows `visit` each subscription that `channel` matches.
@@ -108,14 +120,46 @@ impl<'a> Arrivals<'a> {
 #[cfg(feature = "ipc")]
 mod from_a_bus {
     use super::*;
-    use crate::Overflow;
     use crate::message::Records;
     use crate::routes::{Class, Destination, Subscriber};
+    use crate::{Overflow, Queued};
 
     /// Records are lent to this many clients at most. For more, one copy into their common chunk costs less.
     const MOST_BORROWERS: usize = 8;
 
+    impl BrokerState {
+        /// The greatest bounds of the lossy clients, if deliveries to them can be put off. That is so if each is a
+        /// mailbox that drops its oldest messages, has some waiting, and has not been read since the last call. Whoever
+        /// next reads one of them, or waits for it, then [catches up](Self::catch_up).
+        pub fn bounds_of_unread(&self) -> Option<Queued> {
+            let mut clients = self.clients();
+            clients.retain(|client| client.class() == Class::Lossy);
+            // Mailboxes are armed under this lock, so one that is armed later finds itself marked.
+            let _log = self.log.write();
+            let suits = |client: &Arc<ClientState>| {
+                let options = client.options();
+                let drops_oldest = options.policy() == Overflow::DropOldest && !options.latest;
+                let is_plain = client.destination() == Destination::MAILBOX && client.member().is_none();
+                drops_oldest && is_plain && !client.cursor.is_armed()
+            };
+            if !clients.iter().all(suits) {
+                return None;
+            }
+            let mailboxes = clients.iter().filter_map(|client| client.mailbox().ok());
+            let read = mailboxes.filter(|mailbox| !mailbox.mark_unread()).count();
+            let greatest =
+                |a: Queued, b: Queued| Queued { messages: a.messages.max(b.messages), bytes: a.bytes.max(b.bytes) };
+            clients.iter().map(|client| client.options().bounds()).reduce(greatest).filter(|_| read == 0)
+        }
+    }
+
     impl Arrivals<'_> {
+        /// Tells the subscriptions that get a feed's messages.
+        fn is_for(&self, class: Class) -> impl Fn(&SubscriptionRef<'_>) -> bool + Copy + use<> {
+            let too_new = self.too_new;
+            move |to| to.is_of(class) && std::ptr::from_ref::<Subscription>(to).addr() != too_new
+        }
+
         /// A number that is the same for channels with the same receivers, until the routes' generation changes.
         #[inline]
         pub fn key(&self, channel: &[u8], class: Class) -> u64 {
@@ -129,9 +173,9 @@ mod from_a_bus {
         pub fn deliver(&mut self, envelope: Envelope<'_>, class: Class) -> Result<()> {
             let (call, mut place) = (self.call, None);
             call.resolve(envelope.channel, |all| {
-                let receivers = all.iter().filter(|to| to.is_of(class));
+                let receivers = all.iter().filter(self.is_for(class));
                 let envelope = envelope.store(&mut place).inspect_err(|_| self.lose(receivers.clone()))?;
-                let key = all.key(Some(class));
+                let key = if self.too_new == 0 { all.key(Some(class)) } else { audience(receivers.clone()).0 };
                 let is_for_all = key == all.key(None) && key != 0 && !call.broker.has_apart.load(Relaxed);
                 call.count(0, if is_for_all { all.count() } else { receivers.clone().count() } as u64);
                 self.fill(&envelope, (key, receivers), Mode::Paced);
@@ -151,7 +195,7 @@ mod from_a_bus {
         ) -> Result<()> {
             let call = self.call;
             let is_lent = call.resolve(channel, |all| {
-                let receivers = all.iter().filter(|to| to.is_of(class));
+                let receivers = all.iter().filter(self.is_for(class));
                 let borrows = |to: SubscriptionRef<'_>| {
                     let options = to.client.options();
                     let suits = matches!(options.policy(), Overflow::Block | Overflow::DropOldest) && !options.latest;
@@ -201,7 +245,7 @@ mod from_a_bus {
         /// Notes that the receivers of `channel` have missed this many messages.
         pub fn mark_gap(&self, channel: &[u8], class: Class, count: u64) {
             self.call.resolve(channel, |all| {
-                for to in all.iter().filter(|to| to.is_of(class)) {
+                for to in all.iter().filter(self.is_for(class)) {
                     self.call.count(0, count);
                     self.miss(&to, Gap::of(count));
                 }

@@ -427,10 +427,12 @@ impl BrokerState {
             self.reopen(client);
         }
         self.catch_up();
-        let (mut routes, transport) = (self.write_routes(), self.transport());
-        client.check_open()?;
-        transport.map_or(Ok(()), |transport| transport.accepts(kind))?;
-        routes.subscribe_with(client, (kind, name), is_grouped, added)
+        self.between_arrivals(|| {
+            let (mut routes, transport) = (self.write_routes(), self.transport());
+            client.check_open()?;
+            transport.map_or(Ok(()), |transport| transport.accepts(kind))?;
+            routes.subscribe_with(client, (kind, name), is_grouped, added)
+        })
     }
 
     pub fn unsubscribe(&self, client: &ClientState, kind: Kind, name: &[u8]) -> Result<usize> {

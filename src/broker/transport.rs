@@ -92,9 +92,10 @@ pub(crate) trait Transport: Send + Sync {
     /// `patience` is woken when there may be room. A publisher that never waits is not held up.
     fn publish(&self, thread: &Thread, envelope: &Envelope<'_>, patience: &Patience<'_>) -> Result<Option<Holdup>>;
 
-    /// Lends this thread the chunk to which messages to `channel` go, if it can. The broker has no receivers of that channel
-    /// while its routes are of `generation`.
-    fn begin_shortcut(&self, _thread: &Thread, _channel: &[u8], _generation: u32) -> Option<LastLoan> {
+    /// Lends this thread the chunk to which messages to `channel` go, if it can. `is_heard` says whether the broker has
+    /// receivers of that channel while its routes are of `generation`. If so, the only loan is one that tells the thread
+    /// that no other member wants the channel.
+    fn begin_shortcut(&self, _thread: &Thread, _channel: &[u8], _generation: u32, _is_heard: bool) -> Option<LastLoan> {
         None
     }
 
@@ -114,6 +115,12 @@ pub(crate) trait Transport: Send + Sync {
     /// Fails if it cannot carry a subscription of this kind.
     fn accepts(&self, _kind: Kind) -> Result<()> {
         Ok(())
+    }
+
+    /// Calls `subscribe` once, which adds at most one subscription. That then gets each publisher's messages from some
+    /// point on, with none left out.
+    fn between_arrivals(&self, subscribe: &mut dyn FnMut()) {
+        subscribe();
     }
 
     /// The routes' writer calls this for each new subscription, so it must not wait.

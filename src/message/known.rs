@@ -49,10 +49,10 @@ fn ends(name: &[u8]) -> Ends {
 }
 
 impl KnownChannels {
-    /// The position to write in the channel's records, if the channel is known to lead to `audience`.
+    /// The channel's audience, and the position to write in its records.
     #[inline(always)]
-    pub fn find(&self, channel: &[u8], audience: u64) -> Option<u64> {
-        self.get(channel).filter(|known| known.audience == audience).map(|known| known.position)
+    pub fn find(&self, channel: &[u8]) -> Option<(u64, u64)> {
+        self.get(channel).map(|known| (known.audience, known.position))
     }
 
     #[inline(always)]
@@ -135,11 +135,11 @@ mod tests {
         }
         let mut known = KnownChannels::default();
         for (position, name) in (0..).zip(&names) {
-            assert_eq!(known.find(name, 1), None, "{name:?}");
+            assert_eq!(known.find(name), None, "{name:?}");
             known.add(name, 1, position);
         }
         for (position, name) in (0..).zip(&names) {
-            assert_eq!((known.find(name, 1), known.find(name, 2)), (Some(position), None), "{name:?}");
+            assert_eq!(known.find(name), Some((1, position)), "{name:?}");
         }
     }
 }

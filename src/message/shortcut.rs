@@ -2,7 +2,8 @@
 //!
 //! A stream of messages mostly goes to the same receivers, and so to the same chunk. The owner of that chunk, which is the
 //! log or the bus's writer, lends its free end as an [`Offer`]. A publish to a channel that is known to lead there then only
-//! writes its record. Anything else goes the usual way.
+//! writes its record. On a bus, one to a channel that is known to be wanted by no other member skips the bus's writer.
+//! Anything else goes the usual way.
 //!
 //! Invariant: the owner [ends](Shortcut::end) the loan before it does anything else. Of the owner's state, a publish
 //! changes only the chunk's committed word, so a fork in the middle of a publish leaves nothing half done.
@@ -33,6 +34,18 @@ pub(crate) struct Offer {
     pub signals: Signals,
 }
 
+/// The audience of the channels that no other member of a bus wants.
+const NOBODY: u64 = u64::MAX - 1;
+
+#[cfg(feature = "ipc")]
+impl Offer {
+    /// An offer with no room, for a channel that no other member wants.
+    pub fn for_nobody(epoch: u64, signals: Signals) -> Self {
+        let (records, committed) = (NonNull::slice_from_raw_parts(NonNull::dangling(), 0), NonNull::dangling());
+        Self { records, end: Mark::default(), committed, committed_bits: 0, audience: NOBODY, epoch, signals }
+    }
+}
+
 /// Words that other processes write.
 #[derive(Clone, Copy)]
 pub(crate) struct Signals {
@@ -56,11 +69,14 @@ pub(crate) fn record_bytes_within(messages: usize, bytes: usize, overhead: usize
 }
 
 /// What a publish that tried the shortcut is to do.
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Taken {
     /// It is done, and has matched this many of the broker's subscriptions.
     Sent(usize),
     /// It is written, and readers in other processes are still to be woken.
     MustWake,
+    /// Nothing has been done, and no other member of the bus wants the message.
+    Unwanted,
     /// Nothing has been done. The shortcut does not know the channel, or has no room.
     Missed,
 }
@@ -83,6 +99,20 @@ struct Loan {
     generation: u32,
     count: usize,
     thread: usize,
+    /// How many publishes have been told that they are unwanted.
+    unwanted: u16,
+}
+
+impl Loan {
+    /// What becomes of a message for `audience` that cannot be written in the chunk.
+    #[inline(always)]
+    fn pass_over(&mut self, audience: u64) -> Taken {
+        if audience != NOBODY {
+            return Taken::Missed;
+        }
+        self.unwanted = self.unwanted.saturating_add(1);
+        Taken::Unwanted
+    }
 }
 
 #[derive(Default)]
@@ -132,10 +162,13 @@ impl Shortcut {
             if first | second | u64::from(generation.load(Acquire) ^ loan.generation) != 0 {
                 return Taken::Missed;
             }
-            let Some(position) = channels.find(channel, *audience) else { return Taken::Missed };
+            let Some((wanted_by, position)) = channels.find(channel) else { return Taken::Missed };
+            if wanted_by != *audience {
+                return loan.pass_over(wanted_by);
+            }
             let at = Mark { offset: Mark::unpack(loan.end).offset, ..Mark::default() };
             let Some(after) = record::write(*records, at, &Envelope::new(channel, data), position) else {
-                return Taken::Missed;
+                return loan.pass_over(wanted_by);
             };
             loan.end += Mark { offset: after.offset - at.offset, ..after }.pack();
             committed.as_ref().store(loan.end & committed_bits, Release);
@@ -168,7 +201,8 @@ impl Shortcut {
         }
         let has_learnt = state.channels.add(channel, offer.audience, position);
         let forgotten = known + usize::from(has_learnt) - state.channels.len();
-        state.loan = Some(Loan { offer, end: offer.end.pack(), generation, count, thread: thread.index() });
+        state.loan =
+            Some(Loan { offer, end: offer.end.pack(), generation, count, thread: thread.index(), unwanted: 0 });
         Some(LastLoan { has_learnt, forgotten, ..state.last })
     }
 
@@ -179,7 +213,7 @@ impl Shortcut {
         let mut state = unsafe { self.0.lock(thread.index()) };
         let loan = state.loan.take()?;
         let end = Mark::unpack(loan.end);
-        let messages = end.messages - loan.offer.end.messages;
+        let messages = end.messages - loan.offer.end.messages + u32::from(loan.unwanted);
         state.last = LastLoan { messages, was_interrupted: loan.thread != thread.index(), ..LastLoan::default() };
         Some(end)
     }

@@ -227,6 +227,37 @@ fn a_writer_that_waits_for_room_is_woken() {
     });
 }
 
+#[test]
+fn a_new_subscription_gets_exactly_the_spans_that_were_written_once_it_was_known() {
+    check(3, &[false, true], || {
+        let feed = Arc::<Feed>::default();
+        feed.words.announce(1, false);
+        let own = feed.clone();
+        let writer = spawn(move || {
+            own.words.note_learnt(200, 1);
+            own.words.announce(2, false);
+        });
+        assert!(!feed.words.had_learnt(128, 0), "an older span is delivered");
+        let is_seen = feed.words.progress_of(1).0;
+        assert!(!is_seen || feed.words.had_learnt(128, 1), "a newer span is passed over");
+        writer.join().unwrap();
+        is_seen
+    });
+}
+
+#[test]
+fn a_reader_that_is_woken_for_a_dormant_feed_finds_it_roused() {
+    check(3, &[false, true], || {
+        let feed = watched_feed();
+        let own = feed.clone();
+        let writer = spawn(move || own.words.rouse().then(|| own.reader.call(1)).is_some());
+        feed.words.make_dormant(1, 0);
+        let is_called = feed.reader.take_ready() != 0;
+        assert!(!is_called || feed.words.dormant_bounds().is_none(), "the feed stays dormant");
+        writer.join().unwrap()
+    });
+}
+
 /// A subscriber and a publisher who are meeting.
 #[derive(Default)]
 struct Meeting {

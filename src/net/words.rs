@@ -218,6 +218,9 @@ struct Written {
     first: AtomicU64,
     /// Where the ring of spans is.
     ring: AtomicU64,
+    /// How far the writer had read the reader's file when it last found a subscription there, and the next span then.
+    learnt: AtomicU64,
+    learnt_at: AtomicU64,
 }
 
 #[derive(Default)]
@@ -229,6 +232,8 @@ struct Read {
     wanted: AtomicU64,
     /// It is 0 while the feed is parked.
     is_watched: AtomicU64,
+    /// While the feed is dormant, the most that its clients keep: messages in the high half, and bytes in the low.
+    dormant: AtomicU64,
 }
 
 /// The writer's side.
@@ -266,6 +271,23 @@ impl FeedWords {
     #[inline]
     pub fn unpark(&self) -> bool {
         self.read.0.is_watched.load(Relaxed) == 0 && self.read.0.is_watched.swap(1, SeqCst) == 0
+    }
+
+    /// Says that the spans from `span` on are written with the reader's file known up to `place`.
+    pub fn note_learnt(&self, place: u64, span: u64) {
+        self.written.0.learnt_at.store(span, Relaxed);
+        self.written.0.learnt.store(place, Release);
+    }
+
+    /// The most messages and bytes that the clients of a dormant feed keep.
+    #[inline]
+    pub fn dormant_bounds(&self) -> Option<(u32, u32)> {
+        Some(self.read.0.dormant.load(Relaxed)).filter(|&word| word != 0).map(|word| ((word >> 32) as u32, word as u32))
+    }
+
+    /// Ends the feed's being dormant, and returns whether it was. The reader may do this too.
+    pub fn rouse(&self) -> bool {
+        self.dormant_bounds().is_some() && self.read.0.dormant.swap(0, SeqCst) != 0
     }
 
     /// Asks to be woken when the reader has taken so many, and returns whether it has already.
@@ -329,6 +351,16 @@ impl FeedWords {
         self.read.0.taken.store(taken, Release);
         fence(SeqCst);
         (1..=taken).contains(&self.read.0.wanted.load(Relaxed)) && self.read.0.wanted.swap(0, SeqCst) != 0
+    }
+
+    /// Whether a span that has begun was written with the entry at `place` of the reader's file known.
+    pub fn had_learnt(&self, place: u64, span: u64) -> bool {
+        self.written.0.learnt.load(Acquire) > place && self.written.0.learnt_at.load(Relaxed) <= span
+    }
+
+    /// Says that the reader will not look until it is roused. `messages` is not 0.
+    pub fn make_dormant(&self, messages: u32, bytes: u32) {
+        self.read.0.dormant.store(u64::from(messages) << 32 | u64::from(bytes), Relaxed);
     }
 
     /// Asks to be woken by the next message. Look at the feed once more afterwards.

@@ -361,3 +361,48 @@ fn the_last_message_of_each_burst_wakes_its_reader_while_another_thread_publishe
     });
     assert_eq!(other.queued().messages, 40);
 }
+
+#[test]
+fn a_channel_that_nobody_else_wanted_reaches_a_member_as_soon_as_that_subscribes() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    let (call, calls) = mpsc::channel();
+    let client = a.client(move |_| call.send(()).unwrap());
+    client.subscribe("own").unwrap();
+    for is_newcomer in [false, true] {
+        (0..10_000).for_each(|_| assert_eq!(a.publish("own", "unwanted"), Ok(1)));
+        let newcomer = is_newcomer.then(|| bus.join());
+        let mailbox = newcomer.as_ref().unwrap_or(&b).subscribed("own", BLOCKING);
+        a.publish("own", "wanted").unwrap();
+        assert_eq!((waiting(&mailbox), calls.try_iter().count()), (vec!["own=wanted".into()], 10_001));
+    }
+}
+
+#[test]
+fn a_pattern_that_begins_in_mid_stream_misses_nothing_after_its_first_message() {
+    let bus = Bus::new();
+    let (a, b) = (bus.join(), bus.join());
+    // Only the even messages come to this member for as long as it has no pattern.
+    let _even = Checker::start(&b, BLOCKING);
+    let is_over = std::sync::atomic::AtomicBool::new(false);
+    let runs = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for n in (0..).take_while(|_| !is_over.load(std::sync::atomic::Ordering::Relaxed)) {
+                a.publish(if n % 2 == 0 { CHANNEL } else { "odd" }, numbered(0, n, 0)).unwrap();
+                if n % 256 == 0 {
+                    a.flush(PATIENCE).unwrap();
+                }
+            }
+        });
+        let first_four = || {
+            let mailbox = b.mailbox(BLOCKING);
+            mailbox.psubscribe("*")?;
+            let number = |message: pubsub::OwnedMessage| u64::from_le_bytes(message.data()[8..].try_into().unwrap());
+            (0..4).map(|_| mailbox.receive_timeout(PATIENCE).map(number)).collect::<Result<Vec<_>, _>>()
+        };
+        let runs: Result<Vec<_>, _> = (0..200).map(|_| first_four()).collect();
+        is_over.store(true, std::sync::atomic::Ordering::Relaxed);
+        runs
+    });
+    runs.unwrap().iter().for_each(|run| assert_eq!(run[3] - run[0], 3, "{run:?}"));
+}

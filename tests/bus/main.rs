@@ -12,6 +12,7 @@ mod process;
 mod processes;
 mod protocol;
 mod stream;
+mod unread;
 #[path = "../support/wait.rs"]
 mod wait;
 

@@ -9,8 +9,8 @@ use crate::message::Selection;
 #[derive(Clone, Copy, Default)]
 struct Source {
     next: u64,
-    /// Those before this were published while the reader subscribed, so each may or may not be its own: a
-    /// pattern comes into force sooner for a channel that its member has already.
+    /// Those before this were published while the reader subscribed, so it may begin with any of them. Once it has
+    /// had one, all that follow are its own.
     owed_from: u64,
     /// How many gaps had come before the last message.
     gaps_before: usize,
@@ -54,7 +54,7 @@ impl Ledger {
             return Err(format!("message {number} of source {source} was not subscribed to"));
         }
         self.skip_to(source, place)?;
-        self.sources[source] = Source { next: place + 1, gaps_before: self.gaps.len(), ..self.sources[source] };
+        self.sources[source] = Source { next: place + 1, owed_from: 0, gaps_before: self.gaps.len() };
         self.received += 1;
         Ok(())
     }

@@ -46,6 +46,22 @@ impl Mailbox {
         Ok(Self { realtime, watchers: Watchers::default() })
     }
 
+    /// Returns whether nobody has received from it, or waited for it, since the last call.
+    #[cfg(feature = "ipc")]
+    pub(super) fn mark_unread(&self) -> bool {
+        !self.watchers.is_attended.swap(false, Relaxed)
+    }
+
+    /// Takes in what a bus has put off while nobody was reading.
+    #[inline(always)]
+    fn attend(&self, broker: &BrokerState) {
+        if !self.watchers.is_attended.load(Relaxed) {
+            rare();
+            self.watchers.is_attended.store(true, Relaxed);
+            broker.catch_up();
+        }
+    }
+
     /// Shows `take` between one and `most` messages, each with its pattern, waiting up to `timeout` for the first.
     /// `take` runs under a lock, and only stores them.
     #[inline(always)]
@@ -158,6 +174,7 @@ impl Mailbox {
             rare();
             broker.note_reader();
         }
+        self.attend(broker);
         match attempt(timeout != Some(Duration::ZERO)) {
             Ok(count) => Ok(Received::Messages(count)),
             Err(nothing) => self.wait(owner, nothing, timeout, &mut attempt),
@@ -188,6 +205,7 @@ impl Mailbox {
             // One that is armed already needs nothing of the log.
             None => client.cursor.read().is_idle() || broker.log.write().arm(&client.cursor),
         };
+        self.attend(broker);
         if let Some(member) = client.member().filter(|_| is_armed) {
             return broker.rest_member(member);
         }

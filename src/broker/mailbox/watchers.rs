@@ -34,6 +34,8 @@ pub(super) struct Watchers {
     flag: Replaceable<ThisProcess<PollFlag>>,
     has_lasting_waker: AtomicBool,
     has_flag: AtomicBool,
+    /// Whether anybody has received or waited since a bus last asked. If not, the bus may be putting off deliveries.
+    pub is_attended: std::sync::atomic::AtomicBool,
     /// How many short waits are to pass before a reader spins again.
     pub waits_without_spin: std::sync::atomic::AtomicU8,
 }

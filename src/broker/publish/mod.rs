@@ -37,6 +37,7 @@ pub(super) use turn::Turn;
 
 use super::{BrokerState, ClientState, Subscription, SubscriptionRef};
 use crate::log::{Holdup, Mode, Patience};
+use crate::message::shortcut::Taken;
 use crate::message::{Draft, Envelope, LARGE, Records};
 use crate::routes::{Destination, Subscriber};
 use crate::sync::{Thread, rare};
@@ -53,13 +54,14 @@ pub(crate) fn publish(broker: &Arc<BrokerState>, origin: &Origin<'_>, envelope: 
     {
         // Each use builds its own `PublishCall`, so that the one on the fast path can stay in registers.
         let call = || PublishCall { broker, lane, origin };
-        if let Some(count) = call().take_shortcut(&thread, &envelope) {
+        let taken = call().take_shortcut(&thread, &envelope);
+        if let Taken::Sent(count) = taken {
             return Ok(count);
         } else if broker.routes.has_patterns() {
             rare();
             return publish_in_general(broker, origin, &{ envelope });
         }
-        if broker.sends_on() {
+        if broker.sends_on() && taken != Taken::Unwanted {
             rare();
             if let Some(count) = call().send(&thread, &{ envelope }, &mut keep_alive)? {
                 return Ok(count);

@@ -11,12 +11,13 @@ use std::sync::atomic::Ordering::Acquire;
 use super::PublishCall;
 use crate::message::Envelope;
 use crate::message::shortcut::{LastLoan, Taken};
-use crate::routes::Destination;
-use crate::sync::{Thread, rare};
+use crate::routes::{Class, Destination};
+use crate::sync::Thread;
 
 const GAIN: i32 = 4;
 const COST: i32 = 16;
-const COST_OF_REFUSAL: i32 = 256;
+/// Each refusal in a row costs twice as much as the last, up to this.
+const MOST_COST_OF_REFUSAL: i32 = 256;
 const COST_OF_INTERRUPTION: i32 = 4096;
 const MOST: i32 = 512;
 
@@ -25,11 +26,12 @@ pub(super) struct Standing {
     balance: Cell<i32>,
     /// Whether it is worth a try. The loan may have ended since.
     has_loan: Cell<bool>,
+    cost_of_refusal: Cell<i32>,
 }
 
 impl Default for Standing {
     fn default() -> Self {
-        Self { balance: Cell::new(-1024), has_loan: false.into() }
+        Self { balance: Cell::new(-1024), has_loan: false.into(), cost_of_refusal: COST.into() }
     }
 }
 
@@ -43,56 +45,66 @@ impl Standing {
 }
 
 impl PublishCall<'_> {
-    /// Returns the count, or `None` with nothing done. The message is small.
+    /// It never gives [`Taken::MustWake`]. The message is small.
     #[inline(always)]
-    pub(super) fn take_shortcut(&self, thread: &Thread, envelope: &Envelope<'_>) -> Option<usize> {
+    pub(super) fn take_shortcut(&self, thread: &Thread, envelope: &Envelope<'_>) -> Taken {
         if !self.lane.shortcut.has_loan.get() || !envelope.extra.is_empty() || envelope.stored.is_some() {
-            return None;
+            return Taken::Missed;
         }
         let broker = self.broker;
-        let count =
-            match broker.log.existing_shortcut()?.publish(thread, broker.generation(), envelope.channel, envelope.data)
-            {
-                Taken::Sent(count) => count,
-                Taken::MustWake => {
-                    rare();
-                    broker.transport().inspect(|transport| transport.end_shortcut(thread));
-                    0
-                }
-                Taken::Missed => {
-                    rare();
-                    self.lane.shortcut.has_loan.set(false);
-                    return None;
-                }
-            };
-        self.lane.count(1, count as u64);
-        Some(count)
+        let Some(shortcut) = broker.log.existing_shortcut() else { return Taken::Missed };
+        match shortcut.publish(thread, broker.generation(), envelope.channel, envelope.data) {
+            Taken::Sent(count) => {
+                self.lane.count(1, count as u64);
+                Taken::Sent(count)
+            }
+            // On a bus, room here is checked as part of sending.
+            Taken::Unwanted if !self.must_check_room() => Taken::Unwanted,
+            other => Self { ..*self }.leave_shortcut(thread, other == Taken::MustWake),
+        }
     }
 
-    /// Asks for the chunk to which messages to `channel` go, if they go nowhere else.
+    #[cold]
+    #[inline(never)]
+    fn leave_shortcut(self, thread: &Thread, is_written: bool) -> Taken {
+        self.lane.shortcut.has_loan.set(false);
+        if !is_written {
+            return Taken::Missed;
+        }
+        self.broker.transport().inspect(|transport| transport.end_shortcut(thread));
+        self.lane.count(1, 0);
+        Taken::Sent(0)
+    }
+
+    /// Asks for the chunk to which messages to `channel` go, if they go nowhere else. On a bus they may also go
+    /// to no other member, which is worth knowing too.
     #[cold]
     pub(super) fn ask_for_shortcut(self, channel: &[u8]) {
         // It is loaded first, so a change of the routes that is not seen below ends the loan.
         let (thread, generation) = (Thread::current(), self.broker.generation().load(Acquire));
-        let (destination, key, count) = self.resolve(channel, |all| (all.destination(), all.key(None), all.count()));
+        let (destination, key, count, has_lossy) = self
+            .resolve(channel, |all| (all.destination(), all.key(None), all.count(), all.key(Some(Class::Lossy)) != 0));
         let last = match self.broker.transport() {
             // An odd generation means that the routes are changing, so the shortcut's known channels may be out of
             // date.
             _ if generation % 2 == 1 => None,
-            Some(transport) if count == 0 => transport.begin_shortcut(&thread, channel, generation),
+            // A bus must see each publish to a lossy client here, since it may have put off older messages for it.
+            Some(transport) if !has_lossy => transport.begin_shortcut(&thread, channel, generation, count > 0),
             None if destination == Destination::MAILBOX => {
                 self.broker.log.write().begin_shortcut(&thread, key, channel, (generation, count))
             }
             _ => None,
         };
+        let standing = &self.lane.shortcut;
+        let refusal = standing.cost_of_refusal.get();
+        standing.cost_of_refusal.set(if last.is_some() { COST } else { MOST_COST_OF_REFUSAL.min(2 * refusal) });
         let change = match last {
-            None => -COST_OF_REFUSAL,
+            None => -refusal,
             Some(LastLoan { messages, was_interrupted, has_learnt, forgotten }) => {
                 let asks = forgotten + usize::from(!has_learnt);
                 messages as i32 * GAIN - asks as i32 * COST - i32::from(was_interrupted) * COST_OF_INTERRUPTION
             }
         };
-        let standing = &self.lane.shortcut;
         standing.balance.set((standing.balance.get() + change).min(MOST));
         standing.has_loan.set(last.is_some());
     }

@@ -26,7 +26,7 @@ pub(super) struct Connection {
     /// The other member's file.
     pub file: MemberFile,
     /// The file of ours that the other reads, which must be kept up to date while this lasts.
-    _own_file: Arc<OwnFile>,
+    pub own_file: Arc<OwnFile>,
     pub socket: CloseOnFork<Socket>,
     words: Shared<ConnectionWords>,
     pub made_at: Instant,
@@ -83,7 +83,7 @@ impl Connection {
         Arc::new(Self {
             id,
             file,
-            _own_file: own_file,
+            own_file,
             socket,
             words,
             made_at: Instant::now(),

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use super::memory::{Block, Memory};
 use super::protocol::{CHUNK_HEADER, PAGE, RingWord, Span, SpanWords};
 use super::view::Shared;
+use crate::Queued;
 use crate::message::Envelope;
 use crate::message::record::{self, Mark};
 use crate::message::shortcut::{Offer, Signals};
@@ -101,6 +102,8 @@ impl Chunk {
 struct Total {
     messages: u64,
     bytes: u64,
+    /// Those of the bytes that are channels and payloads.
+    lengths: u64,
 }
 
 /// A span that has not been taken back.
@@ -118,6 +121,7 @@ impl Listed {
         Total {
             messages: self.before.messages + u64::from(end.messages - self.start.messages),
             bytes: self.before.bytes + u64::from(end.offset - self.start.offset) + SPAN_COST,
+            lengths: self.before.lengths + u64::from(end.bytes - self.start.bytes),
         }
     }
 }
@@ -131,6 +135,8 @@ pub(super) struct Feed {
     spans: VecDeque<Listed>,
     /// The log with which the last span grows, if it is open.
     pub open_log: Option<u32>,
+    /// The log of its last span that was open.
+    pub home: Option<u32>,
     /// What all the spans that have ended come to.
     closed: Total,
     /// Chunks that are kept only for the reader's leases.
@@ -160,6 +166,7 @@ impl Feed {
             first,
             spans,
             open_log,
+            home: None,
             closed,
             leased,
             audience,
@@ -252,6 +259,12 @@ impl Feed {
         }
     }
 
+    /// Tells the reader that the next messages are written with its file known up to `place`.
+    pub fn note_learnt(&mut self, place: u64) {
+        self.close_span();
+        self.words.note_learnt(place, self.first + self.spans.len() as u64);
+    }
+
     /// Adds a span for the last record of `chunk`, which is at `start`. With a `log`, the span stays open and grows
     /// with that log. The ring must have room. Returns the log of the span that this ends, if that span was open.
     #[inline]
@@ -275,7 +288,7 @@ impl Feed {
             self.closed = listed.total();
         }
         self.spans.push_back(listed);
-        self.open_log = log;
+        (self.open_log, self.home) = (log, log.or(self.home));
         self.words.announce(self.first + self.spans.len() as u64, log.is_some());
         left
     }
@@ -301,6 +314,28 @@ impl Feed {
             self.drop_unleased();
         }
         self.passed - passed
+    }
+
+    /// For a dormant feed: drops the spans that clients with these bounds would have dropped. Returns false, having
+    /// dropped nothing, if the reader could not tell them exactly what they lost.
+    pub fn drop_overflow(&mut self, (messages, bytes): (u32, u32)) -> bool {
+        // A reader takes a count near 2^32 for nonsense.
+        const MOST_LOST: u64 = 1 << 30;
+        let (taken, total) = (self.words.taken(), self.total());
+        if self.audience.is_none() || self.same_since > taken || total.messages.saturating_sub(taken) > MOST_LOST {
+            return false;
+        }
+        self.passed = taken.clamp(self.passed, total.messages);
+        while let Some(before) = self.spans.get(1).map(|second| second.before) {
+            let later = total.messages - before.messages;
+            if later < messages.into()
+                && total.lengths - before.lengths + later * Queued::OVERHEAD as u64 <= bytes.into()
+            {
+                break;
+            }
+            self.pop_span();
+        }
+        true
     }
 
     /// Drops every span, and returns how many messages were unread. An empty span stays in the ring, to tell the reader

@@ -67,6 +67,7 @@ impl Flush {
             let is_its = |peer: &&mut super::writer::Peer| Arc::as_ptr(&peer.connection) == connection.as_ptr();
             let Some(peer) = writer.peers[peer].as_mut().filter(is_its) else { return false };
             peer.look();
+            peer.rouse(state);
             let feed = &mut peer.feeds[class];
             if peer.connection.has_ended() || feed.words.taken() >= sent || (is_woken && feed.words.wait_for(sent)) {
                 return false;

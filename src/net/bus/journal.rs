@@ -6,13 +6,14 @@
 use std::fs::File;
 use std::io;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use hashbrown::HashMap;
 
 use super::group::GroupEntry;
 use super::member_file::{
-    Bounds, ENTRY_HEADER, EPOCH, Entry, FIRST_ENTRY, Header, KEY_BITS, MemberFile, Policy, START_BITS,
+    Bounds, ENTRY_HEADER, EPOCH, Entry, FIRST_ENTRY, Header, KEY_BITS, MemberFile, Policy, START_BITS, place_in_file,
 };
 use super::protocol::mix;
 use super::view::Shared;
@@ -27,6 +28,8 @@ const SLACK: usize = 32 << 10;
 pub(super) struct OwnFile {
     pub file: MemberFile,
     pub header: Shared<Header>,
+    /// The place of the entry for the subscription that was made last.
+    pub newest: AtomicU64,
 }
 
 /// A file that somebody reads, and where its entries are.
@@ -88,7 +91,7 @@ impl Journal {
     /// Fills an empty file, and makes it the current one.
     pub fn adopt(&mut self, file: CloseOnFork<File>, name: &str) -> io::Result<()> {
         let file = MemberFile::create(file, name)?;
-        let file = Arc::new(OwnFile { header: Shared::of_own_file(file.fd()?, false)?, file });
+        let file = Arc::new(OwnFile { header: Shared::of_own_file(file.fd()?, false)?, file, newest: 0.into() });
         let mut written = Written { file: Arc::downgrade(&file), epoch: 0, end: FIRST_ENTRY, is_behind: false };
         written.rewrite(&file.file, entries(&self.topics, &self.grouped))?;
         self.written.push(written);
@@ -115,7 +118,11 @@ impl Journal {
         subscribed.clients.retain(|&(_, count)| count > 0);
 
         let (entry, is_over) = (subscribed.entry(is_new), subscribed.clients.is_empty());
-        self.written.iter_mut().for_each(|written| written.append(&entry));
+        for written in &mut self.written {
+            let own = written.file.upgrade().filter(|_| has_begun);
+            own.inspect(|own| own.newest.store(place_in_file(written.epoch, written.end), Relaxed));
+            written.append(&entry);
+        }
         let (new_key, len) = (entry.key, ENTRY_HEADER + entry.name.len());
         self.live_bytes = self.live_bytes + usize::from(is_new) * len - usize::from(is_over) * len;
         if is_over {

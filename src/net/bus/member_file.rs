@@ -158,6 +158,17 @@ pub(super) struct Bookmark {
     offset: usize,
 }
 
+impl Bookmark {
+    pub fn place(self) -> u64 {
+        place_in_file(self.epoch, self.offset)
+    }
+}
+
+/// A number that is greater for each later entry of a file, also after it has been written afresh.
+pub(super) fn place_in_file(epoch: u64, offset: usize) -> u64 {
+    epoch >> START_BITS << START_BITS | offset as u64
+}
+
 /// What a reader finds.
 pub(super) enum Change<'a> {
     /// The entries have been rewritten, and all that were read before are void.

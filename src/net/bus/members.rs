@@ -31,7 +31,7 @@ impl State {
         if let Some(writer) = &mut *self.lock_writer(&Thread::current()) {
             writer.take_in_news(self);
             for peer in writer.peers.iter_mut().flatten() {
-                peer.shed(usize::MAX, false);
+                peer.shed(self, usize::MAX, false);
                 let (connection, feeds) = (peer.connection.clone(), &peer.feeds);
                 let member = Member {
                     is_stalled: feeds[0].is_stalled,

@@ -7,8 +7,8 @@
 //! writes the message once, in a chunk of its own [`memory`]. Each [`feed`] lists the spans of such chunks that one
 //! other member is to read. That member follows the feed in [`inbound`], takes a [`lease`] on each chunk, and delivers
 //! the records in place, in [`reading`]. Its [`readers`] are the threads that wait in a receive, and the bus's
-//! [`thread`]. While a client is full, its member [`holds`] publishers up. The messages of a [`group`] do not use
-//! feeds.
+//! [`thread`]. While a client is full, its member [`holds`] publishers up. A feed that nobody reads may lie
+//! [`dormant`]. The messages of a [`group`] do not use feeds.
 //!
 //! Invariant: no member waits for another to finish a step, and none trusts what it reads in another's memory.
 
@@ -19,6 +19,7 @@ mod directory;
 #[cfg(fuzzing)]
 #[path = "../../../tests/fuzz/bus_door.rs"]
 mod door;
+mod dormant;
 mod feed;
 mod flush;
 mod gap;

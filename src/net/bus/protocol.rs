@@ -119,6 +119,8 @@ pub(super) struct Control {
     /// Not 0 while it is short of memory, and its readers are to copy rather than keep its chunks.
     pub is_short: AtomicU64,
     pub holds: [AtomicU8; HOLD_SLOTS],
+    /// The most that it keeps for a feed that is not read.
+    pub max_buffered_bytes: AtomicU64,
     pub groups: GroupWords,
 }
 

@@ -22,6 +22,9 @@ use crate::sync::{CachePadded, Deadline, ThreadId};
 const WATCH: Duration = Duration::from_millis(1);
 /// Receivers are in mid stream once they have come back this often with hardly a wait.
 const STREAK: u32 = 3;
+/// A lead that has been woken this often with nothing for itself steps down. It only stands between the feeds and their
+/// readers.
+const WAKES_IN_VAIN: u32 = 16;
 /// Each look at a stream costs its writer several cache misses. So a receiver that has caught up with one leaves this
 /// long before the next, and the bus's thread sleeps for a little longer.
 const GATHER: Duration = Duration::from_micros(10);
@@ -47,10 +50,14 @@ pub(super) struct Readers {
     feeds: CachePadded<Mutex<Option<Feeds>>>,
     /// The lead's thread, or 0.
     lead: AtomicU64,
+    /// How often the lead has slept in its present wait.
+    sleeps: AtomicU32,
     sleeper: Arc<Sleeper>,
     waker: Waker,
     /// How often receivers have come back with hardly a wait, since the bus's thread last asked.
     streak: AtomicU32,
+    /// Whether a receiver's time has run out during a watch. It may now sleep elsewhere, as an event loop does.
+    has_given_up: AtomicBool,
 }
 
 /// Wakes the lead for a message of this process's own.
@@ -76,7 +83,8 @@ impl Readers {
     pub fn new(state: Arc<State>, reading: Reading) -> Self {
         let sleeper = Arc::new(Sleeper { state: Arc::downgrade(&state), is_asleep: false.into() });
         let feeds = CachePadded(Mutex::new(Some(Feeds { reading, streamed_at: None })));
-        Self { state, feeds, lead: 0.into(), waker: sleeper.clone().into(), sleeper, streak: 0.into() }
+        let (lead, sleeps, streak, has_given_up) = Default::default();
+        Self { state, feeds, lead, sleeps, waker: sleeper.clone().into(), sleeper, streak, has_given_up }
     }
 
     /// Runs `work` on the feeds. Returns `None` if this member has left, if this thread is already reading (as inside a
@@ -116,6 +124,7 @@ impl Readers {
         let is_taken =
             !is_reading() && self.lead.compare_exchange(0, ThreadId::current().number(), Acquire, Relaxed).is_ok();
         if is_taken {
+            self.sleeps.store(0, Relaxed);
             self.attend(0, Attention::RECEIVER_LOOKS);
         }
         is_taken
@@ -124,6 +133,10 @@ impl Readers {
     /// For the bus's thread: reads the feeds or watches the receivers. Returns when to come back, or `None` to sleep
     /// until woken. The thread keeps `watch_until` between calls.
     pub fn serve(&self, watch_until: &mut Option<Instant>, now: Instant) -> Option<Duration> {
+        if self.has_given_up.swap(false, Acquire) {
+            self.streak.store(0, Relaxed);
+            *watch_until = None;
+        }
         let was_watching = watch_until.take_if(|until| *until <= now).is_some();
         if watch_until.is_none() && self.streak.load(Relaxed) >= if was_watching { 1 } else { STREAK } {
             self.streak.store(0, Relaxed);
@@ -145,6 +158,24 @@ impl Readers {
         }
     }
 
+    /// Delivers the dormant feed, if there is one. If this thread cannot read now, the bus's thread does it.
+    pub fn rouse(&self, waits: bool) {
+        if self.with_feeds(waits, |feeds| feeds.reading.rouse()).is_none() {
+            self.leave_rousing_to_thread();
+        }
+    }
+
+    fn leave_rousing_to_thread(&self) {
+        if self.state.has_dormant_feed.swap(false, SeqCst) {
+            self.state.wake_thread();
+        }
+    }
+
+    /// As [`Reading::begin_subscription`]. Returns false, having done nothing, if this thread cannot read now.
+    pub fn between_arrivals(&self, subscribe: &mut dyn FnMut()) -> bool {
+        self.with_feeds(true, |feeds| feeds.reading.begin_subscription(subscribe)).is_some()
+    }
+
     pub fn close(&self) {
         let feeds = self.feeds.lock().unwrap_or_else(PoisonError::into_inner).take();
         drop(feeds);
@@ -162,8 +193,10 @@ impl Source for Readers {
     }
 
     fn catch_up(&self) {
-        if self.with_feeds(true, |feeds| feeds.reading.catch_up()).is_some_and(|round| round.messages > 0) {
-            self.streak.fetch_add(1, Relaxed);
+        match self.with_feeds(true, |feeds| feeds.reading.catch_up()) {
+            Some(Round { messages: 0, .. }) => {}
+            Some(_) => _ = self.streak.fetch_add(1, Relaxed),
+            None => self.leave_rousing_to_thread(),
         }
     }
 
@@ -179,6 +212,9 @@ impl Source for Readers {
     fn sleep(&self, deadline: Deadline, arm: &mut dyn FnMut(&Waker) -> bool) -> bool {
         if !self.is_lead() && !self.take_lead() {
             return false;
+        } else if self.sleeps.fetch_add(1, Relaxed) >= WAKES_IN_VAIN {
+            self.leave(false);
+            return false;
         }
         let futex = &self.state.control.attention.futex;
         let wake_ups = futex.load(Acquire);
@@ -190,7 +226,11 @@ impl Source for Readers {
             }
             self.sleeper.is_asleep.store(false, Relaxed);
         }
-        self.attend(Attention::RECEIVER_SLEEPS, Attention::RECEIVER_LOOKS);
+        let attention = self.attend(Attention::RECEIVER_SLEEPS, Attention::RECEIVER_LOOKS);
+        if attention & Attention::THREAD_LOOKS != 0 && deadline.has_passed() {
+            self.has_given_up.store(true, Release);
+            self.state.wake_thread();
+        }
         true
     }
 

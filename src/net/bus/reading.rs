@@ -1,13 +1,15 @@
 //! Delivering what the other members have written to this broker's clients.
 //!
 //! Invariant: one thread reads at a time. A feed's count moves on only once its messages are in mailboxes and backlogs,
-//! and the keys of the clients that they left full are held. A member that is not watched has both its feeds parked.
+//! and the keys of the clients that they left full are held. A member that is not watched has both its feeds parked,
+//! but for one that is [dormant](super::dormant).
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use super::connection::Connection;
+use super::dormant::Dormant;
 use super::gap;
 use super::inbound::{Inbound, Loss, Next};
 use super::lease::{Leased, is_of_leaver};
@@ -67,6 +69,9 @@ pub(super) struct Reading {
     awaits_answers: bool,
     /// Members that have gone. The broker is told once all that they wrote has been read.
     departed: Vec<MemberId>,
+    dormant: Dormant,
+    /// The address of the subscription that is beginning, or 0.
+    beginning: usize,
 }
 
 impl Reading {
@@ -83,6 +88,8 @@ impl Reading {
             knock: (knock, 0),
             awaits_answers,
             departed,
+            dormant: Dormant::default(),
+            beginning: 0,
         }
     }
 
@@ -94,6 +101,7 @@ impl Reading {
 
     /// Reads all that has been written so far, also by members that the thread has yet to let in.
     pub fn catch_up(&mut self) -> Round {
+        self.rouse();
         self.review_members();
         let knock = self.knock.0.load(Acquire);
         if std::mem::replace(&mut self.knock.1, knock) != knock || self.awaits_answers {
@@ -104,6 +112,27 @@ impl Reading {
         self.read_watched(Extent::All)
     }
 
+    /// Calls `subscribe`, and then reads all that was written without knowledge of its subscription, which gets none
+    /// of that. Those messages may have been sent for another topic's sake, with others between them left out.
+    pub fn begin_subscription(&mut self, subscribe: &mut dyn FnMut()) {
+        self.state.newest_subscription.store(0, Relaxed);
+        subscribe();
+        self.beginning = self.state.newest_subscription.load(Relaxed);
+        self.catch_up();
+        self.beginning = 0;
+    }
+
+    /// Reads all of the dormant feed, if there is one.
+    pub fn rouse(&mut self) {
+        let Some(writer) = self.dormant.end(&self.state) else { return };
+        let is_its = |sender: &Sender| Arc::ptr_eq(&sender.connection, &writer);
+        self.watched.extend(self.parked.extract_if(.., |sender| is_its(sender)));
+        if let Some(place) = self.watched.iter().position(is_its) {
+            self.read_one(place, Extent::All);
+        }
+        self.state.has_dormant_feed.store(false, Release);
+    }
+
     /// Reads, and then asks every writer to wake this member. Returns false if some of them are still to be watched.
     pub fn park(&mut self) -> bool {
         if self.read().has_more {
@@ -111,8 +140,9 @@ impl Reading {
         }
         for place in (0..self.watched.len()).rev() {
             let Sender { connection, feeds, .. } = &self.watched[place];
+            let awake = if self.dormant.is(connection) { &feeds[..1] } else { feeds };
             connection.control().inspect(|control| {
-                feeds.iter().for_each(|feed| feed.leases.words().park(&control.doorbell, fence_writers))
+                awake.iter().for_each(|feed| feed.leases.words().park(&control.doorbell, fence_writers))
             });
             if self.read_one(place, Extent::Turn).is_some_and(|round| round.messages == 0 && !round.has_more) {
                 let mut sender = self.watched.swap_remove(place);
@@ -136,6 +166,9 @@ impl Reading {
                 0 => {}
                 called => self.broker.wake_members(called),
             }
+        }
+        if self.dormant.is_roused(&self.state) {
+            self.rouse();
         }
         let mut round = Round::default();
         for place in (0..self.watched.len()).rev() {
@@ -182,6 +215,8 @@ impl Reading {
         self.watched[known..]
             .iter()
             .for_each(|new| self.state.add_publisher(Some(new.connection.clone()), new.view.another()));
+        // The last are read first, and a member that has joined again wrote on its old connection before its new one.
+        self.watched.rotate_left(known);
         self.state.review_publishers();
         // A newcomer could not yet call our idle group members, and a member that has died may have been about to.
         self.broker.wake_members(u64::MAX);
@@ -199,12 +234,19 @@ impl Reading {
         let mut is_over = has_ended && connection.own().standing.has_said(Standing::GAVE_UP);
         let mut round = Round::default();
         for (feed, class) in feeds.iter_mut().zip(CLASSES) {
-            if is_over || feed.is_quiet(view) {
+            let is_lossy = class == Class::Lossy;
+            if is_over || (is_lossy && !has_ended && self.dormant.is(connection)) || feed.is_quiet(view) {
+                continue;
+            } else if is_lossy && self.dormant.writer.is_some() {
+                // The next round begins with the dormant feed.
+                self.state.has_dormant_feed.store(false, Release);
+                round.has_more = true;
                 continue;
             }
             let (thread, before) = (Thread::current(), feed.taken);
             let (state, broker, keys, channel) = (&self.state, &*self.broker, &mut *self.keys, &mut self.channel);
-            let mut turn = Turn { state, broker, arrivals: Arrivals::new(broker, &thread), keys, channel, class, feed };
+            let (arrivals, beginning) = (Arrivals::new(broker, &thread), self.beginning);
+            let mut turn = Turn { state, broker, arrivals, keys, channel, class, feed, beginning };
             match turn.run(view, extent) {
                 Ok(has_more) => round.has_more |= has_more,
                 Err(fault) => {
@@ -213,6 +255,9 @@ impl Reading {
                 }
             }
             round.messages += turn.finish() - before;
+            if is_lossy && extent == Extent::Turn && !has_ended && !is_over {
+                self.dormant.try_begin(state, broker, connection);
+            }
         }
         if !is_over && (!has_ended || round.has_more) {
             return Some(round);
@@ -252,6 +297,7 @@ struct Turn<'a> {
     channel: &'a mut Vec<u8>,
     class: Class,
     feed: &'a mut Inbound,
+    beginning: usize,
 }
 
 impl Turn<'_> {
@@ -286,6 +332,11 @@ impl Turn<'_> {
         // The generation is loaded after the records' end was, so it covers every subscription made before any of these
         // records.
         let stamp = mix(u64::from(self.broker.generation().load(Acquire)) << 1 | self.class as u64);
+        if self.beginning != 0 {
+            let (leases, span) = (&self.feed.leases, self.feed.number());
+            let is_known = leases.words().had_learnt(leases.connection.own_file.newest.load(Relaxed), span);
+            self.arrivals.too_new = if is_known { 0 } else { self.beginning };
+        }
         while self.feed.at.offset < end {
             let from = self.feed.at;
             // SAFETY: the lease keeps the chunk, and the writer has committed what lies before `end`, which is inside it.

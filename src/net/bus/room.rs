@@ -144,9 +144,10 @@ impl Peer {
 
     /// Frees the spans that the member has read. Past `limit`, it also drops the oldest unread spans: always in the
     /// lossy feed, and in the patient feed if that has stalled or the publisher `never_waits`.
-    pub fn shed(&mut self, limit: usize, never_waits: bool) {
+    pub fn shed(&mut self, state: &State, limit: usize, never_waits: bool) {
         let (limit, _) = self.allowance(limit);
         self.look();
+        self.tend_dormant(state, limit);
         let [patient, lossy] = &mut self.feeds;
         self.lost += patient.take_back(if patient.is_stalled || never_waits { limit } else { usize::MAX });
         lossy.take_back(limit);
@@ -226,6 +227,9 @@ impl Writer {
     /// The most that may wait in one feed. While this member's memory is past its budget, feeds share that evenly.
     pub fn feed_limit(&mut self, state: &State) -> usize {
         let is_short = self.memory.is_past(self.budget);
+        if self.memory.used() > self.budget / 2 {
+            self.peers.iter().flatten().for_each(|peer| peer.rouse(state));
+        }
         if is_short != (state.control.is_short.load(Relaxed) != 0) {
             state.control.is_short.store(is_short.into(), Relaxed);
         }
@@ -235,7 +239,7 @@ impl Writer {
         let feeds = self.peers.iter().flatten().flat_map(|peer| &peer.feeds);
         let limit =
             self.max_buffered_bytes.min(self.budget / feeds.filter(|feed| feed.sent() > feed.passed).count().max(1));
-        self.peers.iter_mut().flatten().for_each(|peer| peer.shed(limit, false));
+        self.peers.iter_mut().flatten().for_each(|peer| peer.shed(state, limit, false));
         limit
     }
 
@@ -246,7 +250,11 @@ impl Writer {
         let spent = std::mem::take(&mut route.granted).minus(std::mem::take(&mut route.credit));
         let (mut credit, mut holdup) = (Credit::AMPLE, None);
         for feeds in self.routes.logs[route.log as usize].feeds.chunk_by(|a, b| a.peer() == b.peer()) {
-            Peer::of(&mut self.peers, feeds[0]).shed(limit, patience.mode == Mode::Never && feeds[0].class() == 0);
+            Peer::of(&mut self.peers, feeds[0]).shed(
+                state,
+                limit,
+                patience.mode == Mode::Never && feeds[0].class() == 0,
+            );
         }
         for gate in &mut route.gates {
             gate.left = gate.left.minus(spent);

@@ -67,6 +67,7 @@ pub(super) struct Route {
     pub count: usize,
 }
 
+#[derive(Default)]
 pub(super) struct Log {
     pub chunk: Option<Rc<Chunk>>,
     /// The route of its last message, provided that every feed has its open span in `chunk`.
@@ -77,6 +78,17 @@ pub(super) struct Log {
     pub next_chunk_len: usize,
     /// Where `chunk` ended at the last care.
     pub last_seen: u32,
+    /// How many messages it had before `chunk`, and when its feeds were last brought together in it.
+    pub earlier_messages: u64,
+    pub run_from: u64,
+    /// How many more of its messages are copied to the logs that its feeds follow.
+    pub copies_left: u32,
+}
+
+impl Log {
+    pub fn messages(&self) -> u64 {
+        self.earlier_messages + self.chunk.as_ref().map_or(0, |chunk| chunk.end().messages.into())
+    }
 }
 
 pub(super) struct Routes {
@@ -187,22 +199,19 @@ impl Routes {
                 audiences.extend(audience);
             }
         }
-        let log = *self.log_places.entry(feeds.into()).or_insert_with_key(|feeds| {
-            let (chunk, followed_for, parkings, last_seen) = Default::default();
-            self.logs.push(Log {
-                chunk,
-                followed_for,
-                parkings,
-                feeds: feeds.clone(),
-                next_chunk_len: PAGE,
-                last_seen,
-            });
-            self.logs.len() as u32 - 1
-        });
+        let log = self.log_of(feeds);
         let (place, count, (credit, granted)) = (self.routes.len() as u32, interests.len(), Default::default());
         self.routes.push(Route { log, credit, granted, gates: gates.into(), audiences: audiences.into(), count });
         self.route_places.insert(interests.into(), place);
         place
+    }
+
+    /// The log of these feeds, which are in order.
+    pub fn log_of(&mut self, feeds: Vec<FeedId>) -> u32 {
+        *self.log_places.entry(feeds.into()).or_insert_with_key(|feeds| {
+            self.logs.push(Log { feeds: feeds.clone(), next_chunk_len: PAGE, ..Log::default() });
+            self.logs.len() as u32 - 1
+        })
     }
 
     /// Forgets which route each channel leads to. The routes stay, with their counts of what is on its way.

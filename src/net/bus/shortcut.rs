@@ -14,22 +14,27 @@ pub(super) enum Lent {
     Route(u32),
     /// The line of the only group that the writer found last.
     Line,
+    /// No chunk. The shortcut only knows of channels that no other member wants.
+    Nothing,
 }
 
 impl Writer {
     /// Lends the chunk of the channel's route or of its group, if a publish there would only write its record, with no fence.
+    /// It would do more if the channel `is_heard` in this member.
     pub fn begin_shortcut(
         &mut self,
         state: &State,
         thread: &Thread,
         channel: &[u8],
-        generation: u32,
+        (generation, is_heard): (u32, bool),
     ) -> Option<LastLoan> {
         let (Found { route, hint }, is_for_groups) = (self.find(state, channel), self.is_for_groups(state, channel));
         let [news, has_parked] = state.control.doorbell.words().map(NonNull::from);
         let signals = Signals { steady: [(news, 0), (NonNull::from(&*self.knock.0), self.knock.1)], has_parked };
         let (lent, (offer, position)) = match (route, is_for_groups) {
-            _ if !self.parkings.is_hasty || state.is_replaced.load(Acquire) => return None,
+            _ if state.is_replaced.load(Acquire) => return None,
+            (None, false) => (Lent::Nothing, (Offer::for_nobody(self.routes.epoch, signals), hint)),
+            _ if is_heard || !self.parkings.is_hasty => return None,
             (Some(place), false) => (Lent::Route(place), (self.offer(place, signals)?, hint)),
             (None, true) => (Lent::Line, self.groups.as_mut()?.offer(state, &self.parkings, signals)?),
             _ => return None,
@@ -53,8 +58,12 @@ impl Writer {
     #[cold]
     pub fn end_shortcut(&mut self, state: &State) {
         let Some((lent, end)) = self.lent.take().zip(state.shortcut.end()) else { return };
-        let Lent::Route(place) = lent else {
-            return self.groups.iter_mut().for_each(|groups| groups.end_loan(state, &mut self.parkings, end));
+        let place = match lent {
+            Lent::Route(place) => place,
+            Lent::Line => {
+                return self.groups.iter_mut().for_each(|groups| groups.end_loan(state, &mut self.parkings, end));
+            }
+            Lent::Nothing => return,
         };
         let route = &mut self.routes.routes[place as usize];
         let log = &self.routes.logs[route.log as usize];

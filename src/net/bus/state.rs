@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::task::Waker;
 
 use super::connection::Connection;
@@ -54,6 +54,10 @@ pub(super) struct State {
     /// For the readers: members have come or gone, and every client may have missed messages.
     pub have_members_changed: AtomicBool,
     pub has_gap: AtomicBool,
+    /// Whether a feed is [dormant](super::dormant). Clearing it asks the next thread that reads to rouse the feed.
+    pub has_dormant_feed: AtomicBool,
+    /// The address of the subscription that was made last.
+    pub newest_subscription: AtomicUsize,
     pub needs_care: AtomicBool,
     /// The writer is sending a stream, and wants to leave out its fences. The bus's thread sets `may_hasten` once it
     /// has arranged for readers to fence this process, which takes the system some milliseconds.
@@ -101,6 +105,8 @@ impl State {
             alarm,
             have_members_changed,
             has_gap,
+            has_dormant_feed: false.into(),
+            newest_subscription: 0.into(),
             needs_care,
             is_closed,
             is_replaced,

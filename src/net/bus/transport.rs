@@ -1,7 +1,7 @@
 //! A member of a bus, as its broker sees it.
 
 use std::io;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -17,13 +17,15 @@ use super::state::State;
 use super::thread::{BusThread, Flushes, KEEP_STILL};
 use super::view::Shared;
 use super::writer::Writer;
+use crate::broker::arrivals::Arrivals;
 use crate::broker::group::Supply;
 use crate::broker::transport::{Answer, Completion, Member, Request, Transport};
 use crate::broker::{self, BrokerState, Origin, PublishCall, Source, Subscription, start_delivery_thread};
-use crate::log::{Holdup, Patience};
+use crate::log::{Holdup, Mode, Patience};
 use crate::message::shortcut::LastLoan;
 use crate::message::{Chunk, Envelope};
 use crate::net::notices::Notices;
+use crate::routes::Class;
 use crate::sync::inherited::ThisProcess;
 use crate::sync::{Deadline, Lock, Thread};
 use crate::{Broker, ConnectOptions, Error, Failure, LinkTotals, Result, Status, sys};
@@ -78,8 +80,9 @@ impl Bus {
         mesh.join(&state, is_late)?;
         state.add_publisher(None, memory.view());
         let reading = Reading::new(state.clone(), broker.clone(), mesh.journal.knock());
-        *state.lock_writer(&Thread::current()) =
-            Some(Writer::new(state.unique_word(), mesh.journal.knock(), memory, max_buffered_bytes));
+        let writer = Writer::new(state.unique_word(), mesh.journal.knock(), memory, max_buffered_bytes);
+        state.control.max_buffered_bytes.store(writer.max_buffered_bytes as u64, Relaxed);
+        *state.lock_writer(&Thread::current()) = Some(writer);
         *state.mesh.lock() = Some(mesh);
 
         let (readers, flushes) =
@@ -95,6 +98,15 @@ impl Bus {
             Lock::new(Some(sys::spawn("pubsub-bus", move || work.run(pause)).map_err(lacks("start a thread"))?));
         let running = ThisProcess::new(Running { state, readers, flushes, thread });
         Ok(Self { running, broker, directory, max_buffered_bytes })
+    }
+
+    /// Delivers a dormant feed before a publish that reaches lossy clients here. Its older messages would otherwise
+    /// come later, and push this one out.
+    #[cold]
+    fn keep_order_with_dormant(&self, readers: &Readers, thread: &Thread, channel: &[u8], patience: &Patience<'_>) {
+        if self.broker.upgrade().is_some_and(|broker| Arrivals::new(&broker, thread).key(channel, Class::Lossy) != 0) {
+            readers.rouse(patience.mode != Mode::Never);
+        }
     }
 
     /// Does what a request asks, and returns the wait that is to follow. It waits up to `patience` to publish.
@@ -166,7 +178,10 @@ impl Transport for Bus {
     }
 
     fn publish(&self, thread: &Thread, envelope: &Envelope<'_>, patience: &Patience<'_>) -> Result<Option<Holdup>> {
-        let state = &*self.running.get()?.state;
+        let Running { state, readers, .. } = self.running.get()?;
+        if state.has_dormant_feed.load(Relaxed) {
+            self.keep_order_with_dormant(readers, thread, envelope.channel, patience);
+        }
         if envelope.len() + envelope.extra.len() > MAX_SHARED_RECORD {
             return state.publish_large(envelope, patience);
         }
@@ -176,9 +191,9 @@ impl Transport for Bus {
         }
     }
 
-    fn begin_shortcut(&self, thread: &Thread, channel: &[u8], generation: u32) -> Option<LastLoan> {
+    fn begin_shortcut(&self, thread: &Thread, channel: &[u8], generation: u32, is_heard: bool) -> Option<LastLoan> {
         let state = &*self.running.get().ok()?.state;
-        state.lock_writer(thread).as_mut()?.begin_shortcut(state, thread, channel, generation)
+        state.lock_writer(thread).as_mut()?.begin_shortcut(state, thread, channel, (generation, is_heard))
     }
 
     fn end_shortcut(&self, thread: &Thread) {
@@ -201,8 +216,15 @@ impl Transport for Bus {
         (len > MAX_SHARED_RECORD).then(|| self.running.get()?.state.lend(len)).transpose()
     }
 
+    fn between_arrivals(&self, subscribe: &mut dyn FnMut()) {
+        if !self.running.get().is_ok_and(|running| running.readers.between_arrivals(subscribe)) {
+            subscribe();
+        }
+    }
+
     fn subscribed(&self, subscription: &Arc<Subscription>) {
         if let Ok(Running { state, .. }) = self.running.get() {
+            state.newest_subscription.store(Arc::as_ptr(subscription).addr(), Relaxed);
             state.with_mesh(|mesh| mesh.change(state, subscription, true));
         }
     }
@@ -258,11 +280,8 @@ impl Transport for Bus {
     }
 
     fn totals(&self) -> LinkTotals {
-        self.running
-            .get()
-            .ok()
-            .and_then(|running| running.state.lock_writer(&Thread::current()).as_mut().map(Writer::totals))
-            .unwrap_or_default()
+        let Ok(Running { state, .. }) = self.running.get() else { return LinkTotals::default() };
+        state.lock_writer(&Thread::current()).as_mut().map(|writer| writer.totals(state)).unwrap_or_default()
     }
 
     fn members(&self) -> Option<usize> {
@@ -307,7 +326,9 @@ impl Transport for Bus {
     }
 
     fn close(&self) -> Result<(), Failure> {
-        let Ok(Running { state, thread, .. }) = self.running.get() else { return Ok(()) };
+        let Ok(Running { state, readers, thread, .. }) = self.running.get() else { return Ok(()) };
+        // A mailbox can still be read after its broker has closed.
+        readers.rouse(true);
         state.adopt_all();
         // The hooks go with the broker, so losses that they have not heard of are told here.
         let writer = state.lock_writer(&Thread::current()).take();

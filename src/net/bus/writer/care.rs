@@ -39,7 +39,7 @@ impl Writer {
         let (limit, mut has_forgotten) = (self.feed_limit(state), false);
         for peer in self.peers.iter_mut().flatten() {
             peer.has_been_named &= !state.waiters.lock().is_empty();
-            peer.shed(limit, false);
+            peer.shed(state, limit, false);
             if peer.feeds[0].sent() > peer.feeds[0].passed {
                 peer.feeds[0].silence();
             } else {
@@ -85,10 +85,10 @@ impl Writer {
         reports
     }
 
-    pub fn totals(&mut self) -> LinkTotals {
+    pub fn totals(&mut self, state: &State) -> LinkTotals {
         let mut totals = self.totals;
         for peer in self.peers.iter_mut().flatten() {
-            peer.shed(usize::MAX, false);
+            peer.shed(state, usize::MAX, false);
             totals.reconnects += peer.recoveries;
             totals.possibly_lost += peer.lost;
             totals.buffered_bytes += peer.feeds.iter().map(|feed| feed.backlog() as u64).sum::<u64>();
@@ -104,7 +104,7 @@ impl Writer {
         let taken = |peer: &Peer| peer.feeds.each_ref().map(|feed| feed.words.taken());
         let mut overdrawn = Vec::new();
         for peer in self.peers.iter_mut().flatten() {
-            peer.shed(self.max_buffered_bytes, false);
+            peer.shed(state, self.max_buffered_bytes, false);
             if peer.reserve() {
                 overdrawn.push((taken(peer), peer));
             }

@@ -4,9 +4,9 @@
 //! its record is written, so a message goes to all who want it or to nobody.
 
 mod care;
+mod logs;
 mod news;
 
-use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -19,7 +19,6 @@ use super::group::Outgoing;
 use super::member_file::Bookmark;
 use super::memory::Memory;
 use super::parkings::Parkings;
-use super::protocol::{CHUNK_HEADER, MAX_SHARED_CHUNK, PAGE};
 use super::routes::{FeedId, Found, Routes};
 use super::shortcut::Lent;
 use super::state::State;
@@ -27,12 +26,10 @@ use super::view::Shared;
 use super::wanted::Wanted;
 use crate::log::{Holdup, Patience, ReportPace};
 use crate::message::Envelope;
-use crate::message::record::{self, Mark};
+use crate::message::record::Mark;
 use crate::sys::shared::most_file_len;
 use crate::{LinkTotals, Result};
 
-/// Chunks grow to this size, unless their records are large.
-const CHUNK: usize = 64 << 10;
 /// This member's memory has a budget of twice `max_buffered_bytes`, and of this at least.
 const LEAST_BUDGET: usize = 128 << 20;
 
@@ -97,6 +94,8 @@ pub(super) struct Writer {
     /// Members that have left, and still have leases.
     leavers: Vec<Peer>,
     wanted: Wanted,
+    /// For each feed of the route at hand, the log in which it gets the message, and where the record starts.
+    places: Vec<(u32, Mark)>,
     pub memory: Arc<Memory>,
     pub max_buffered_bytes: usize,
     pub budget: usize,
@@ -122,6 +121,7 @@ impl Writer {
             peers,
             leavers,
             wanted,
+            places: Vec::new(),
             memory,
             max_buffered_bytes,
             budget,
@@ -201,39 +201,6 @@ impl Writer {
         }
     }
 
-    /// Like [`publish`](Self::publish), for a message that must pass the gates, or needs a new chunk or new spans.
-    #[inline(never)]
-    fn publish_with_care(
-        &mut self,
-        state: &State,
-        (place, hint): (u32, u64),
-        envelope: &Envelope<'_>,
-        patience: &Patience<'_>,
-    ) -> io::Result<Option<Holdup>> {
-        let route = &self.routes.routes[place as usize];
-        let log_place = route.log;
-        let fits = self.routes.logs[log_place as usize].chunk.as_ref().is_some_and(|chunk| chunk.has_room(envelope));
-        if let Some(holdup) = (!fits || !route.credit.is_left()).then(|| self.admit(place, state, patience)).flatten() {
-            return Ok(Some(holdup));
-        }
-        if !fits {
-            self.open_chunk(state, log_place, record::size(envelope))?;
-        }
-        let is_followed = self.routes.logs[log_place as usize].followed_for.is_some();
-        if !is_followed {
-            self.reserve_spans(log_place)?;
-        }
-
-        let (route, log) = (&mut self.routes.routes[place as usize], &mut self.routes.logs[log_place as usize]);
-        let chunk = log.chunk.clone().expect("a chunk is open");
-        let start = chunk.end();
-        route.credit.spend(envelope);
-        chunk.push(envelope, hint);
-        log.followed_for = Some(place);
-        self.list_record(state, place, &chunk, start, Some(log_place));
-        Ok(None)
-    }
-
     /// For a message that needs a chunk of its own: takes its share of the credit, and returns its hint if it is wanted.
     pub fn admit_large(
         &mut self,
@@ -272,65 +239,8 @@ impl Writer {
             self.reserve_spans(self.routes.routes[place as usize].log).map_err(|cause| state.lack(&cause))?;
         }
         give_to_others(self, &chunk)?;
-        route.inspect(|&place| self.list_record(state, place, &Rc::new(chunk), start, None));
+        route.inspect(|&place| self.list_alone(state, place, &Rc::new(chunk), start));
         Ok(())
-    }
-
-    fn open_chunk(&mut self, state: &State, place: u32, record_len: usize) -> io::Result<()> {
-        let log = &self.routes.logs[place as usize];
-        let largest = if record_len > CHUNK / 32 { MAX_SHARED_CHUNK } else { CHUNK };
-        let len = log.next_chunk_len.min(largest).max((CHUNK_HEADER + record_len).next_power_of_two());
-        let chunk = Chunk::new(&self.memory, len)?;
-        if largest == CHUNK {
-            chunk.clear();
-        }
-        self.close_log(place);
-        let log = &mut self.routes.logs[place as usize];
-        (log.chunk, log.next_chunk_len) = (Some(Rc::new(chunk)), 2 * len);
-        state.ask_for_care();
-        Ok(())
-    }
-
-    fn close_log(&mut self, place: u32) {
-        let log = &mut self.routes.logs[place as usize];
-        for &id in &log.feeds {
-            let feed = &mut Peer::of(&mut self.peers, id).feeds[id.class()];
-            if feed.open_log == Some(place) {
-                feed.close_span();
-            }
-        }
-        (log.chunk, log.followed_for, log.next_chunk_len, log.last_seen) = (None, None, PAGE, 0);
-    }
-
-    fn reserve_spans(&mut self, log: u32) -> io::Result<()> {
-        let mut feeds = self.routes.logs[log as usize].feeds.iter();
-        feeds.try_for_each(|&id| Peer::of(&mut self.peers, id).feeds[id.class()].reserve(&self.memory))
-    }
-
-    /// Gives the last record of `chunk` to each feed of the route that does not follow `open_log` already.
-    fn list_record(&mut self, state: &State, place: u32, chunk: &Rc<Chunk>, start: Mark, open_log: Option<u32>) {
-        let (route, logs) = (&self.routes.routes[place as usize], &mut self.routes.logs);
-        let mut has_new_span = false;
-        if !state.has_published.load(Relaxed) {
-            state.has_published.store(true, Relaxed);
-        }
-        for (index, &audience) in route.audiences.iter().enumerate() {
-            let id = logs[route.log as usize].feeds[index];
-            let feed = &mut Peer::of(&mut self.peers, id).feeds[id.class()];
-            if open_log.is_some() && feed.open_log == open_log {
-                feed.audience.take_if(|old| *old != audience);
-                continue;
-            }
-            has_new_span = true;
-            if let Some(left) = feed.add_span(chunk, start, audience, open_log) {
-                logs[left as usize].followed_for = None;
-            }
-        }
-        self.parkings.look(state);
-        // A feed starts out parked, without its reader having said so.
-        if has_new_span || logs[route.log as usize].parkings != self.parkings.count {
-            self.wake_readers(state, place);
-        }
     }
 
     #[inline(never)]
@@ -346,7 +256,10 @@ impl Writer {
     }
 
     pub fn forget_routes(&mut self) {
-        self.peers.iter_mut().flatten().flat_map(|peer| &mut peer.feeds).for_each(Feed::close_span);
+        for feed in self.peers.iter_mut().flatten().flat_map(|peer| &mut peer.feeds) {
+            feed.close_span();
+            feed.home = None;
+        }
         self.routes.forget_all();
     }
 }

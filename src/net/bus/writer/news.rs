@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use super::{Peer, Writer};
 use crate::net::bus::group::Outgoing;
-use crate::net::bus::member_file::Change;
+use crate::net::bus::member_file::{Change, Policy};
 use crate::net::bus::state::State;
 use crate::net::words::Doorbell;
 
@@ -76,11 +76,15 @@ impl Writer {
                 continue;
             }
             self.routes.forget_channels();
+            let mut may_want_more = false;
             let read = peer.connection.file.read_on(&mut peer.bookmark, |change| match change {
                 Change::Entry(entry) if entry.is_grouped => {
                     Outgoing::apply((&mut self.groups, &self.memory), state, &peer.connection, &entry)
                 }
-                Change::Entry(entry) => self.wanted.apply(place, entry),
+                Change::Entry(entry) => {
+                    may_want_more |= entry.policy != Policy::default();
+                    self.wanted.apply(place, entry)
+                }
                 Change::Reset => {
                     self.wanted.forget(place);
                     self.groups.iter_mut().for_each(|groups| groups.forget(state, peer.connection.id));
@@ -89,6 +93,10 @@ impl Writer {
             });
             if let Err(fault) = read {
                 state.give_up(&peer.connection, fault);
+            }
+            for feed in peer.feeds.iter_mut().filter(|_| may_want_more) {
+                feed.open_log.inspect(|&log| self.routes.logs[log as usize].followed_for = None);
+                feed.note_learnt(peer.bookmark.place());
             }
         }
     }
