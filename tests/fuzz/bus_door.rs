@@ -78,7 +78,7 @@ impl FuzzedMember {
         let (state, mut fds) = (&self.state, Vec::new());
         for _ in 0..3 {
             state.with_mesh(|mesh| {
-                mesh.list_descriptors(&mut fds);
+                mesh.list_descriptors(&mut fds, true);
                 fds.drain(..).for_each(|fd| _ = mesh.hear(state, fd));
                 mesh.run_timers(state, Instant::now());
             });
