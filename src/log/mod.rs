@@ -190,15 +190,14 @@ impl<'a, R: Receiver> Writer<'a, R> {
         }
     }
 
-    /// Gives one client records that are stored elsewhere, whatever its bounds. They all take the next position.
+    /// Gives one client records that are stored elsewhere, whatever its bounds. Each part begins at the next position.
     pub fn put(
         &mut self,
         cursor: &Cursor<R>,
         parts: impl IntoIterator<Item = (Arc<R>, Records)>,
         mut tell: impl FnMut(News),
     ) {
-        self.audiences.position += 1;
-        let (position, state) = (self.position(), &mut *self.set_apart(cursor));
+        let (before, state) = (self.position(), &mut *self.set_apart(cursor));
         if std::mem::take(&mut state.owes_gap) {
             state.spans.add_gap(Gap::UNKNOWN);
         }
@@ -206,6 +205,8 @@ impl<'a, R: Receiver> Writer<'a, R> {
             state.progress.start_waiting();
         }
         for (receiver, records) in parts {
+            let position = before + records.count() as u64;
+            self.audiences.position = self.position().max(position);
             state.spans.push(Span { records, receiver: Some(receiver), position, rank: 0, gap: Gap::NONE });
         }
         cursor.announce(state, &mut tell);
