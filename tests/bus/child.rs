@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
 pub use super::process::Child;
-use super::process::{SWITCH, status_field};
+use super::process::{answer_lines, status_field};
 use super::stream::{CHANNEL, Checker, Flood, numbered};
 use super::*;
 
@@ -67,17 +67,11 @@ fn refuse_fallocate_with_flags() {
     );
 }
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_THE_TESTS: extern "C" fn() = serve_if_asked;
-
-extern "C" fn serve_if_asked() {
-    if std::env::var_os(SWITCH).is_some() {
-        let mut script = Script::default();
-        std::io::stdin().lines().for_each(|line| println!("{}", script.obey(&line.unwrap())));
-        std::process::exit(0);
-    }
-}
+// The script is never dropped, so a child whose input ends exits with its broker open.
+crate::in_the_child!(|_| {
+    let script = Box::leak(Box::<Script>::default());
+    answer_lines(|line| script.obey(line));
+});
 
 /// A message's number, or a gap with its size.
 type Event = Result<u64, Option<u64>>;

@@ -218,6 +218,19 @@ fn what_departed_publishers_leave_for_a_frozen_member_is_bounded_and_the_rest_is
 }
 
 #[test]
+fn what_publishers_that_had_met_a_frozen_member_keep_for_it_is_bounded_too() {
+    let bus = Bus::new();
+    let mut frozen = Child::joined(&bus);
+    let publishers = [(); 7].map(|()| bus.join());
+    frozen.obey(&format!("subscribe {CHANNEL} lossy"));
+    frozen.freeze();
+    let data = numbered(0, 0, 4 << 20);
+    publishers.iter().for_each(|publisher| (0..12).for_each(|_| _ = publisher.publish(CHANNEL, &data).unwrap()));
+    let kept: u64 = publishers.iter().map(|publisher| publisher.link_totals().buffered_bytes).sum();
+    assert!((200 << 20..300 << 20).contains(&kept), "{kept}");
+}
+
+#[test]
 fn a_frozen_member_gets_what_newcomers_publish_before_they_leave() {
     let bus = Bus::new();
     let mut frozen = Child::joined(&bus);

@@ -7,8 +7,9 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
+use super::group::MOST_RESERVED;
 use super::holds::hold_on;
-use super::member_file::{Bounds, IS_HOLDING, RESERVED};
+use super::member_file::{Bounds, IS_HOLDING};
 use super::routes::FeedId;
 use super::state::State;
 use super::writer::{Peer, Writer};
@@ -21,8 +22,7 @@ const LEAST_SILENCE: Duration = Duration::from_secs(1);
 /// A flush stops waiting for a member that has been silent this long. So does a publish, if the member has been left
 /// too much already.
 pub(super) const SHORT_SILENCE: Duration = Duration::from_millis(100);
-/// What all publishers together may leave for a member that does not run, beyond a [`RESERVE_STEP`] each.
-const MOST_RESERVED: u64 = 256 << 20;
+/// A backlog is reserved with its member in steps of this size.
 const RESERVE_STEP: usize = 1 << 20;
 
 /// An amount of messages. It is used up when either part is.
@@ -117,26 +117,37 @@ impl Gate {
 }
 
 impl Peer {
-    /// Adds our backlog for the member to the sum in its file, and returns whether that sum is past [`MOST_RESERVED`].
-    /// Other publishers update the sum with no lock, so it can be a little low.
+    /// Reserves our backlog with the member, and returns whether that was refused because it has been left too much.
     pub fn reserve(&mut self) -> bool {
-        let backlog = self.feeds.iter().map(|feed| feed.backlog()).sum::<usize>() / RESERVE_STEP * RESERVE_STEP;
+        let backlog = self.backlog_in_steps();
         if backlog > self.reserved && !self.is_overdrawn {
-            let file = &self.connection.file;
-            let sum = file.word(RESERVED).unwrap_or(0).saturating_add((backlog - self.reserved) as u64);
-            self.is_overdrawn = sum > MOST_RESERVED;
-            if !self.is_overdrawn && file.set_word(RESERVED, sum).is_ok() {
-                self.reserved = backlog;
-            }
+            self.is_overdrawn = !self.connection.reserve(backlog - self.reserved, MOST_RESERVED);
+            self.reserved = if self.is_overdrawn { self.reserved } else { backlog };
         }
         self.is_overdrawn
+    }
+
+    fn backlog_in_steps(&self) -> usize {
+        self.feeds.iter().map(|feed| feed.backlog()).sum::<usize>() / RESERVE_STEP * RESERVE_STEP
+    }
+
+    /// Forgets the reservation for what the member has read, and lets one that was refused be tried again.
+    pub fn review_reservation(&mut self) {
+        if self.connection.control().is_some() {
+            // A frozen member's backlog wavers as its oldest spans are dropped, which must not be reserved twice.
+            let backlog = self.backlog_in_steps();
+            self.reserved = if backlog < self.reserved / 2 { backlog } else { self.reserved };
+            self.is_overdrawn = false;
+        }
     }
 
     /// The most bytes that may wait in one of the member's feeds. For a member that has not answered and has been left
     /// too much, it also gives the short silence after which the member counts as stalled.
     fn allowance(&mut self, limit: usize) -> (usize, Option<Duration>) {
-        if self.connection.control().is_none() && self.reserve() {
-            (limit.min(self.reserved.max(RESERVE_STEP)), Some(SHORT_SILENCE))
+        let has_answered = self.connection.control().is_some();
+        // A `max_buffered_bytes` above the common bound is kept for a member that has answered.
+        if (!has_answered || limit <= MOST_RESERVED) && self.reserve() {
+            (limit.min(self.reserved.max(RESERVE_STEP)), (!has_answered).then_some(SHORT_SILENCE))
         } else {
             (limit, None)
         }

@@ -22,6 +22,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
 
+pub(super) use bounds::MOST_RESERVED;
 pub(super) use entry::GroupEntry;
 use incoming::Incoming;
 pub(super) use outgoing::Outgoing;

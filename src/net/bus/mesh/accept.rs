@@ -43,7 +43,6 @@ impl Mesh {
                 format!("this member of {} has stalled, and others could not reach it", state.url()),
             );
         }
-        self.clear_reserved();
     }
 
     fn accept(&mut self, state: &State) {

@@ -20,7 +20,6 @@ impl Mesh {
                 // The other member never answered. It may be alive, and only have been short of resources for a moment.
                 self.dial_again(state, connection.id);
             }
-            self.clear_reserved();
             self.write_on_another(state, connection.id);
             if self.members().all(|other| other.id != connection.id) {
                 self.departed.push(connection.id);

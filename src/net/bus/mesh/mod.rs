@@ -13,7 +13,6 @@ mod subscriptions;
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
@@ -23,7 +22,7 @@ use super::connection::{Connection, Heard, greet, hear};
 use super::directory::{Listener, failure};
 use super::holds::Holds;
 use super::journal::Journal;
-use super::member_file::{MemberFile, RESERVED};
+use super::member_file::MemberFile;
 use super::memory::Memory;
 use super::protocol::{Fault, Greeting, MemberId};
 use super::state::State;
@@ -142,13 +141,6 @@ impl Mesh {
     pub fn catch_up(&mut self, state: &State) {
         self.answer_knock(state);
         self.hear_answers(state);
-    }
-
-    fn clear_reserved(&self) {
-        let own = self.journal.file();
-        if own.header.reserved.load(Relaxed) != 0 {
-            let _ = own.file.set_word(RESERVED, 0);
-        }
     }
 
     fn add(&mut self, state: &State, connection: Arc<Connection>) {

@@ -38,6 +38,7 @@ impl Writer {
         }
         let (limit, mut has_forgotten) = (self.feed_limit(state), false);
         for peer in self.peers.iter_mut().flatten() {
+            peer.review_reservation();
             peer.has_been_named &= !state.waiters.lock().is_empty();
             peer.shed(state, limit, false);
             if peer.feeds[0].sent() > peer.feeds[0].passed {
