@@ -46,7 +46,8 @@ for (const scheme of ['ipc', 'redis']) {
     assert.equal((await second.get('../42')).status, 400);
 
     // The reader of a browser that has left is closed.
-    const [leave, readers] = [new AbortController(), () => broker.publishConfirmed('answer.42', '')];
+    const heard = redis ? '__libpubsub__:stream:answer.42' : 'answer.42';
+    const [leave, readers] = [new AbortController(), () => broker.publishConfirmed(heard, '')];
     await until(async () => (await readers()) === 0);
     await second.get('now', leave.signal);
     await until(async () => (await readers()) === 1);
