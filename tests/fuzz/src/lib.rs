@@ -3,6 +3,16 @@
 #[path = "../../../src/pattern/tests/oracle.rs"]
 pub mod oracle;
 
+/// Whether a channel or a pattern is the library's own. Queries leave those out.
+pub fn is_own(name: &[u8]) -> bool {
+    name.starts_with(b"__libpubsub__:")
+}
+
+/// Users' patterns get nothing of the library's own channels.
+pub fn may_see(pattern: &[u8], channel: &[u8]) -> bool {
+    is_own(pattern) || !is_own(channel)
+}
+
 /// Lets a short input stand for a long, repetitive one, of at most `most` bytes.
 ///
 /// A byte from 1 to 4 and a count repeat that many of the last bytes, the count's square times.

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc;
 
-use libpubsub_fuzz::{oracle, stretch};
+use libpubsub_fuzz::{is_own, may_see, oracle, stretch};
 use pubsub::{Broker, Client};
 
 /// A client, and by text and kind the patterns that it should hold.
@@ -39,7 +39,7 @@ impl Subscriber {
             Some(path) => path.matches(channel),
             None => oracle::redis(text, channel),
         });
-        matching.map(|((text, _), _)| text.clone()).collect()
+        matching.map(|((text, _), _)| text.clone()).filter(|text| may_see(text, channel)).collect()
     }
 }
 
@@ -78,7 +78,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let mut found: Vec<_> = delivered.try_iter().collect();
         found.sort();
         assert_eq!(found, subscriber.scan(&channel), "{}", channel.escape_ascii());
-        assert_eq!((count, broker.numpat()), (found.len(), subscriber.held.len()));
+        let listed = subscriber.held.keys().filter(|(text, _)| !is_own(text)).count();
+        assert_eq!((count, broker.numpat()), (found.len(), listed));
     }
 
     assert_eq!(subscriber.client.punsubscribe_all(), Ok(0));

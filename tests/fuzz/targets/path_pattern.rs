@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use libpubsub_fuzz::{oracle, pattern_and_channel};
+use libpubsub_fuzz::{may_see, oracle, pattern_and_channel};
 use pubsub::Broker;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -17,7 +17,12 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let expected = reference.matches(&channel);
     let case = || format!("{} on {}", pattern.escape_ascii(), channel.escape_ascii());
-    assert_eq!(broker.publish(&channel, "").unwrap(), usize::from(expected), "{}", case());
+    assert_eq!(
+        broker.publish(&channel, "").unwrap(),
+        usize::from(expected && may_see(&pattern, &channel)),
+        "{}",
+        case()
+    );
     if let (Ok(pattern), Ok(channel)) = (str::from_utf8(&pattern), str::from_utf8(&channel))
         && globset_agrees(pattern, channel)
     {
