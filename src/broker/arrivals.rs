@@ -24,16 +24,6 @@ pub(crate) struct Arrivals<'a> {
     pub too_new: usize,
 }
 
-impl BrokerState {
-    /// Runs `subscribe` as [`Transport::between_arrivals`](super::transport::Transport::between_arrivals) does.
-    pub(super) fn between_arrivals<R>(&self, subscribe: impl FnOnce() -> R) -> R {
-        let Some(transport) = self.transport() else { return subscribe() };
-        let (mut subscribe, mut result) = (Some(subscribe), None);
-        transport.between_arrivals(&mut || result = subscribe.take().map(|subscribe| subscribe()));
-        result.expect("the transport calls it once")
-    }
-}
-
 /// The generation of the routes, and a number of the link's.
 type Stamp = (u32, u64);
 

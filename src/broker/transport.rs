@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::group::Supply;
-use super::{ClientState, Source, Subscription};
+use super::{BrokerState, ClientState, Source, Subscription};
 use crate::log::{Holdup, Patience};
 use crate::message::shortcut::LastLoan;
 use crate::message::{Chunk, Envelope};
@@ -207,6 +207,16 @@ pub(crate) trait Transport: Send + Sync {
 
     /// Flushes for a bounded time, and ends the transport. It fails if a publish may be lost.
     fn close(&self) -> Result<(), Failure>;
+}
+
+impl BrokerState {
+    /// Runs `subscribe` as [`Transport::between_arrivals`] does.
+    pub(super) fn between_arrivals<R>(&self, subscribe: impl FnOnce() -> R) -> R {
+        let Some(transport) = self.transport() else { return subscribe() };
+        let (mut subscribe, mut result) = (Some(subscribe), None);
+        transport.between_arrivals(&mut || result = subscribe.take().map(|subscribe| subscribe()));
+        result.expect("the transport calls it once")
+    }
 }
 
 /// A chain of the transports that a forked child inherited, which ends with the current transport. The old ones stay,
