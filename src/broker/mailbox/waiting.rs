@@ -13,6 +13,9 @@ use crate::{Error, Result, Status};
 
 /// A reader looks for this long before it sleeps, which is about what sleeping and waking cost.
 const SPIN: Duration = Duration::from_micros(20);
+/// One that awaits an answer looks for as long as the other side may take to wake up. If it slept sooner, each side
+/// would find the other asleep from then on.
+const SPIN_FOR_ANSWER: Duration = Duration::from_micros(60);
 /// A reader spins only if its last wait was shorter than this. Two threads that have both gone to sleep between a
 /// request and its reply take about this long to wake each other.
 const SHORT_WAIT: Duration = Duration::from_micros(150);
@@ -110,10 +113,10 @@ impl Mailbox {
             let (published, unspun) =
                 (broker.published_since_last_wait(), self.watchers.waits_without_spin.load(Relaxed));
             // A reader that has just published is probably waiting for the answer.
-            let pause = if published == 1 { Duration::ZERO } else { LOOK_EVERY };
+            let (spin, pause) = if published == 1 { (SPIN_FOR_ANSWER, Duration::ZERO) } else { (SPIN, LOOK_EVERY) };
             // A model must do the same on each run, and how often a spin looks depends on the clock.
             let spins = (unspun == 0 || (published > 0 && unspun <= AFTER_A_MISS)) && !cfg!(pubsub_model);
-            let end = if spins { start + SPIN } else { start };
+            let end = if spins { start + spin } else { start };
             let spun = broker.spin_as(client, || self.spin(source, (end, pause), attempt));
             let was_brief = spun.is_some();
             let found = spun.or_else(|| self.sleep((broker, client), deadline, attempt));
