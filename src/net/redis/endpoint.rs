@@ -73,6 +73,10 @@ impl Endpoint {
         })
     }
 
+    pub fn is_plain_tcp(&self) -> bool {
+        self.tls.is_none() && self.target.addresses.iter().all(|address| matches!(address, Address::Tcp(..)))
+    }
+
     pub fn is_sharded(&self) -> bool {
         self.options.sharded
     }

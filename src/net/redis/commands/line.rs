@@ -30,7 +30,7 @@ use crate::{Error, Failure};
 const TICK: Duration = Duration::from_millis(100);
 /// Nodes that disagree may send a call back and forth. After this many times it pauses between.
 const QUICK_REDIRECTIONS: u32 = 4;
-/// A caller writes no longer command itself, since it may be an event loop.
+/// Longer commands are left to the network thread, since the caller may be an event loop.
 const SHORT_COMMAND: usize = 16 << 10;
 
 pub(super) struct Line {
@@ -46,7 +46,7 @@ pub(super) struct Line {
 
 struct Socket {
     connection: Connection,
-    /// It knows whether the descriptor is still ours.
+    /// It is asked before each write whether the host has closed our descriptors.
     reactor: Arc<Reactor>,
 }
 
@@ -117,7 +117,8 @@ impl Line {
                 && self.send_queued(router, connection).is_ok()
                 && connection.write_now(&mut Context::from_waker(Waker::noop()))
         };
-        let may_write = is_lone(&self.calls.lock());
+        // Other connections are written in ways that can raise SIGPIPE, which only our own threads block.
+        let may_write = router.endpoint.is_plain_tcp() && is_lone(&self.calls.lock());
         if !(may_write && self.socket.try_lock().is_ok_and(|mut socket| socket.as_mut().is_some_and(write))) {
             self.has_queued.notify_one();
         }
