@@ -99,7 +99,11 @@ class Servers {
     if (isClosed || this.#present.size === 0) this.listed = undefined;
     // A watch can be behind, but on Redis it saves a round trip, and lasts through an outage.
     const isWatched = this.#handle.isOnServer && !isClosed;
-    const entries = isWatched ? [...this.#present.values()] : await (this.listed ??= this.#room.list().catch(() => []));
+    const fail = () => {
+      this.listed = undefined;
+      return [];
+    };
+    const entries = isWatched ? [...this.#present.values()] : await (this.listed ??= this.#room.list().catch(fail));
     const hearing = entries.filter(({ value }) => value?.recovers || !recovers).map(({ key }) => key);
     return hearing.filter((other) => other !== channel && !this.#tested.get(other)?.silence.signal.aborted);
   }

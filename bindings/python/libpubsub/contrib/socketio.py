@@ -58,6 +58,7 @@ class _BaseManager(Adapter[Connection], socketio.base_manager.BaseManager):
         # Workers that shared an id would each skip the others' messages as their own.
         self.host_id = uuid.uuid4().hex
         self._mailbox: Any = None
+        self._has_flushed = False
         # The channels of the rooms that another process is about to put a client of this one in.
         self._expected: set[str] = set()
         if self.server is not None:
@@ -82,8 +83,9 @@ class _BaseManager(Adapter[Connection], socketio.base_manager.BaseManager):
 
     def _unflushed(self) -> list[object]:
         """What other workers may not know of yet."""
-        connection = self._connected()
-        return connection.receivers if connection.is_new else [self._mailbox] if self._by_room and self._mailbox else []
+        if not self._has_flushed:
+            return self._connected().receivers
+        return [self._mailbox] if self._by_room and self._mailbox else []
 
     def _channel_of(self, namespace: str, room: object) -> str:
         """A room whose name is no short text has the common channel, as a list of rooms does."""
@@ -158,6 +160,7 @@ class Manager(_BaseManager, socketio.PubSubManager):
         self.initialize()
         sid = super().pre_connect(*arguments, **keywords)
         self._connected().settle(*self._unflushed())
+        self._has_flushed = True
         return sid
 
     def enter_room(self, *arguments: Any, **keywords: Any) -> None:
@@ -201,6 +204,7 @@ class AsyncManager(_BaseManager, socketio.async_pubsub_manager.AsyncPubSubManage
         self.initialize()
         sid = await super().pre_connect(*arguments, **keywords)
         await self._connected().asettle(*self._unflushed())
+        self._has_flushed = True
         return sid
 
     async def enter_room(self, *arguments: Any, **keywords: Any) -> None:
