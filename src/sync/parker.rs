@@ -9,7 +9,7 @@ use super::primitives::{Condvar, CondvarMutex};
 
 /// A server on this machine answers within this time. Waking a processor that has gone idle takes about as long.
 const SPIN: Duration = Duration::from_micros(100);
-/// After a spin in vain, a thread does without for this many times as long as that wait took, up to a second.
+/// After a spin that got no answer, the thread does not spin for this many times that wait, up to a second.
 const REST: u32 = 10;
 
 thread_local! {

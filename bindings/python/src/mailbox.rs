@@ -12,8 +12,8 @@ use super::subscriber::BaseSubscriber;
 #[pyclass(frozen, subclass, extends = BaseSubscriber, module = "libpubsub._native")]
 pub(super) struct BaseMailbox;
 
-/// The next message, or else what the package's method `wait` makes of `timeout`. That is left the waits that have an
-/// end, and those among greenlets.
+/// Takes the next message, and waits here if there is no timeout and no greenlet. Any other wait is left to the Python
+/// method that `wait` names.
 #[inline(always)]
 fn take_or(this: &Bound<'_, BaseMailbox>, wait: &Bound<'_, PyString>, timeout: &Py<PyAny>) -> PyResult<Py<PyAny>> {
     let py = this.py();

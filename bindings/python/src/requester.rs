@@ -108,7 +108,7 @@ impl Requester {
         }
     }
 
-    /// A forked child takes no turn, since another of the parent's threads may have been lingering.
+    /// A forked child skips this lock, since a thread of the parent may have held it at the fork.
     fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
         self.made_in.is_current().then(|| self.settling.lock().unwrap_or_else(PoisonError::into_inner))
     }

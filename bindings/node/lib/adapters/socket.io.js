@@ -84,7 +84,7 @@ class BrokerAdapter extends Adapter {
    */
   #joining = new Map();
   #unsettledJoins = 0;
-  /** @type {{ room?: string, channel: string }} A burst to one room then compares no channels' names. */
+  /** @type {{ room?: string, channel: string }} The last room's, so that a burst reuses one string. */
   #last = { channel: '' };
   #questions = 0;
 
@@ -188,7 +188,7 @@ class BrokerAdapter extends Adapter {
       if (id) data.push((/** @type {unknown} */ value) => servers.answer(id, () => wire.encodeValue(value), true));
       this.nsp._onServerSideEmit(data);
     } else if (method === 'catchUp') {
-      // The sender may be new, and the watch behind.
+      // The sender may have just joined, unseen by the watch of presence, so the servers are listed again.
       servers.listed = undefined;
       servers.answer(id, null, true);
     } else if (method === 'joinsSettled') this.#joining.delete(sender);

@@ -33,7 +33,7 @@ class Existing {
 
 /**
  * A detached buffer, with another over the same memory. The collector knows the size of that, and so does not put it off.
- * It would take longer to free the value of a `WeakMap`.
+ * The other is in a private field, because the values of a `WeakMap` are freed later.
  */
 class Detached extends Existing {
   // eslint-disable-next-line no-unused-private-class-members -- it only has to be held
