@@ -28,7 +28,9 @@ pub(super) struct Doubt {
 
 impl Doubt {
     pub fn new(roster: Arc<Roster>, version: u64) -> Self {
-        Self { roster, version, seen_at: tick(), look_at: Instant::now() + PAUSE, were_taken: false }
+        // A request that was addressed just before may get its stamp a little later.
+        let seen_at = tick() + PAUSE.as_millis() as u64 / 2;
+        Self { roster, version, seen_at, look_at: Instant::now() + PAUSE, were_taken: false }
     }
 
     /// For the clerk: does what is due. Returns when to come back, or `None` if the doubt is over.

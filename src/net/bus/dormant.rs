@@ -66,6 +66,11 @@ impl Dormant {
         })
     }
 
+    /// Has the next round of reading rouse the feed.
+    pub fn ask_to_end(&self) {
+        self.writer.as_ref().inspect(|writer| _ = lossy_feed(writer).rouse());
+    }
+
     /// Returns the member whose lossy feed is now to be read.
     pub fn end(&mut self, state: &State) -> Option<Arc<Connection>> {
         let writer = self.writer.take()?;

@@ -239,7 +239,7 @@ impl Reading {
                 continue;
             } else if is_lossy && self.dormant.writer.is_some() {
                 // The next round begins with the dormant feed.
-                self.state.has_dormant_feed.store(false, Release);
+                self.dormant.ask_to_end();
                 round.has_more = true;
                 continue;
             }
@@ -254,10 +254,10 @@ impl Reading {
                     is_over = true;
                 }
             }
-            round.messages += turn.finish() - before;
             if is_lossy && extent == Extent::Turn && !has_ended && !is_over {
                 self.dormant.try_begin(state, broker, connection);
             }
+            round.messages += turn.finish() - before;
         }
         if !is_over && (!has_ended || round.has_more) {
             return Some(round);
@@ -335,7 +335,9 @@ impl Turn<'_> {
         if self.beginning != 0 {
             let (leases, span) = (&self.feed.leases, self.feed.number());
             let is_known = leases.words().had_learnt(leases.connection.own_file.newest.load(Relaxed), span);
-            self.arrivals.too_new = if is_known { 0 } else { self.beginning };
+            // What follows a known span is known too, even if the writer has since learnt of a later change.
+            self.beginning = if is_known { 0 } else { self.beginning };
+            self.arrivals.too_new = self.beginning;
         }
         while self.feed.at.offset < end {
             let from = self.feed.at;
