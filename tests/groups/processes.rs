@@ -213,6 +213,21 @@ fn a_later_member_hears_that_messages_were_lost_with_all_who_could_reach_them() 
 }
 
 #[test]
+fn a_group_that_was_idle_when_all_its_processes_were_killed_has_no_gap() {
+    let place = Place::bus();
+    let worker = place.worker(pool());
+    let mut publisher = place.child(&[]);
+    for numbers in [0..100, 100..200] {
+        publisher.obey(&format!("publish {} {}", numbers.start, numbers.end));
+        assert_eq!((place.traces(), take(&worker, 100)), (1, all(numbers)));
+        eventually(|| place.traces() == 0);
+    }
+    drop((worker, publisher));
+    let newcomer = place.worker(pool());
+    assert_eq!((drain(&newcomer), newcomer.gaps()), (vec![], 0));
+}
+
+#[test]
 fn messages_that_a_frozen_member_can_still_reach_are_no_gap_and_leave_no_trace() {
     for commands in [&["publish 0 100", "leave"][..], &["publish 0 100"]] {
         let place = Place::bus();

@@ -96,7 +96,7 @@ impl Outgoing {
         let (one, are_many) = (Queued::one(envelope, None), self.sorter.lines.len() >= FEW_LINES);
         let ask_for_care = |is_needed: bool| _ = is_needed.then(|| state.ask_for_care());
         self.sorter.open(|name| {
-            ask_for_care(are_many);
+            ask_for_care(are_many || !crate::routes::is_own(envelope.channel));
             SharedQueue::open(state, &self.slots, name, envelope.channel).map_err(|cause| state.lack(&cause))
         })?;
         self.allow(state, one.bytes);
@@ -165,7 +165,8 @@ impl Outgoing {
         self.sorter.sweep(|queue| {
             let added = queue.added();
             let is_active = std::mem::replace(&mut queue.seen_by_care, added) != added;
-            let is_in_the_way = are_many || queue.is_large();
+            // The trace of an idle line would stand for a loss if all the processes were killed.
+            let is_in_the_way = are_many || queue.is_large() || queue.traced.is_some();
             // Members are asked to wake us when they have emptied a line that is no longer written to.
             if is_in_the_way && (is_active || (queue.at_most().messages > 0 && !queue.await_end())) {
                 state.ask_for_care();

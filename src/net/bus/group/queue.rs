@@ -126,7 +126,7 @@ pub(super) struct SharedQueue {
     /// The large messages that wait: how many messages came before each, its block, and its bytes beyond its record's.
     large: VecDeque<(u64, Arc<Block>, usize)>,
     /// Its group, if that has a trace.
-    traced: Option<u64>,
+    pub traced: Option<u64>,
     /// How many bytes it may have without [asking](super::bounds).
     pub allowance: usize,
     /// How many messages had been added at the last care.
