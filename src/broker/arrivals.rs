@@ -119,8 +119,8 @@ mod from_a_bus {
 
     impl BrokerState {
         /// The greatest bounds of the lossy clients, if deliveries to them can be put off. That is so if each is a
-        /// mailbox that drops its oldest messages, has some waiting, and has not been read since the last call. Whoever
-        /// next reads one of them, or waits for it, then [catches up](Self::catch_up).
+        /// mailbox that drops its oldest messages, has no reader waiting, and has not been read since the last call.
+        /// Whoever next reads one of them, or waits for it, then [catches up](Self::catch_up).
         pub fn bounds_of_unread(&self) -> Option<Queued> {
             let mut clients = self.clients();
             clients.retain(|client| client.class() == Class::Lossy);
@@ -144,7 +144,7 @@ mod from_a_bus {
     }
 
     impl Arrivals<'_> {
-        /// Tells the subscriptions that get a feed's messages.
+        /// A filter for the subscriptions of `class`, which leaves out the one that is `too_new`.
         fn is_for(&self, class: Class) -> impl Fn(&SubscriptionRef<'_>) -> bool + Copy + use<> {
             let too_new = self.too_new;
             move |to| to.is_of(class) && std::ptr::from_ref::<Subscription>(to).addr() != too_new

@@ -285,7 +285,7 @@ impl FeedWords {
         Some(self.read.0.dormant.load(Relaxed)).filter(|&word| word != 0).map(|word| ((word >> 32) as u32, word as u32))
     }
 
-    /// Ends the feed's being dormant, and returns whether it was. The reader may do this too.
+    /// Clears the word that makes the feed dormant, and returns whether it was set. Either side may call it.
     pub fn rouse(&self) -> bool {
         self.dormant_bounds().is_some() && self.read.0.dormant.swap(0, SeqCst) != 0
     }

@@ -45,7 +45,7 @@ impl Standing {
 }
 
 impl PublishCall<'_> {
-    /// It never gives [`Taken::MustWake`]. The message is small.
+    /// Tries to publish a small message by the shortcut. It wakes readers itself, so it never gives [`Taken::MustWake`].
     #[inline(always)]
     pub(super) fn take_shortcut(&self, thread: &Thread, envelope: &Envelope<'_>) -> Taken {
         if !self.lane.shortcut.has_loan.get() || !envelope.extra.is_empty() || envelope.stored.is_some() {

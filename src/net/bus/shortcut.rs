@@ -20,7 +20,7 @@ pub(super) enum Lent {
 
 impl Writer {
     /// Lends the chunk of the channel's route or of its group, if a publish there would only write its record, with no fence.
-    /// It would do more if the channel `is_heard` in this member.
+    /// If the channel `is_heard` in this member too, it lends only the knowledge that no other member wants the channel.
     pub fn begin_shortcut(
         &mut self,
         state: &State,
