@@ -132,6 +132,8 @@ static void frees_itself(pubsub_stream *stream) {
 
 TEST(a_callback_may_free_its_own_subscription) { on_every_url(frees_itself, 10); }
 
+/* ThreadSanitizer cannot follow a child of a threaded process into new threads. */
+#ifndef __SANITIZE_THREAD__
 static void forks(pubsub_stream *stream) {
     const bool is_shared = pubsub_broker_status(broker) != PUBSUB_STATUS_EMBEDDED;
     pubsub_stream_mailbox *inherited, *fresh;
@@ -156,6 +158,7 @@ static void forks(pubsub_stream *stream) {
 }
 
 TEST(a_forked_child_goes_on_with_a_stream) { on_every_url(forks, 10); }
+#endif
 
 TEST(bad_input_is_refused) {
     pubsub_connect_options small = PUBSUB_CONNECT_OPTIONS_INIT;
