@@ -1,5 +1,9 @@
 //! Certificates: the server's and ours.
 
+use std::os::fd::FromRawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
 use super::*;
 
 const FOR_LOOPBACK: &str = "-addext subjectAltName=IP:127.0.0.1";
@@ -219,4 +223,43 @@ fn certificates_that_are_renewed_in_place_serve_the_next_connection() {
     std::fs::copy(files.path("ca.pem"), files.path("trusted.pem")).unwrap();
     broker.expect_status(Status::Connected);
     assert_works(&broker);
+}
+
+#[test]
+fn an_append_to_a_broken_connection_raises_no_sigpipe() {
+    alone(&[], || {
+        static WAS_RAISED: AtomicBool = AtomicBool::new(false);
+        extern "C" fn note(_: i32) {
+            WAS_RAISED.store(true, SeqCst);
+        }
+        // SAFETY: the handler only stores to an atomic, and this process runs no other test.
+        unsafe { libc::signal(libc::SIGPIPE, note as *const () as libc::sighandler_t) };
+        let files = Scratch::new("sigpipe");
+        files.certify("server", FOR_LOOPBACK);
+        let (server, url) = server_with(&files, "server", &[]);
+        let broker = Watched::connect_with(&url, ConnectOptions::new().ca_file(files.path("server.pem")));
+        let stream = broker.stream("a", pubsub::StreamOptions::new()).unwrap();
+        stream.publish("1").unwrap();
+
+        // A paused server cannot hang up, so the next write is the first to find that its connection is broken.
+        server.pause();
+        let is_to_server = |fd: &i32| {
+            // SAFETY: the descriptor is only asked for its address, and is not closed.
+            let socket = std::mem::ManuallyDrop::new(unsafe { std::net::TcpStream::from_raw_fd(*fd) });
+            socket.peer_addr().is_ok_and(|peer| peer.port() == server.port())
+        };
+        // SAFETY: it takes no pointer.
+        let broken = (3..256).filter(is_to_server).filter(|&fd| unsafe { libc::shutdown(fd, libc::SHUT_WR) } == 0);
+        assert!(broken.count() > 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(200));
+                server.resume();
+            });
+            // It may fail, since nobody can tell whether the server got it.
+            drop(stream.publish("2"));
+        });
+        stream.publish("3").unwrap();
+        assert!(!WAS_RAISED.load(SeqCst));
+    });
 }
