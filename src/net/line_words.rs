@@ -65,13 +65,15 @@ pub(crate) struct LineWords {
     pub lost: AtomicU64,
     /// When it last overflowed under `disconnect`.
     pub cut_at: AtomicU64,
-    /// Its group, its origin, and whether it is second hand.
+    /// Its group, its origin, and whether it is second hand. The last word also has the bit `IN_RESERVE`.
     name: [AtomicU64; 3],
     /// Members that have been asked add to it if they are working through what they hold.
     pub pulse: AtomicU64,
 }
 
 impl LineWords {
+    const IN_RESERVE: u64 = 2;
+
     pub fn open(&self, name: [u64; 3], head: Place) {
         self.name.iter().zip(name).for_each(|(word, value)| word.store(value, Release));
         [&self.wake_at, &self.lost, &self.cut_at].iter().for_each(|word| word.store(0, Relaxed));
@@ -91,7 +93,19 @@ impl LineWords {
     /// The line's name. It is to be trusted only if the head is the same before and after this call.
     #[inline]
     pub fn name(&self) -> [u64; 3] {
-        self.name.each_ref().map(|word| word.load(Acquire))
+        let [group, origin, flags] = self.name.each_ref().map(|word| word.load(Acquire));
+        [group, origin, flags & !Self::IN_RESERVE]
+    }
+
+    /// Whether the line was past its bounds when its publisher last looked. It only chooses among lines, so it may be stale.
+    pub fn is_in_reserve(&self) -> bool {
+        self.name[2].load(Relaxed) & Self::IN_RESERVE != 0
+    }
+
+    pub fn set_in_reserve(&self, is_in_reserve: bool) {
+        if self.is_in_reserve() != is_in_reserve {
+            self.name[2].fetch_xor(Self::IN_RESERVE, Relaxed);
+        }
     }
 
     /// Whether what has been read since `head` was loaded may be believed.

@@ -91,6 +91,9 @@ pub(crate) trait Queue {
     /// A number that members change while they work through what they hold.
     fn pulse(&self) -> u64;
 
+    /// Tells members whether a publisher that also receives has taken it past its bounds.
+    fn set_in_reserve(&mut self, _is_in_reserve: bool) {}
+
     /// Asks members to wake the publisher once there is room. Returns false if they have taken more since the last look.
     fn await_room(&mut self) -> bool;
 }
@@ -162,6 +165,9 @@ impl<Q: Queue> Line<Q> {
         if queued.bytes <= self.terms.max_bytes / 2 && queued.messages <= self.terms.max_messages / 2 {
             (self.is_stalled, self.has_been_named) = (false, false);
         }
+        if self.terms.holds(queued) {
+            self.queue.set_in_reserve(false);
+        }
         queued
     }
 
@@ -194,7 +200,10 @@ impl<Q: Queue> Line<Q> {
             let left = self.terms.timeout.saturating_sub(age(since)).max(for_answer);
             self.is_stalled = left.is_zero();
             let is_own = patience.mode == Mode::Waits && is_own();
-            if self.is_stalled || ((patience.is_reader || is_own) && self.terms.holds(after.divided_by(2))) {
+            if self.is_stalled {
+                return Room::GoOn;
+            } else if (patience.is_reader || is_own) && self.terms.holds(after.divided_by(2)) {
+                self.queue.set_in_reserve(true);
                 return Room::GoOn;
             } else if is_own {
                 return Room::CannotWait;

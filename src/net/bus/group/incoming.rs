@@ -131,6 +131,14 @@ impl Publisher {
         stamp.ok().filter(|_| words.is_still_at(head)).unwrap_or(Some(0))
     }
 
+    /// Whether one of its lines has messages, and is past its bounds.
+    fn is_in_reserve(&mut self, state: &State) -> bool {
+        (0..self.lines.len()).any(|index| {
+            let (_, slot) = self.lines[index];
+            self.words(state, slot).is_in_reserve() && self.first_stamp(state, slot).is_some()
+        })
+    }
+
     /// For a publisher that has gone: removes its trace for each group to which it has left neither messages nor losses.
     pub fn remove_spent_traces(&mut self, state: &State) {
         let Some(holder) = self.connection().map(|connection| connection.id) else { return };
@@ -336,6 +344,22 @@ impl Incoming {
         Ok(())
     }
 
+    /// While this member's own publishes are using a reserve, it takes only from the publishers that are too, if there are
+    /// any. Workers that feed each other would otherwise go on taking in new work, until all of them waited for room.
+    fn prefer_reserves(&mut self, state: &State) {
+        let (publishers, heads) = (&mut self.publishers, &mut self.heads);
+        let is_in_reserve =
+            |head: &&Head<(usize, usize, LineName)>| publishers[head.line.0].words(state, head.line.1).is_in_reserve();
+        let origins: Vec<_> = heads.iter().filter(is_in_reserve).map(|head| head.line.2.origin).collect();
+        if origins.is_empty() || !publishers.iter_mut().any(|it| it.leases.is_none() && it.is_in_reserve(state)) {
+            return;
+        }
+        // The publishers that are passed over must not take the group for stalled.
+        for Head { line: (place, slot, _), .. } in heads.extract_if(.., |head| !origins.contains(&head.line.2.origin)) {
+            publishers[place].words(state, slot).pulse.fetch_add(1, Relaxed);
+        }
+    }
+
     /// As [`Supply::take`](crate::broker::group::Supply::take).
     pub fn take(&mut self, state: &State, want: &mut Want<'_>) -> Option<Records> {
         if !self.traces.is_current {
@@ -352,6 +376,9 @@ impl Incoming {
                 continue;
             }
             want.has_found = !self.heads.is_empty();
+            if self.heads.len() > 1 && want.purpose == Purpose::Take {
+                self.prefer_reserves(state);
+            }
             let ((place, slot, name), last) = Head::oldest(&self.heads).filter(|_| want.purpose == Purpose::Take)?;
             want.begin(name);
             let accept = |record: &Record<'_>, stamp| stamp <= last && want.add(record.envelope, stamp);

@@ -357,6 +357,10 @@ impl Queue for SharedQueue {
         self.words().pulse.load(Relaxed)
     }
 
+    fn set_in_reserve(&mut self, is_in_reserve: bool) {
+        self.words().set_in_reserve(is_in_reserve);
+    }
+
     /// Being woken costs microseconds, so a long line is left to become half empty.
     fn await_room(&mut self) -> bool {
         let next = || self.first_record().map(|(record, chunk)| chunk.start.at(record.next.offset));
