@@ -86,6 +86,21 @@ fn a_file_that_a_cleaner_removes_comes_back() {
 }
 
 #[test]
+fn a_room_can_be_used_while_the_whole_directory_is_gone() {
+    let bus = Bus::new("swept");
+    let (one, other) = (connect(&bus.url), connect(&bus.url));
+    let room = one.presence("room").unwrap();
+    let me = room.join("ann", "").unwrap();
+    for value in 0..20 {
+        // The members may be putting their files back meanwhile.
+        drop(fs::remove_dir_all(bus.files.path("")));
+        me.update(value.to_string()).unwrap();
+        assert_eq!(list(&room), [format!("ann={value}")]);
+    }
+    Tally::new(&other, "room").reach(&["ann=19"]);
+}
+
+#[test]
 fn a_join_that_cannot_be_written_fails_and_a_leave_is_written_later() {
     let bus = Bus::new("full");
     let broker = connect(&bus.url);

@@ -40,11 +40,16 @@ pub(super) struct FileStore {
     stirred: HashSet<u64>,
     /// Whether any member's file may have.
     must_read_all: bool,
-    /// The rooms of the leaves that could not be written.
+    /// The rooms of the changes that could not be written.
     unwritten: HashSet<Name>,
     next_tick: Option<Deadline>,
     /// Whether a failure has been reported, and nothing has gone well since.
     has_trouble: bool,
+}
+
+/// A missing directory is no failure, since the bus soon puts it back. Each member then writes its file anew.
+fn unless_missing(cause: io::Error) -> io::Result<()> {
+    if cause.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(cause) }
 }
 
 fn path_of(directory: &Path, member: u64) -> PathBuf {
@@ -109,7 +114,7 @@ impl FileStore {
     fn read_stirred(&mut self, rooms: &mut Rooms) -> Outcome<()> {
         let mut outcome = Ok(());
         if std::mem::take(&mut self.must_read_all) {
-            outcome = self.stir_all();
+            outcome = self.stir_all().or_else(unless_missing);
             self.must_read_all = outcome.is_err();
         }
         for member in
@@ -139,7 +144,9 @@ impl Store for FileStore {
     fn change(&mut self, rooms: &mut Rooms, room: &Name, change: Change) -> Outcome<()> {
         match self.write(rooms, room, &change) {
             Ok(()) => ring(rooms, room),
-            Err(_) if change.new.is_none() => drop(self.unwritten.insert(room.clone())),
+            Err(cause) if change.new.is_none() || cause.kind() == io::ErrorKind::NotFound => {
+                self.unwritten.insert(room.clone());
+            }
             Err(cause) => return Err(self.cannot("write this member's presence entries", &cause)),
         }
         if self.next_tick.is_none() {
@@ -187,7 +194,7 @@ impl Store for FileStore {
         let has_entries = !rooms.own.is_empty() || !self.unwritten.is_empty();
         let is_tick = self.next_tick.take_if(|tick| tick.has_passed()).is_some();
         if is_tick && has_entries && self.needs_new_file(rooms) {
-            let restored = self.restore(rooms);
+            let restored = self.restore(rooms).or_else(unless_missing);
             outcome =
                 outcome.and(restored.map_err(|cause| self.cannot("write this member's presence entries", &cause)));
         }
