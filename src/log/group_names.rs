@@ -29,7 +29,12 @@ pub(crate) fn group_number(name: &[u8]) -> u64 {
     number
 }
 
-/// The name, if this copy of the library has been told it, and otherwise the number.
+/// The name, if this copy of the library has been told it.
+pub(crate) fn known_group_name(number: u64) -> Option<String> {
+    NAMES.lock().get(&number).cloned()
+}
+
+/// The name, or else the number.
 pub(crate) fn group_name(number: u64) -> String {
-    NAMES.lock().get(&number).cloned().unwrap_or_else(|| format!("{number:016x}"))
+    known_group_name(number).unwrap_or_else(|| format!("{number:016x}"))
 }

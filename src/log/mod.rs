@@ -31,7 +31,7 @@ pub(crate) use append::Appended;
 use audience::{Audience, CHUNK};
 pub(crate) use cursor::{Cursor, Nothing};
 use cursor::{Following, State};
-pub(crate) use group_names::{group_name, group_number};
+pub(crate) use group_names::{group_name, group_number, known_group_name};
 use hashbrown::HashTable;
 pub use options::{MailboxOptions, Overflow, Queued};
 pub(crate) use overflow::News;

@@ -153,7 +153,7 @@ impl Pending {
             }
             Awaited::Stranded => self.failure(Error::Connection, "got no reply: all its servers have died or closed"),
             Awaited::Anybody if is_older && change.has_loss => {
-                self.failure(Error::Connection, "got no reply: the server that held it has died")
+                self.failure(Error::Connection, "got no reply: the server that held it has died or lost its link")
             }
             _ => None,
         }

@@ -5,7 +5,7 @@ use crate::{Error, MAX_CHANNEL_LEN, Message, OwnedMessage, Result};
 
 /// The prefix of the channel for requests that one server takes. The served channel's name follows it, and the whole is
 /// also the name of the servers' group.
-pub(super) const TO_ONE: &[u8] = b"__libpubsub__:request:one:";
+pub(super) const TO_ONE: &[u8] = crate::routes::REQUESTS_PREFIX;
 /// The prefix of the channel for requests that every server takes.
 pub(crate) const TO_ALL: &[u8] = b"__libpubsub__:request:all:";
 const INBOX: &[u8; 20] = b"__libpubsub__:reply:";

@@ -17,7 +17,7 @@ mod writer;
 
 pub(crate) use holdings::{Holdings, Subscriber};
 #[allow(unused_imports, reason = "only higher layers make such names")]
-pub(crate) use own::{OWN_PREFIX, is_own, may_see};
+pub(crate) use own::{OWN_PREFIX, REQUESTS_PREFIX, is_own, may_see};
 pub(crate) use subscribers::{Class, Destination, Entry, Snapshot};
 pub(crate) use subscription::Subscription;
 pub(crate) use tables::Routes;

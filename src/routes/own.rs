@@ -3,6 +3,9 @@
 /// Every channel and Redis key of the library's own starts with this.
 pub(crate) const OWN_PREFIX: &str = "__libpubsub__:";
 
+/// The prefix of the channel for requests that one server takes.
+pub(crate) const REQUESTS_PREFIX: &[u8] = b"__libpubsub__:request:one:";
+
 #[inline]
 pub(crate) fn is_own(name: &[u8]) -> bool {
     name.starts_with(OWN_PREFIX.as_bytes())

@@ -17,9 +17,9 @@ use super::line::{COUNT_BITS, Line, LineName, Policy, Queue, Room, Terms, end_of
 use crate::broker::ClientState;
 use crate::broker::hook::quoted;
 use crate::broker::select::{Scratch, select};
-use crate::log::{Holdup, Mode, Patience, Readers, group_name};
+use crate::log::{Holdup, Mode, Patience, Readers, known_group_name};
 use crate::message::Envelope;
-use crate::routes::{Destination, Holdings, Kind, Routes, Subscriber, is_own};
+use crate::routes::{Destination, Holdings, Kind, REQUESTS_PREFIX, Routes, Subscriber, is_own};
 use crate::sync::lane::Lanes;
 use crate::sync::primitives::tick;
 use crate::sync::{Lock, Thread};
@@ -490,5 +490,9 @@ impl<Q: Queue> Drop for Sorter<Q> {
 
 /// A group, as the subject of a sentence.
 fn describe(group: u64, channel: &[u8]) -> String {
-    format!("the group {} for {}", quoted(group_name(group).as_bytes()), quoted(channel))
+    match (channel.strip_prefix(REQUESTS_PREFIX), known_group_name(group)) {
+        (Some(served), _) => format!("the queue of requests to {}", quoted(served)),
+        (None, Some(name)) => format!("the group {} for {}", quoted(name.as_bytes()), quoted(channel)),
+        (None, None) => format!("a group for {}", quoted(channel)),
+    }
 }
