@@ -277,7 +277,7 @@ impl BrokerState {
         self.clients.lock().clone().unwrap_or_default()
     }
 
-    /// Ends a client, because it is [`Error::Closed`] or had an [`Error::Overflow`]. It never waits.
+    /// Ends a client, because it is [`Error::Closed`] or had an [`Error::Overflow`]. It waits for no user code.
     pub fn dismiss(&self, client: &ClientState, reason: Error) {
         if reason == Error::Closed {
             self.before_closing(client);

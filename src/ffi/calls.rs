@@ -387,6 +387,11 @@ calls! {
             Ok(client.overflowed())
         }
 
+        /// Whether it is a member whose work would go on if that many of its group's members in this broker left.
+        pub fn has_successor(client, leaving: usize) -> Result<bool> {
+            Ok(client.broker().has_successor(client.state(), leaving))
+        }
+
         pub fn queued(client) -> Result<Queued> {
             Ok(client.queued())
         }

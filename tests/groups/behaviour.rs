@@ -124,6 +124,46 @@ everywhere! {
         assert_eq!(drain(&place.worker(pool())), []);
     }
 
+    fn so_can_the_last_member_for_one_channel(place) {
+        let (broker, last) = (place.join(), place.worker(pool()));
+        let other = subscribed(&broker, "other", pool());
+        publish(&broker, 0..5);
+        last.close();
+        assert_eq!((drain(&last), drain(&other), last.dropped()), (all(0..5), vec![], 0));
+    }
+
+    fn workers_that_feed_each_other_neither_deadlock_nor_lose(place) {
+        const JOBS: u64 = 300;
+        const HOPS: u64 = 6;
+        // Each hop goes to the same group, or to the other one.
+        for channels in [["a", "a"], ["a", "b"]] {
+            let (feeder, (finished, results)) = (place.join(), mpsc::channel());
+            let workers = [0, 1].map(|index| {
+                let broker = place.join();
+                let options = pool().group(channels[index]).max_messages(8);
+                (subscribed(&broker, channels[index], options), broker, channels[1 - index])
+            });
+            let done = thread::scope(|scope| {
+                for (mailbox, broker, next) in &workers {
+                    let finished = finished.clone();
+                    scope.spawn(move || {
+                        while let Ok(number) = mailbox.receive().map(|message| number_of(&message)) {
+                            match number < JOBS * HOPS {
+                                true => drop(broker.publish(next, (number + JOBS).to_le_bytes()).unwrap()),
+                                false => finished.send(number % JOBS).unwrap(),
+                            }
+                        }
+                    });
+                }
+                scope.spawn(|| (0..JOBS).for_each(|job| _ = feeder.publish("a", job.to_le_bytes()).unwrap()));
+                let done = (0..JOBS).map_while(|_| results.recv_timeout(PATIENCE).ok()).collect();
+                workers.iter().for_each(|(mailbox, ..)| mailbox.close());
+                done
+            });
+            assert_eq!(sorted(done), all(0..JOBS), "{channels:?}");
+        }
+    }
+
     fn what_the_last_member_unsubscribes_from_is_counted_as_dropped(place) {
         let broker = place.join();
         let member = subscribed(&broker, "jobs", pool());

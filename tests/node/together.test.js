@@ -52,6 +52,47 @@ for (const [scheme, newUrl] of Object.entries(URLS)) {
       assert.deepEqual(sorted([...slow, ...quick]), numbers(50));
     });
 
+    test('has done its own jobs after a drain', async ({ near, name }) => {
+      const done = [];
+      await near.topic(name).subscribe(async (job) => (await nextTurn(), done.push(job)), { group: 'g' }).flush();
+      for (const job of numbers(50)) near.topic(name).publish(job);
+      await near.drain();
+      assert.deepEqual(done, numbers(50));
+    });
+
+    for (const end of ['close', Symbol.asyncDispose]) {
+      test(`has its last member do what waits at ${String(end)}`, async ({ near, name }) => {
+        const done = [];
+        await near.topic(name).subscribe((job) => void done.push(job), { group: 'g' }).flush();
+        for (const job of numbers(50)) near.topic(name).publish(job);
+        await near[end]();
+        assert.deepEqual(done, numbers(50));
+      });
+    }
+
+    test('passes its jobs to the next group of a broker that is being disposed of', async ({ near, name }) => {
+      const [packing, shipping, shipped] = [near.topic(`${name}.pack`), near.topic(`${name}.ship`), []];
+      await shipping.subscribe(async (job) => (await nextTurn(), shipped.push(job)), { group: 'shippers' }).flush();
+      await packing.subscribe(async (job) => (await nextTurn(), shipping.publish(job)), { group: 'packers' }).flush();
+      for (const job of numbers(20)) packing.publish(job);
+      await near[Symbol.asyncDispose]();
+      assert.deepEqual(shipped, numbers(20));
+    });
+
+    test('begins no more in a broker that is being disposed of, if others can go on', async ({ near, far, name }) => {
+      const [gate, begun, box] = [newGate(), [], far.topic(name).mailbox({ group: 'g' })];
+      await box.flush();
+      for (let count = 0; count < 2; count++) await near.topic(name).subscribe((job) => (begun.push(job), gate), { group: 'g' }).flush();
+      for (const job of numbers(20)) far.topic(name).publish(job);
+      await until(() => begun.length === 2);
+      const [closing, rest] = [near[Symbol.asyncDispose](), []];
+      // It has the jobs that were set aside for the two only once they have left.
+      while (rest.length < 18) rest.push(await box.get(PATIENT));
+      gate.open();
+      await closing;
+      assert.deepEqual(sorted([...begun, ...rest]), numbers(20));
+    });
+
     test('loses nothing when a busy member is disposed of', async ({ near, far, name }) => {
       const [gate, done] = [newGate(), []];
       let begun = 0;

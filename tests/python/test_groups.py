@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
 from libpubsub import Broker
-from support import PATIENCE, eventually, everywhere
+from support import PATIENCE, between_processes, eventually, everywhere, run_script
 from test_greenlets import green  # noqa: F401
 
 
@@ -49,6 +50,116 @@ async def test_members_that_close_one_after_another_lose_nothing(broker, is_asyn
             assert old.dropped == 0
     await broker.drain(PATIENCE)
     assert sorted(done) == list(range(200))
+
+
+@pytest.fixture
+def shared_url(url, request):
+    return f"memory://{id(request)}" if url == "memory://" else url
+
+
+@everywhere
+@pytest.mark.asyncio
+async def test_a_broker_that_closes_begins_no_more_jobs_if_others_can(shared_url, errors):
+    begun, done, all_busy, gate = [], [], asyncio.Event(), asyncio.Event()
+
+    async def handle(job):
+        begun.append(job)
+        if len(begun) == 4:
+            all_busy.set()
+        await gate.wait()
+        done.append(job)
+
+    with Broker.connect(shared_url, on_error=errors) as stays, stays.topic("jobs").mailbox(group="g") as box:
+        box.flush(PATIENCE)
+        async with Broker.connect(shared_url, on_error=errors, close_timeout=PATIENCE) as leaves:
+            await leaves.topic("jobs").subscribe(handle, group="g", concurrency=4).aflush(PATIENCE)
+            for job in range(100):
+                stays.topic("jobs").publish(job)
+            await all_busy.wait()
+            # It leaves before the loop's next turn.
+            asyncio.get_running_loop().call_soon(gate.set)
+        assert len(begun) == len(done) == 4
+        assert sorted(done + [box.get(PATIENCE) for _ in range(100 - len(done))]) == list(range(100))
+
+
+@everywhere
+def test_a_job_that_has_begun_can_publish_its_result_while_its_broker_closes(shared_url, errors):
+    begun = threading.Event()
+
+    def handle(job):
+        begun.set()
+        time.sleep(0.05)
+        leaves.topic("results").publish(job)
+
+    with Broker.connect(shared_url, on_error=errors) as stays:
+        box, results = stays.topic("jobs").mailbox(group="g"), stays.topic("results").mailbox()
+        stays.flush(PATIENCE)
+        with Broker.connect(shared_url, on_error=errors, close_timeout=PATIENCE) as leaves:
+            leaves.topic("jobs").subscribe(handle, group="g").flush(PATIENCE)
+            for job in range(20):
+                stays.topic("jobs").publish(job)
+            assert begun.wait(PATIENCE)
+        done = []
+        eventually(
+            lambda: done.extend(job for each in (box, results) if (job := each.get(0)) is not None) or len(done) == 20
+        )
+        assert sorted(done) == list(range(20))
+
+
+@everywhere
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_broker_that_closes_passes_its_jobs_from_one_group_to_the_next(url, errors, is_async):
+    broker, shipped = Broker.connect(url, on_error=errors, close_timeout=PATIENCE), []
+    packing, shipping = broker.topic("pack"), broker.topic("ship")
+
+    async def main():
+        async with broker:
+            await shipping.subscribe(shipped.append, group="shippers").aflush(PATIENCE)
+            await packing.subscribe(shipping.apublish, group="packers").aflush(PATIENCE)
+            for job in range(50):
+                packing.publish(job)
+
+    if is_async:
+        asyncio.run(main())
+    else:
+        with broker:
+            packing.subscribe(shipped.append, group="packers").flush(PATIENCE)
+            for job in range(50):
+                packing.publish(job)
+    assert shipped == list(range(50))
+
+
+@between_processes
+def test_a_parent_that_runs_no_loop_leaves_jobs_and_requests_to_its_child(url):
+    script = """
+        import asyncio, libpubsub, logging, os, sys
+        from libpubsub._aio import main_loop
+        main_loop.START_TIMEOUT = 0
+        logging.getLogger("libpubsub").setLevel(logging.ERROR)
+        broker, done = libpubsub.Broker.connect(sys.argv[1], after_fork="rejoin"), asyncio.Queue()
+        jobs = broker.topic("jobs")
+
+        async def answer(job):
+            return job
+
+        async def main():
+            async with broker:
+                await broker.aflush(30)
+                for job in range(50):
+                    jobs.publish(job)
+                print([await asyncio.wait_for(done.get(), 30) for _ in range(50)] == list(range(50)))
+                await service.aflush(30)
+                print(await jobs.agather(1, 30))
+                print([await jobs.arequest(job, 30) for job in range(50)] == list(range(50)))
+
+        jobs.subscribe(done.put, group="g").flush(30)
+        service = jobs.serve(answer)
+        if not os.fork():
+            asyncio.run(main())
+            sys.exit()
+        print(os.wait()[1])
+    """
+    assert run_script(script, url) == "True\n[1]\nTrue\n0\n"
 
 
 def test_closing_an_embedded_broker_first_delivers_what_waits_for_a_group(errors):

@@ -342,13 +342,13 @@ def test_a_coroutine_handler_from_import_time_finds_the_main_loop_and_ends_with_
         broker.serve("plain", echo)
         return [await broker.arequest("a", b"", PATIENCE) for _ in range(3)]
 
-    service = broker.serve("a", handle)
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, broker.serve("b", lambda request: handle(request)):
         patch.setattr(main_loop, "START_TIMEOUT", 0)
         with pytest.raises(RemoteError, match="no asyncio loop"):
-            broker.request("a", b"", PATIENCE)
+            broker.request("b", b"", PATIENCE)
     eventually(lambda: errors)
     assert type(errors.pop()[0]) is libpubsub.NoEventLoopError
+    service = broker.serve("a", handle)
     assert asyncio.run(main()) == [b"MainThread"] * 3
     assert (service.closed, broker.request("plain", b"x", PATIENCE)) == (True, b"x")
 

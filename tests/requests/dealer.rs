@@ -392,3 +392,24 @@ fn what_others_publish_to_the_librarys_channels_is_skipped() {
     publish(&server, "jobs", &numbers(0..3));
     seen.assert_once_each(3);
 }
+
+#[test]
+fn the_last_member_is_given_what_waits_as_it_closes() {
+    let server = RedisServer::start(&[]);
+    let broker = Broker::connect(server.url()).unwrap();
+    let last = member(&broker, options());
+    numbers(0..1000).iter().for_each(|job| _ = broker.publish("jobs", job).unwrap());
+    settle(&broker);
+    last.close();
+    assert_eq!((take(&last, 1000), last.dropped()), (numbers(0..1000), 0));
+}
+
+#[test]
+fn a_broker_that_closes_first_delivers_what_waits_for_its_group() {
+    let (server, seen) = (RedisServer::start(&[]), Seen::default());
+    let broker = Broker::connect_with(server.url(), ConnectOptions::new().close_timeout(PATIENCE)).unwrap();
+    let _last = seen.member(&broker, options());
+    numbers(0..1000).iter().for_each(|job| _ = broker.publish("jobs", job).unwrap());
+    drop(broker);
+    assert_eq!(seen.all(), numbers(0..1000));
+}

@@ -119,7 +119,7 @@ export interface Service extends Receiver, AsyncDisposable {
   flush(options?: WaitOptions): Promise<void>;
   /** Hands back the requests that it has not begun. Those that it has are still answered. */
   close(): void;
-  /** Takes no more requests, answers those that no other server can take, and then closes. */
+  /** Like `close`, and resolves once the requests that it has begun are answered. */
   [Symbol.asyncDispose](): Promise<void>;
 }
 
@@ -592,7 +592,10 @@ export class Broker<Topics extends object = any> implements Disposable, AsyncDis
   get members(): number | undefined;
 
   get closed(): boolean;
-  /** Delivers what waits for its listeners, closes the clients and servers made through it, and releases this handle. */
+  /**
+   * Delivers what waits for its listeners, closes the clients and servers made through it, and releases this handle.
+   * It cannot wait for promises, so a group's last member begins all that waits at once. `await using` keeps to `concurrency`.
+   */
   close(): void;
   [Symbol.dispose](): void;
   /** Stops its servers, leaves its groups, drains for up to `closeTimeout`, and closes. It never blocks the event loop. */

@@ -17,6 +17,9 @@ pub const FUNCTIONS: &[Function] = functions! {
         js.unwrap::<Client>(client)?.close();
         js.undefined()
     },
+    c"hasSuccessor" => |js, [client, leaving]| {
+        js.boolean(js.unwrap::<Client>(client)?.has_successor(js.to_usize(leaving)?)?)
+    },
     c"subscribe" => |js, [client, kind, name]| {
         js.number(js.unwrap::<Client>(client)?.subscribe(to_kind(js, kind)?, &js.to_name(name, &mut { BUFFER })?)?)
     },

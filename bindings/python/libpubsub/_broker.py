@@ -745,9 +745,10 @@ class Broker(_native.BaseBroker, Resource):
         wait = _checks.flag("wait", wait)
         try:
             if wait:
-                deadline = time.monotonic() + self._close_timeout
+                deadline, left = time.monotonic() + self._close_timeout, _draining.leave_groups(self)
                 finish(self._roles.stop_serving(), deadline)
                 _draining.deliver_what_waits(self, deadline)
+                _draining.finish_jobs(self, left, deadline)
         finally:
             self._close(wait=wait)
 
@@ -787,6 +788,7 @@ class Broker(_native.BaseBroker, Resource):
         try:
             if not self._is_closed:
                 deadline, services = time.monotonic() + self._close_timeout, self._roles.stop_serving()
+                _draining.leave_groups(self)
                 await waiting.auntil(lambda: not any(service._takers for service in services), deadline)
                 await _draining.drain(self, max(0, deadline - time.monotonic()))
         except Error as error:
@@ -810,10 +812,13 @@ class Broker(_native.BaseBroker, Resource):
             if mailbox._blocks or not at_exit:
                 mailbox.close()
         for client in clients:
-            self._closed_clients.setdefault(client, client.dropped)
-            client.close(wait=False)
+            self._close_client(client)
         self._followers.close(wait=False, at_exit=at_exit)
         return list(self._closed_clients)
+
+    def _close_client(self, client: Client) -> None:
+        self._closed_clients.setdefault(client, client.dropped)
+        client.close(wait=False)
 
     def _close_servers(self) -> None:
         for server in self._servers.copy():

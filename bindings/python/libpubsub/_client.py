@@ -76,14 +76,15 @@ class Client(Subscriber):
         function = function if adapt is None else adapt(function)
         self._function: Callback | None = self._once(function) if options.get("once") else function
         self._pump: Pump | None = None
-        self._is_member = options.get("group") is not None
+        self._group = options.get("group")
+        self._is_member = self._group is not None
         is_async = inspect.iscoroutinefunction(callback)
         # With no limit, a member would begin all of its group's messages.
         concurrency = options.get("concurrency", 1 if self._is_member and (is_async or self._loop) else None)
         has_bounds = any(options.get(name) for name in _BOUNDS) or "block_timeout" in options
         if concurrency or (has_bounds and (is_async or self._loop)) or (self._is_member and self._thread is not None):
             self._open_mailbox(broker._handle, {"overflow": "block", **options}, decode is True)
-            self._pump = Pump(self, concurrency, backlog)
+            self._pump = Pump(self, concurrency, self._is_member and is_async, backlog)
             return
         if self._loop is not None and not is_async:
             self._function = self._on_its_loop(self._function)

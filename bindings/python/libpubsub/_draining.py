@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from ._runtime import waiting
 
 if TYPE_CHECKING:
     from ._broker import Broker
+    from ._client import Client
 
 # The tasks that are in drain, and so must not be waited for by it.
 _draining: set[object] = set()
@@ -45,7 +47,49 @@ async def _drain_once(broker: Broker, deadline: float) -> bool:
     if not await waiting.auntil(lambda: is_delivered() and is_followed() and not _has_tasks(broker), deadline):
         cause = "its handlers still have tasks" if _has_tasks(broker) else "messages still wait for its callbacks"
         raise TimeoutError(f"the broker did not drain in time: {cause}")
-    return before != (broker._calls, delivery and delivery.batches)
+    has_been_dealt = await _catch_up_with_dealer(broker, deadline)
+    return has_been_dealt or before != (broker._calls, delivery and delivery.batches)
+
+
+async def _catch_up_with_dealer(broker: Broker, deadline: float) -> bool:
+    """On Redis, a group that is all in this broker has its messages at our dealer. Return whether it has dealt any."""
+    last = [client for client in _members(broker, have_successors=False) if client._pump]
+    if not last or not broker._is_connected_to_a_server():
+        return False
+    for client in last:
+        # A subscription that fails is reported by other means.
+        with contextlib.suppress(Error):
+            await client.aflush(max(0, deadline - time.monotonic()))
+    return any(client._jobs or client.queued_messages for client in last if not client.closed)
+
+
+def _members(broker: Broker, *, have_successors: bool) -> list[Client]:
+    """Its members whose work would go on without this Broker, or else the others."""
+    members = [client for client in list(broker._clients) if client._is_member]
+    counts = Counter(client._group for client in members)
+    return [client for client in members if client._has_successor(counts[client._group]) == have_successors]
+
+
+def leave_groups(broker: Broker) -> list[Client]:
+    """Close the members whose work others go on with, since their groups could keep them busy for ever."""
+    for client in (leaving := _members(broker, have_successors=True)):
+        broker._close_client(client)
+    return leaving
+
+
+def finish_jobs(broker: Broker, left: list[Client], deadline: float) -> None:
+    """Close every member, and wait for the jobs that have begun, which may yet publish their results."""
+    delivery, here = broker._delivery, asyncio._get_running_loop()
+    if delivery is None or not delivery.can_wait():
+        return
+    for client in (members := [client for client in list(broker._clients) if client._is_member]):
+        broker._close_client(client)
+
+    def is_idle(client: Client) -> bool:
+        loops = (job.loop for job in client._jobs.copy())
+        return client._is_idle() and not any(loop is not here and loop and loop.is_running() for loop in loops)
+
+    waiting.until(lambda: all(map(is_idle, left + members)), deadline)
 
 
 def _ask_followers(broker: Broker, blocked: object) -> Callable[[], bool]:

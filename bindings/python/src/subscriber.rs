@@ -245,6 +245,11 @@ impl BaseSubscriber {
         self.unsubscribes.load(Relaxed)
     }
 
+    /// Whether it is a member whose work would go on if that many of its group's members in this broker left.
+    fn _has_successor(&self, leaving: usize) -> bool {
+        self.client().and_then(|client| client.has_successor(leaving)) == Ok(true)
+    }
+
     /// Subscribe to channels. A publish that starts after this returns is received.
     #[pyo3(signature = (channel, /, *channels))]
     fn subscribe(&self, channel: Bound<'_, PyAny>, channels: Names<'_, '_>) -> PyResult<usize> {

@@ -8,7 +8,7 @@ use super::{Membership, Sender, made_once};
 use crate::broker::{BrokerState, ClientState, Inbox, Subscription, start_delivery_thread};
 use crate::log::Span;
 use crate::message::Envelope;
-use crate::routes::Kind;
+use crate::routes::{Kind, Subscriber};
 use crate::{Error, Result};
 
 impl BrokerState {
@@ -65,24 +65,40 @@ impl BrokerState {
         }
     }
 
-    /// Whether the group has a member that passes `is_other`. Its arguments are whether that member is this broker's,
-    /// and the member's serial number.
-    pub(super) fn has_taker(&self, member: &Membership, is_other: impl Fn(bool, u64) -> bool) -> bool {
-        let mut has_taker = false;
-        self.supply().inspect(|supply| {
-            supply.visit_takers(None, &mut |taker| {
+    /// Whether the group, and each of the member's channels in it, has a member that passes `is_other`. Its arguments
+    /// are whether that member is this broker's, and the member's serial number.
+    fn has_taker(&self, member: &Membership, is_other: impl Fn(bool, u64) -> bool) -> bool {
+        let Some(supply) = self.supply() else { return false };
+        let has_taker = |channel: Option<&[u8]>| {
+            let mut has_taker = false;
+            supply.visit_takers(channel, &mut |taker| {
                 has_taker |= taker.group == member.group() && is_other(taker.readers.is_some(), taker.serial);
             });
-        });
-        has_taker
+            has_taker
+        };
+        let mut channels: Vec<_> = member.client().holdings().lock().iter().cloned().collect();
+        channels.retain(|it| it.is_grouped() && it.topic.kind() == Kind::Channel);
+        has_taker(None) && channels.iter().all(|it| has_taker(Some(it.topic.name())))
+    }
+
+    /// Whether the client is a member whose work would go on if that many of its group's members in this broker left.
+    pub fn has_successor(&self, client: &ClientState, leaving: usize) -> bool {
+        let Some(member) = client.member() else { return false };
+        let Some(supply) = self.supply() else { return self.dealer().is_some_and(|it| it.has_others(member.group())) };
+        let mut here = 0;
+        supply.visit_takers(None, &mut |it| here += usize::from(it.group == member.group() && it.readers.is_some()));
+        self.has_taker(member, |is_own, serial| !is_own || (here > leaving && serial != member.serial))
     }
 
     /// Call it before a client closes. The last member of a group takes the messages that wait for the group.
     pub(in crate::broker) fn before_closing(&self, client: &ClientState) {
-        if let Some(member) = client.member().filter(|_| client.check_open().is_ok())
-            && !self.has_taker(member, |is_own, serial| !is_own || serial != member.serial)
-        {
-            self.take_all(&member.client(), member);
+        let Some(member) = client.member().filter(|_| client.check_open().is_ok()) else { return };
+        match self.dealer() {
+            Some(dealer) if dealer.is_last(client) => dealer.give_all(&member.client()),
+            None if !self.has_taker(member, |is_own, serial| !is_own || serial != member.serial) => {
+                self.take_all(&member.client(), member);
+            }
+            _ => {}
         }
     }
 

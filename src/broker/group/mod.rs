@@ -95,6 +95,15 @@ pub(crate) trait Dealer: Send + Sync {
     /// The member holds nothing, and its reader wants more. It is called again and again, and must not wait.
     fn ready(&self, member: &Arc<ClientState>);
 
+    /// Whether other brokers have members of the group.
+    fn has_others(&self, group: u64) -> bool;
+
+    /// Whether the group has no subscriptions but this member's.
+    fn is_last(&self, member: &ClientState) -> bool;
+
+    /// Gives the member all that waits for it in this broker, whatever its `prefetch`. It waits only briefly.
+    fn give_all(&self, member: &Arc<ClientState>);
+
     /// Waits until the subscriptions of this broker's members of a group hold, or with `None` those of all its groups.
     fn flush(&self, group: Option<u64>, timeout: Duration) -> Answer;
 

@@ -224,13 +224,15 @@ impl BrokerState {
     /// That includes the messages that wait for a group whose members are all in this broker.
     pub fn position_for_callbacks(&self) -> u64 {
         self.catch_up();
+        let mut members = if self.has_apart.load(Relaxed) { self.clients() } else { Vec::new() };
+        members.retain(|it| it.mailbox().is_err() && it.member().is_some() && !self.has_successor(it, usize::MAX));
+        if let Some(dealer) = self.dealer() {
+            members.drain(..).for_each(|client| dealer.give_all(&client));
+        }
         let position = self.log.write().position();
-        let clients = if self.has_apart.load(Relaxed) { self.clients() } else { Vec::new() };
-        for member in clients.iter().filter(|client| client.mailbox().is_err()).filter_map(|client| client.member()) {
-            if self.supply().is_some() && !self.has_taker(member, |is_own, _| !is_own) {
-                let mut awaited = member.awaited.lock();
-                *awaited = Some((awaited.map_or(position, |(earlier, _)| earlier), tick()));
-            }
+        for client in members {
+            let mut awaited = client.membership().awaited.lock();
+            *awaited = Some((awaited.map_or(position, |(earlier, _)| earlier), tick()));
         }
         position
     }

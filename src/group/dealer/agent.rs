@@ -16,7 +16,7 @@ use crate::broker::hook::quoted;
 use crate::broker::transport::{Answer, Completion};
 use crate::broker::{self, BrokerState, ClientState, Origin, Subscription};
 use crate::message::Envelope;
-use crate::routes::is_own;
+use crate::routes::{Subscriber, is_own};
 use crate::sync::fork::ForkGeneration;
 use crate::sync::{Deadline, Lock, Parker};
 use crate::{Error, Failure, Mailbox, MailboxOptions, Overflow, OwnedMessage, Result};
@@ -211,6 +211,16 @@ impl Agency {
         });
     }
 
+    pub fn has_others(&self, group: u64) -> bool {
+        self.front.lock().doors.get(&group).is_some_and(|door| door.has_others)
+    }
+
+    pub fn is_last(&self, member: &ClientState) -> bool {
+        let (own, front) = (member.holdings().lock().iter().filter(|it| it.is_grouped()).count(), self.front.lock());
+        let door = member.group().and_then(|group| front.doors.get(&group));
+        own > 0 && door.is_some_and(|door| !door.has_others && door.subscriptions.len() <= own)
+    }
+
     pub fn note_others(&self, group: u64, has_others: bool) {
         self.front.lock().doors.entry(group).and_modify(|door| door.has_others = has_others);
     }
@@ -300,6 +310,8 @@ struct Agent {
     context: Context,
     seats: HashMap<u64, Seat>,
     flushes: Vec<Flush>,
+    /// How many rounds of work have left more to do at once, since flushes were last settled.
+    busy_rounds: u8,
     /// Why this broker can get no letters.
     failure: Option<Failure>,
 }
@@ -325,7 +337,7 @@ impl Agent {
             closing: None,
             own_letters: VecDeque::new(),
         };
-        let mut agent = Self { context, seats: HashMap::new(), flushes: Vec::new(), failure: None };
+        let mut agent = Self { context, seats: HashMap::new(), flushes: Vec::new(), busy_rounds: 0, failure: None };
         if let Ok(inbox) = inbox {
             agent.check_inbox(&inbox);
             while agent.context.closing.is_none_or(|deadline| !deadline.has_passed() && !agent.seats.is_empty()) {
@@ -385,9 +397,13 @@ impl Agent {
             next = if let Note::Deal { .. } = letter.note { next } else { Some(now) };
             self.deliver(letter);
         }
-        self.settle_flushes(now);
-        let soon = (!self.context.own_letters.is_empty()).then_some(now);
-        self.flushes.iter().filter_map(|flush| flush.deadline).chain(next).chain(soon).min()
+        let next = next.into_iter().chain((!self.context.own_letters.is_empty()).then_some(now)).min();
+        // A flush ends once what has come is queued and dealt, unless a flood keeps the agent busy.
+        self.busy_rounds = if next.is_some_and(|next| next <= now) { self.busy_rounds.wrapping_add(1) } else { 0 };
+        if self.busy_rounds == 0 {
+            self.settle_flushes(now);
+        }
+        self.flushes.iter().filter_map(|flush| flush.deadline).chain(next).min()
     }
 
     fn deliver(&mut self, Letter { group, from, to, note }: Letter) {

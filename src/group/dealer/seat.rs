@@ -247,6 +247,14 @@ impl Seat {
         }
     }
 
+    pub fn give_all(&mut self, context: &mut Context, member: &Arc<ClientState>) {
+        if let Some(number) = self.members.number_of(member).filter(|_| !self.queue.is_empty() && !self.has_others()) {
+            let is_own_echo = |item: &Item| matches!(item, Item::Job(_, origin) if *origin == context.agency.id);
+            let items = self.queue.take_unless(|item| !member.options().echo && is_own_echo(item));
+            self.take_batch(context, number, items);
+        }
+    }
+
     fn take_batch(&mut self, context: &mut Context, member: u64, items: Vec<Item>) {
         let Some(local) = self.members.all.get_mut(&member) else { return self.queue.put_back(items) };
         let (rest, missed) = local.give(&context.broker, items);

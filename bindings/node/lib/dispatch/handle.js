@@ -8,6 +8,7 @@ const { Dispatcher } = require('./dispatcher');
 const { WeakEntry, living, own, release } = require('../native/lifetime');
 const { Listener } = require('./listener');
 const loop = require('../native/loop');
+const { Member } = require('./member');
 const { Requester } = require('./requester');
 const { wait } = require('./timer');
 const { Worker } = require('./worker');
@@ -24,8 +25,8 @@ class Handle {
   children = new Set();
   /** How many publishes its streams have made. */
   streamPublishes = 0;
-  /** How many messages its workers have begun. */
-  jobs = 0;
+  /** How many messages its groups' members have begun, and how many requests its services have. */
+  begun = { jobs: 0, requests: 0 };
   /** @type {Requester | undefined} */
   #requester;
   /** How many promises that its listeners returned have yet to settle. */
@@ -180,7 +181,7 @@ class Handle {
    * @param {(signal: AbortSignal) => Promise<void>} settle
    * @returns {Promise<void>}
    */
-  drain(timeout, settle = (signal) => this.#settle(signal, timeout, true)) {
+  drain(timeout, settle = (signal) => this.#settle(signal, timeout)) {
     const pending = () => this.#workers.reduce((sum, { busy }) => sum + busy, this.#tasks);
     const late = () => `listeners had not finished after ${timeout} ms; promises still pending: ${pending()}`;
     return wait(
@@ -198,23 +199,25 @@ class Handle {
    * Goes on until a whole round finds nothing to wait for, since each kind of work can cause the others.
    * @param {AbortSignal} signal
    * @param {number} timeout
-   * @param {boolean} withWorkers
+   * @param {(keyof Handle['begun'])[]} work of its workers that is waited for too
    */
-  async #settle(signal, timeout, withWorkers) {
+  async #settle(signal, timeout, work = ['jobs', 'requests']) {
     const { dispatcher } = this;
     const { pendingPublishes, roomQueue } = dispatcher;
     for (let isQuiet = false; !isQuiet && !this.closed && !signal.aborted; ) {
-      const [published, { streamPublishes, jobs }] = [pendingPublishes?.count, this];
+      const [published, { streamPublishes }, begun] = [pendingPublishes?.count, this, { ...this.begun }];
       await roomQueue.passed();
       if (pendingPublishes?.isWaiting && !this.closed) {
         await loop.request((id) => addon.whenIdle(this.native, timeout, loop.native, id));
       }
       await dispatcher.caughtUp();
       if (this.#tasks > 0) await new Promise((resume) => this.#drains.push(resume));
-      const children = living(this.children).filter((child) => withWorkers || !(child instanceof Worker));
+      const children = living(this.children).filter((child) => !(child instanceof Worker) || work.includes(child.work));
       await Promise.all(children.map((child) => child.caughtUp?.()));
+      const dealtTo = this.isOnServer ? Member.lastAmong(this.#members) : [];
+      await Promise.all(dealtTo.map((member) => member.caughtUpWithDealer(timeout, work.includes('jobs'))));
       isQuiet = this.#tasks === 0 && roomQueue.isEmpty && published === pendingPublishes?.count && dispatcher.isIdle;
-      isQuiet &&= streamPublishes === this.streamPublishes && (!withWorkers || jobs === this.jobs);
+      isQuiet &&= streamPublishes === this.streamPublishes && work.every((kind) => begun[kind] === this.begun[kind]);
     }
   }
 
@@ -226,15 +229,29 @@ class Handle {
     return living(this.children).filter((child) => child instanceof Worker);
   }
 
+  get #members() {
+    return living(this.children).filter((child) => child instanceof Member);
+  }
+
+  /** The members that nobody can replace, if there are several members, since those may be giving each other work. */
+  get #stages() {
+    return this.#members.length > 1 ? Member.lastAmong(this.#members) : [];
+  }
+
   /** First gives its listeners what waits for them, for up to `closeTimeout`. */
   deliverAndClose() {
     // The thread may be behind with another handle's messages, which are not this one's to wait for.
-    if (this.#listeners.length > 0) {
+    const hasListeners = this.#listeners.length > 0;
+    if (hasListeners || this.#members.length > 0) {
       if (this.dispatcher.pendingPublishes?.isWaiting) addon.awaitEchoes(this.native, this.#closeTimeout);
-      this.dispatcher.catchUpNow(this.#closeTimeout);
     }
-    const deadline = performance.now() + this.#closeTimeout;
-    for (const worker of this.#workers) worker.finishNow(deadline);
+    if (hasListeners) this.dispatcher.catchUpNow(this.#closeTimeout);
+    const [deadline, stages] = [performance.now() + this.#closeTimeout, this.#stages];
+    while (stages.filter((member) => member.beginAll(deadline)).length > 0);
+    for (const worker of this.#workers) {
+      worker.leave();
+      worker.beginAll(deadline);
+    }
     this.#close();
   }
 
@@ -260,13 +277,16 @@ class Handle {
   }
 
   /**
-   * Workers stay while listeners may give them work. Then they leave, since others could keep them busy for ever.
+   * Workers stay while the rest of this handle may give them work. Then they leave, since others could keep them busy for ever.
    * @param {AbortSignal} signal
    */
   async #windDown(signal) {
-    if (this.#workers.length > 0) await this.#settle(signal, this.#closeTimeout, !this.dispatcher.hasSources);
+    if (this.#workers.length > 0) await this.#settle(signal, this.#closeTimeout, this.dispatcher.hasSources ? [] : undefined);
+    const [members, stages] = [this.#members, this.#stages];
+    for (const member of members) if (!stages.includes(member)) member.leave();
+    if (members.length > 0) await this.#settle(signal, this.#closeTimeout, ['jobs']);
     for (const worker of this.#workers) worker.leave();
-    await this.#settle(signal, this.#closeTimeout, true);
+    await this.#settle(signal, this.#closeTimeout);
   }
 
   async #drainAndClose() {

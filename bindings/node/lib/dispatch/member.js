@@ -17,6 +17,7 @@ class Member extends Worker {
   #call;
   #buffer;
   #once;
+  #group;
   #decode;
   /** Whether its mailbox may hold messages of a subscription that has ended, as that of a group's last member does. */
   #hasLeftovers = false;
@@ -38,6 +39,7 @@ class Member extends Worker {
     this.#call = call;
     this.#buffer = options.buffer ?? false;
     this.#once = options.once;
+    this.#group = options.group;
     this.#decode = codec?.decode;
     this.register(handle.add(this), options.signal);
   }
@@ -90,6 +92,30 @@ class Member extends Worker {
     } catch (error) {
       handle.fail(error, message);
     }
+  }
+
+  /**
+   * Those of one handle's members that are still in their groups, and whose work nobody else would go on with.
+   * @param {Member[]} all
+   */
+  static lastAmong(all) {
+    const members = all.filter((member) => !member.closed && !member.#lastNames);
+    /** @type {Map<unknown, number>} */
+    const counts = new Map();
+    for (const member of members) counts.set(member.#group, (counts.get(member.#group) ?? 0) + 1);
+    return members.filter((member) => !addon.hasSuccessor(member.native, counts.get(member.#group) ?? 1));
+  }
+
+  /**
+   * On Redis, what waits for a group that is all in this broker is with this broker's dealer.
+   * @param {number} timeout
+   * @param {boolean} withJobs whether to wait too for what it is then dealt
+   */
+  async caughtUpWithDealer(timeout, withJobs) {
+    if (addon.brokerQueries.status(this.handle.native) !== 'connected') return;
+    // A subscription that fails is reported by other means.
+    await this.flush(timeout).catch(() => {});
+    if (withJobs) await this.caughtUp();
   }
 
   /** @override */

@@ -28,6 +28,11 @@ class Responder extends Worker {
     ...check.fromTable({ maxMessages, maxBytes, overflow, blockTimeout, echo, prefetch, concurrency: 'limit' }),
   };
 
+  /**
+   * @override
+   * @type {Worker['work']}
+   */
+  work = 'requests';
   #channel;
   #handler;
   #buffer;

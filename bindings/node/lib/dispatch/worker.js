@@ -24,6 +24,8 @@ const listening = new Set();
 class Worker extends ClientState {
   /** How many of its promises are pending. */
   busy = 0;
+  /** @type {keyof Handle['begun']} */
+  work = 'jobs';
   #concurrency;
   #context = emptyContext();
   #stopWaking;
@@ -70,7 +72,7 @@ class Worker extends ClientState {
     this.#isDelivering = true;
     try {
       const hasBegun = this.#context.runInAsyncScope(copyContext).runInAsyncScope(this.beginNext, this);
-      if (hasBegun) this.handle.jobs++;
+      if (hasBegun) this.handle.begun[this.work]++;
       return hasBegun;
     } finally {
       this.#isDelivering = false;
@@ -109,12 +111,13 @@ class Worker extends ClientState {
   }
 
   /**
-   * Leaves, and begins the rest at once, unless its own handler is running.
+   * Begins all that waits at once, unless its own handler is running. Returns whether it began any.
    * @param {number} deadline
    */
-  finishNow(deadline) {
-    this.leave();
-    while (!this.#isDelivering && !this.closed && performance.now() < deadline && this.#deliverOne());
+  beginAll(deadline) {
+    let count = 0;
+    while (!this.#isDelivering && !this.closed && performance.now() < deadline && this.#deliverOne()) count++;
+    return count > 0;
   }
 
   /** @override */

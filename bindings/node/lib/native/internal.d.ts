@@ -109,6 +109,8 @@ export interface Addon extends Record<'bounds' | 'sharing' | `${'connect' | 'lis
 
   newMailbox(handle: NativeHandle, bounds: Bounds, loop: NativeLoop, id: number, lossId: number): NativeClient;
   closeClient(client: NativeClient): void;
+  /** Whether a member's work would go on if that many of its group's members in this broker left. */
+  hasSuccessor(client: NativeClient, leaving: number): boolean;
   moveUnread(client: NativeClient, into: Buffer): [messages: number, bytes: number, end: CodedError, [number, Gap][]];
   receive<T>(client: NativeClient, asBytes: boolean, make: (...parts: Parameters<MakeMessage>) => T): T | Gap | undefined;
   subscribe(client: NativeClient, kind: number, name: string): number;

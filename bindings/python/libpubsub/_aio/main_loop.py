@@ -64,6 +64,23 @@ def when_running(call: Callable[[Loop | None], None]) -> None:
         process.BackgroundThread(target=_watch, name="pubsub-main-loop", daemon=True).start()
 
 
+def await_start(
+    name: str, has_loop: Callable[[], object], is_over: Callable[[], object], rest: Callable[[], object]
+) -> None:
+    """Wait for the loop of a coroutine function that shares its work with others, and so must take none before then.
+
+    The parent of a pre-fork server runs no loop at all. So after START_TIMEOUT this calls rest, and goes on waiting.
+    """
+    start, is_resting = time.monotonic(), False
+    while not is_over() and not has_loop():
+        waited = time.monotonic() - start
+        if waited >= START_TIMEOUT and not is_resting:
+            is_resting = True
+            process.logger.warning("%s takes no work in this process until an asyncio event loop runs", name)
+            rest()
+        waiting.until(is_over, time.monotonic() + min(0.1, 0.01 + waited / 20))
+
+
 def _watch() -> None:
     """Nothing announces that a loop has started, so this looks until no call is left."""
     while True:

@@ -6,6 +6,7 @@ Invariant: while the mailbox has messages, the core will ring, or a turn is due,
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 from math import inf
@@ -14,7 +15,8 @@ from typing import TYPE_CHECKING
 from .. import _native
 from .._errors import Error
 from .._green.collected import Call
-from .._runtime import process
+from .._runtime import background, process
+from . import main_loop
 from .tasks import Loop, soon
 
 if TYPE_CHECKING:
@@ -25,7 +27,9 @@ CALLS_IN_A_ROW = 256
 
 
 class Pump:
-    def __init__(self, client: Client, concurrency: int | None, backlog: _native.Backlog) -> None:
+    def __init__(self, client: Client, concurrency: int | None, needs_loop: bool, backlog: _native.Backlog) -> None:
+        """needs_loop is for a member whose callback is a coroutine function."""
+        self._needs_loop = needs_loop
         self._client, self._places, self._key = client, concurrency or inf, process.register(self)
         # The client's count of unsubscribes when its mailbox was last empty. Older messages need a second look.
         self._unsubscribes = 0
@@ -33,9 +37,25 @@ class Pump:
 
     def start(self, backlog: _native.Backlog) -> None:
         """A forked child calls this again."""
-        self.is_due, self._in_turn = False, threading.Lock()
+        self._in_turn = threading.Lock()
+        self.is_due = self._lacks_loop = self._needs_loop and self._client._find_loop() is None
+        if self._lacks_loop:
+            background.start("pubsub-main-loop", lambda: self._await_loop(backlog))
+        else:
+            self._ring(backlog)
+
+    def _ring(self, backlog: _native.Backlog) -> None:
         # A member of a group never runs inside a publish, which would then wait for its work.
         self._client._ring(backlog, self._key, self._client._is_member)
+
+    def _await_loop(self, backlog: _native.Backlog) -> None:
+        client = self._client
+        main_loop.await_start(f"the callback {client._name}", client._find_loop, lambda: client._closed, lambda: None)
+        self._lacks_loop = False
+        # The client or its broker may have closed.
+        with contextlib.suppress(Error):
+            self._ring(backlog)
+        self.hear()
 
     def hear(self, _: None = None) -> None:
         """The mailbox has become readable."""
@@ -79,6 +99,8 @@ class Pump:
 
     def _turn(self) -> bool:
         client = self._client
+        if self._lacks_loop and client._find_loop() is None:
+            return False
         for _ in range(CALLS_IN_A_ROW):
             unsubscribes = client._unsubscribes
             try:

@@ -69,7 +69,9 @@ def _at_exit() -> None:
     _send_what_is_pending()
     start = time.monotonic()
     for broker in brokers:
-        _draining.deliver_what_waits(broker, start + min(broker._close_timeout, _native.CLOSE_TIMEOUT))
+        deadline, left = start + min(broker._close_timeout, _native.CLOSE_TIMEOUT), _draining.leave_groups(broker)
+        _draining.deliver_what_waits(broker, deadline)
+        _draining.finish_jobs(broker, left, deadline)
     process.is_exiting = True
     for broker in brokers:
         broker._close_subscribers(at_exit=True)

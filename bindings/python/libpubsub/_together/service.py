@@ -80,6 +80,8 @@ class Service(Resource):
         # The callers that take requests, or a placeholder for each that is starting; and the tasks that answer some.
         self._takers: set[object] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        # The responder that was stopped because its coroutine function had no loop.
+        self._resting: _native.Responder | None = None
         self._open(loop)
 
     @property
@@ -99,11 +101,13 @@ class Service(Resource):
 
     def flush(self, timeout: float | None = 10.0) -> None:
         """Wait until requesters everywhere see it. Only one that was made on an event loop, on Redis, needs it."""
-        waiting.answer_of(self._responder.when_seen(_checks.seconds("timeout", timeout)))
+        if answer := self._when_seen(timeout):
+            waiting.answer_of(answer)
 
     async def aflush(self, timeout: float | None = 10.0) -> None:
         """As flush, on an event loop. `async with` does this."""
-        await waiting.answered(self._responder.when_seen(_checks.seconds("timeout", timeout)))
+        if answer := self._when_seen(timeout):
+            await waiting.answered(answer)
 
     def close(self, *, wait: bool = True) -> None:
         """Take no more requests, and leave those that wait to other servers. Those that have begun are answered.
@@ -199,6 +203,9 @@ class Service(Resource):
     def _take_requests(self, responder: _native.Responder, placeholder: object) -> None:
         self._takers.add(me := caller())
         self._takers.discard(placeholder)
+        if self._is_async and not self._await_loop(responder):
+            self._takers.discard(me)
+            return self._note_end()
         green, pending = libraries.for_background(), None
         take = responder.wait if green is None else functools.partial(_wait_among_greenlets, green, responder)
         if green is None:
@@ -217,6 +224,37 @@ class Service(Resource):
             self._note_end()
             _native.end_callbacks()
 
+    def _await_loop(self, responder: _native.Responder) -> bool:
+        """Return whether the responder is to be used. One that waits too long rests, so that no gather waits for it."""
+
+        def is_over() -> bool:
+            return self._closed or self._responder is not responder
+
+        def rest() -> None:
+            with process.lock():
+                self._resting = responder
+                responder.stop()
+
+        main_loop.await_start(f"the server of {self._channel!r}", self._find_loop, is_over, rest)
+        with contextlib.suppress(ClosedError), process.lock():
+            if self._is_resting():
+                self._reopen()
+        return not is_over()
+
+    def _is_resting(self) -> bool:
+        return self._resting is self._responder and not self._closed
+
+    def _when_seen(self, timeout: float | None) -> _native.Answer | None:
+        """None while it rests, since there is nothing to see."""
+        seconds = _checks.seconds("timeout", timeout)
+        with process.lock():
+            if self._is_resting() and self._find_loop():
+                self._reopen()
+            return None if self._is_resting() else self._responder.when_seen(seconds)
+
+    def _find_loop(self) -> Loop | None:
+        return self._broker._loop or main_loop.find()
+
     def _look_for_a_loop(self, pending: Pending) -> None:
         """The loop is found as for a client that was made where none ran."""
         self._takers.add(placeholder := object())
@@ -231,7 +269,7 @@ class Service(Resource):
                 self._takers.discard(placeholder)
                 self._note_end()
 
-        loop = self._broker._loop or main_loop.find()
+        loop = self._find_loop()
         hand_over(loop) if loop is not None else main_loop.when_running(hand_over)
 
     def _abandon(self, pending: Pending) -> None:
