@@ -164,6 +164,26 @@ everywhere! {
         }
     }
 
+    fn a_pipeline_that_stays_full_starves_no_other_publisher(place) {
+        let [source, worker, sink, other] = [(); 4].map(|()| place.join());
+        let bounded = |broker, channel| subscribed(broker, channel, pool().group(channel).max_messages(4));
+        let (jobs, results, echo) = (bounded(&worker, "jobs"), bounded(&sink, "results"), subscribed(&source, "a", pool()));
+        // The source is a reader too, so that it has a reserve. Each stage fills its own as far as it goes.
+        source.publish("a", "").and(echo.receive()).unwrap();
+        let fill = |broker: &Broker, channel, count| (0..count).for_each(|_| _ = broker.publish(channel, [0; 8]).unwrap());
+        fill(&source, "jobs", 1);
+        next(&jobs);
+        fill(&worker, "results", 6);
+        other.publish("jobs", 1u64.to_le_bytes()).unwrap();
+        fill(&source, "jobs", 6);
+        let is_taken = (0..100).any(|_| {
+            let job = next(&jobs);
+            fill(&source, "jobs", 1);
+            job == 1
+        });
+        assert!(is_taken && next(&results) == 0);
+    }
+
     fn what_the_last_member_unsubscribes_from_is_counted_as_dropped(place) {
         let broker = place.join();
         let member = subscribed(&broker, "jobs", pool());
@@ -385,7 +405,7 @@ everywhere! {
         assert_eq!(next(&member), 7);
     }
 
-    fn without_echo_a_client_gets_only_what_other_brokers_publish(place) {
+    fn withoutecho_a_client_gets_only_what_other_brokers_publish(place) {
         let (broker, deaf) = (place.join(), MailboxOptions::new().echo(false));
         let realtime = deaf.realtime(true).max_bytes(4096).overflow(Overflow::DropOldest);
         let [hears, mailboxes @ ..] = [MailboxOptions::new(), deaf, realtime, pool().echo(false)].map(|it| subscribed(&broker, "jobs", it));
@@ -400,7 +420,7 @@ everywhere! {
         }
     }
 
-    fn a_member_without_echo_leaves_its_own_brokers_messages_to_the_others(place) {
+    fn a_member_withoutecho_leaves_its_own_brokers_messages_to_the_others(place) {
         let (broker, other) = (place.join(), place.worker(pool().prefetch(4)));
         let (deaf, stays) = (subscribed(&broker, "jobs", pool().echo(false)), place.worker(pool()));
         publish(&broker, 0..8);

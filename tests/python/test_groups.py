@@ -7,7 +7,7 @@ import time
 import pytest
 
 from libpubsub import Broker
-from support import PATIENCE, between_processes, eventually, everywhere, run_script
+from support import PATIENCE, between_processes, eventually, everywhere, in_thread, run_script
 from test_greenlets import green  # noqa: F401
 
 
@@ -123,10 +123,30 @@ def test_a_broker_that_closes_passes_its_jobs_from_one_group_to_the_next(url, er
         asyncio.run(main())
     else:
         with broker:
-            packing.subscribe(shipped.append, group="packers").flush(PATIENCE)
+            shipping.subscribe(shipped.append, group="shippers").flush(PATIENCE)
+            packing.subscribe(shipping.publish, group="packers").flush(PATIENCE)
             for job in range(50):
                 packing.publish(job)
     assert shipped == list(range(50))
+
+
+@pytest.mark.asyncio
+async def test_a_members_callback_closes_its_broker_without_waiting_for_itself(errors):
+    broker, took = Broker(errors, close_timeout=PATIENCE), asyncio.Queue()
+
+    def stop(_):
+        start = time.monotonic()
+        broker.close()
+        took.put_nowait(time.monotonic() - start)
+
+    broker.subscribe("jobs", stop, group="g")
+    broker.publish("jobs", "")
+    assert await took.get() < PATIENCE / 2
+
+
+def test_a_drain_on_another_loop_does_not_wait_for_a_member_that_has_none(broker):
+    broker.subscribe("jobs", asyncio.Queue().put, group="g")
+    assert in_thread(lambda: asyncio.run(broker.drain(PATIENCE))).result() is None
 
 
 @between_processes

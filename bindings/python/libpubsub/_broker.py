@@ -747,8 +747,7 @@ class Broker(_native.BaseBroker, Resource):
             if wait:
                 deadline, left = time.monotonic() + self._close_timeout, _draining.leave_groups(self)
                 finish(self._roles.stop_serving(), deadline)
-                _draining.deliver_what_waits(self, deadline)
-                _draining.finish_jobs(self, left, deadline)
+                _draining.wind_down(self, left, deadline)
         finally:
             self._close(wait=wait)
 

@@ -227,7 +227,7 @@ class Client(Subscriber):
         """Do what this thread can for a closing broker. Return whether nothing waits for another thread's loop."""
         loop = self._find_loop() if self._pump or self._waiting else None
         if loop is not None and loop.is_running() and loop is not asyncio._get_running_loop():
-            return not self._waiting and not (self._pump and (self.queued_messages or self._pump.is_due))
+            return not self._waiting and not (self._pump and (self.queued_messages or self._pump.has_turn_due()))
         while self._pump and self._pump.turn() and time.monotonic() < deadline:
             pass
         return True

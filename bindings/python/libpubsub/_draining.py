@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from . import _native
 from ._aio import tasks
 from ._errors import ClosedError, Error, TimeoutError
+from ._green.callers import caller
 from ._runtime import waiting
 
 if TYPE_CHECKING:
@@ -70,6 +71,18 @@ def _members(broker: Broker, *, have_successors: bool) -> list[Client]:
     return [client for client in members if client._has_successor(counts[client._group]) == have_successors]
 
 
+def wind_down(broker: Broker, left: list[Client], deadline: float) -> None:
+    """What a close that waits does before it ends the subscriptions. left is what leave_groups returned."""
+    while delivery := broker._delivery:
+        before = broker._calls, delivery.batches
+        _deliver_what_waits(broker, deadline)
+        # One group's callback may have given work to the next.
+        is_chain = len(_members(broker, have_successors=False)) > 1 and delivery.can_wait()
+        if not is_chain or before == (broker._calls, delivery.batches) or time.monotonic() >= deadline:
+            break
+    _finish_jobs(broker, left, deadline)
+
+
 def leave_groups(broker: Broker) -> list[Client]:
     """Close the members whose work others go on with, since their groups could keep them busy for ever."""
     for client in (leaving := _members(broker, have_successors=True)):
@@ -77,7 +90,7 @@ def leave_groups(broker: Broker) -> list[Client]:
     return leaving
 
 
-def finish_jobs(broker: Broker, left: list[Client], deadline: float) -> None:
+def _finish_jobs(broker: Broker, left: list[Client], deadline: float) -> None:
     """Close every member, and wait for the jobs that have begun, which may yet publish their results."""
     delivery, here = broker._delivery, asyncio._get_running_loop()
     if delivery is None or not delivery.can_wait():
@@ -87,7 +100,8 @@ def finish_jobs(broker: Broker, left: list[Client], deadline: float) -> None:
 
     def is_idle(client: Client) -> bool:
         loops = (job.loop for job in client._jobs.copy())
-        return client._is_idle() and not any(loop is not here and loop and loop.is_running() for loop in loops)
+        is_over = client._is_idle() or caller() in client._running
+        return is_over and not any(loop is not here and loop and loop.is_running() for loop in loops)
 
     waiting.until(lambda: all(map(is_idle, left + members)), deadline)
 
@@ -101,7 +115,7 @@ def _ask_followers(broker: Broker, blocked: object) -> Callable[[], bool]:
 
 
 def _has_tasks(broker: Broker) -> bool:
-    is_due = (client._pump and client._pump.is_due for client in list(broker._clients))
+    is_due = (client._pump and client._pump.has_turn_due() for client in list(broker._clients))
     if broker._roles.has_tasks(_draining):
         return True
     return tasks.any_running(broker, _draining) or any(is_due) or tasks.any_running(broker, _draining)
@@ -113,7 +127,7 @@ def _ask_for_own_messages(broker: Broker, deadline: float) -> _native.Answer | N
     return broker._when_idle(deadline) if is_owed or (not broker._is_closed and broker._handle.pending()) else None
 
 
-def deliver_what_waits(broker: Broker, deadline: float) -> None:
+def _deliver_what_waits(broker: Broker, deadline: float) -> None:
     """Wait for the backlog and for other threads' loops, and make the plain calls that wait for this thread's."""
     delivery, here = broker._delivery, asyncio._get_running_loop()
     if delivery is None or not delivery.can_wait():

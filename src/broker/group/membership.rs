@@ -86,7 +86,10 @@ impl BrokerState {
         let Some(member) = client.member() else { return false };
         let Some(supply) = self.supply() else { return self.dealer().is_some_and(|it| it.has_others(member.group())) };
         let mut here = 0;
-        supply.visit_takers(None, &mut |it| here += usize::from(it.group == member.group() && it.readers.is_some()));
+        if leaving < usize::MAX {
+            supply
+                .visit_takers(None, &mut |it| here += usize::from(it.group == member.group() && it.readers.is_some()));
+        }
         self.has_taker(member, |is_own, serial| !is_own || (here > leaving && serial != member.serial))
     }
 

@@ -11,6 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use hashbrown::HashSet;
+
 use super::line::COUNT_BITS;
 use super::want::LastMatch;
 use super::{Membership, Purpose, State, Supply, Want, bucket_of};
@@ -220,14 +222,23 @@ impl BrokerState {
         }
     }
 
+    /// The members that have callbacks, and whose work no other broker would go on with.
+    fn last_callbacks(&self) -> Vec<Arc<ClientState>> {
+        let mut members = if self.has_apart.load(Relaxed) { self.clients() } else { Vec::new() };
+        members.retain(|it| it.mailbox().is_err() && it.member().is_some() && !self.has_successor(it, usize::MAX));
+        members
+    }
+
     /// The position up to which a backlog's callbacks must run to have had every message that has come to this broker.
     /// That includes the messages that wait for a group whose members are all in this broker.
     pub fn position_for_callbacks(&self) -> u64 {
         self.catch_up();
-        let mut members = if self.has_apart.load(Relaxed) { self.clients() } else { Vec::new() };
-        members.retain(|it| it.mailbox().is_err() && it.member().is_some() && !self.has_successor(it, usize::MAX));
-        if let Some(dealer) = self.dealer() {
-            members.drain(..).for_each(|client| dealer.give_all(&client));
+        let mut members = self.last_callbacks();
+        if let Some(dealer) = self.dealer().filter(|_| !members.is_empty()) {
+            // Callbacks take turns anyway, but a mailbox's reader would be left with nothing.
+            let read: HashSet<_> =
+                self.clients().iter().filter(|it| it.mailbox().is_ok()).map(|it| it.group()).collect();
+            members.drain(..).filter(|it| !read.contains(&it.group())).for_each(|client| dealer.give_all(&client));
         }
         let position = self.log.write().position();
         for client in members {

@@ -3,7 +3,7 @@
 //! Invariant: only that thread touches a seat. It runs no user code, so no handler can hold up a group.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ use crate::message::Envelope;
 use crate::routes::{Subscriber, is_own};
 use crate::sync::fork::ForkGeneration;
 use crate::sync::{Deadline, Lock, Parker};
-use crate::{Error, Failure, Mailbox, MailboxOptions, Overflow, OwnedMessage, Result};
+use crate::{Error, Failure, Mailbox, MailboxOptions, Overflow, OwnedMessage, Result, Status};
 
 /// The agent's mailboxes are emptied at once, so this bound matters only if it gets no time to run.
 const OPTIONS: MailboxOptions = MailboxOptions {
@@ -49,6 +49,7 @@ struct Front {
     /// The addresses of the members that are known to be ready.
     ready: HashSet<usize>,
     has_ended: bool,
+    waited_in_vain_at: Option<Instant>,
 }
 
 /// The part of the agent that other threads share.
@@ -219,6 +220,35 @@ impl Agency {
         let (own, front) = (member.holdings().lock().iter().filter(|it| it.is_grouped()).count(), self.front.lock());
         let door = member.group().and_then(|group| front.doors.get(&group));
         own > 0 && door.is_some_and(|door| !door.has_others && door.subscriptions.len() <= own)
+    }
+
+    /// As [`Dealer::give_all`](crate::broker::Dealer::give_all). A seat that is new, or behind, first has time to catch up.
+    pub fn give_all(&self, member: &Arc<ClientState>) {
+        /// The longest wait for the agent, which a frozen server can hold up.
+        const PATIENCE: Duration = Duration::from_millis(500);
+        /// After a wait in vain there is none for this long, so that closing many members costs one.
+        const PAUSE: Duration = Duration::from_secs(10);
+        let wait = |has_ended: mpsc::Receiver<()>| {
+            let is_paused = self.front.lock().waited_in_vain_at.is_some_and(|at| at.elapsed() < PAUSE);
+            if !is_paused && has_ended.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+                self.front.lock().waited_in_vain_at = Some(Instant::now());
+            }
+        };
+        // Each wait ends when its sender is dropped.
+        let ((flushing, flushed), (giving, given), own) = (mpsc::channel(), mpsc::channel(), member.clone());
+        if self
+            .broker
+            .upgrade()
+            .is_some_and(|broker| broker.transport().map(|it| it.status()) == Some(Status::Connected))
+        {
+            self.flush(member.group(), 2 * PATIENCE, Box::new(move |_| drop(flushing)));
+            wait(flushed);
+        }
+        self.with_seat_of(member, move |seat, context| {
+            seat.give_all(context, &own);
+            drop(giving);
+        });
+        wait(given);
     }
 
     pub fn note_others(&self, group: u64, has_others: bool) {

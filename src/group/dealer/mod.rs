@@ -31,7 +31,7 @@ pub(crate) use self::probe::Prober;
 use crate::broker::transport::{Answer, Completion, Request};
 use crate::broker::{BrokerState, ClientState, Dealer, Extension, Subscription};
 use crate::sync::Lock;
-use crate::{Error, Result, Status};
+use crate::{Error, Result};
 
 /// A layer that understands a group's payloads, and is told when they are lost. Requests use it to fail early.
 pub(crate) trait Tracker: Send + Sync {
@@ -129,21 +129,7 @@ impl Dealer for OnRedis {
     }
 
     fn give_all(&self, member: &Arc<ClientState>) {
-        /// How long a seat that has only just been opened is given to begin dealing.
-        const TIME_TO_BEGIN: Duration = Duration::from_millis(100);
-        let (Some(agency), (done, is_done)) = (self.existing_agency(), std::sync::mpsc::channel::<()>()) else {
-            return;
-        };
-        if self.0.upgrade().is_some_and(|broker| broker.transport().map(|it| it.status()) == Some(Status::Connected)) {
-            drop(self.flush(member.group(), TIME_TO_BEGIN));
-        }
-        let own = member.clone();
-        agency.with_seat_of(member, move |seat, context| {
-            seat.give_all(context, &own);
-            drop(done);
-        });
-        // It ends when the errand has been done, or dropped.
-        let _ = is_done.recv();
+        self.existing_agency().inspect(|agency| agency.give_all(member));
     }
 
     fn flush(&self, group: Option<u64>, timeout: Duration) -> Answer {

@@ -9,10 +9,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._runtime import process, waiting
+
+if TYPE_CHECKING:
+    from .._broker import Broker
 
 Loop = asyncio.AbstractEventLoop
 
@@ -48,6 +51,11 @@ def find() -> Loop | None:
                     return found
         frame = frame.f_back
     return None
+
+
+def of(broker: Broker) -> Loop | None:
+    """The loop inside `async with broker`, or else the main thread's."""
+    return broker._loop or find()
 
 
 def is_awaited() -> bool:

@@ -37,12 +37,19 @@ class Pump:
 
     def start(self, backlog: _native.Backlog) -> None:
         """A forked child calls this again."""
-        self._in_turn = threading.Lock()
-        self.is_due = self._lacks_loop = self._needs_loop and self._client._find_loop() is None
+        self.is_due, self._in_turn = False, threading.Lock()
+        self._lacks_loop = self._needs_loop and not self._has_loop()
         if self._lacks_loop:
             background.start("pubsub-main-loop", lambda: self._await_loop(backlog))
         else:
             self._ring(backlog)
+
+    def _has_loop(self) -> bool:
+        return bool(self._client._loop or main_loop.of(self._client._broker))
+
+    def has_turn_due(self) -> bool:
+        """Unlike is_due, this counts the first turn on a loop that has only just started."""
+        return (self._lacks_loop and self._has_loop()) or self.is_due
 
     def _ring(self, backlog: _native.Backlog) -> None:
         # A member of a group never runs inside a publish, which would then wait for its work.
@@ -50,8 +57,8 @@ class Pump:
 
     def _await_loop(self, backlog: _native.Backlog) -> None:
         client = self._client
-        main_loop.await_start(f"the callback {client._name}", client._find_loop, lambda: client._closed, lambda: None)
-        self._lacks_loop = False
+        main_loop.await_start(f"the callback {client._name}", self._has_loop, lambda: client._closed, lambda: None)
+        self.is_due, self._lacks_loop = True, False
         # The client or its broker may have closed.
         with contextlib.suppress(Error):
             self._ring(backlog)
@@ -99,7 +106,7 @@ class Pump:
 
     def _turn(self) -> bool:
         client = self._client
-        if self._lacks_loop and client._find_loop() is None:
+        if self._lacks_loop and not self._has_loop():
             return False
         for _ in range(CALLS_IN_A_ROW):
             unsubscribes = client._unsubscribes

@@ -70,8 +70,7 @@ def _at_exit() -> None:
     start = time.monotonic()
     for broker in brokers:
         deadline, left = start + min(broker._close_timeout, _native.CLOSE_TIMEOUT), _draining.leave_groups(broker)
-        _draining.deliver_what_waits(broker, deadline)
-        _draining.finish_jobs(broker, left, deadline)
+        _draining.wind_down(broker, left, deadline)
     process.is_exiting = True
     for broker in brokers:
         broker._close_subscribers(at_exit=True)

@@ -235,7 +235,7 @@ class Service(Resource):
                 self._resting = responder
                 responder.stop()
 
-        main_loop.await_start(f"the server of {self._channel!r}", self._find_loop, is_over, rest)
+        main_loop.await_start(f"the server of {self._channel!r}", lambda: main_loop.of(self._broker), is_over, rest)
         with contextlib.suppress(ClosedError), process.lock():
             if self._is_resting():
                 self._reopen()
@@ -248,12 +248,9 @@ class Service(Resource):
         """None while it rests, since there is nothing to see."""
         seconds = _checks.seconds("timeout", timeout)
         with process.lock():
-            if self._is_resting() and self._find_loop():
+            if self._is_resting() and main_loop.of(self._broker):
                 self._reopen()
             return None if self._is_resting() else self._responder.when_seen(seconds)
-
-    def _find_loop(self) -> Loop | None:
-        return self._broker._loop or main_loop.find()
 
     def _look_for_a_loop(self, pending: Pending) -> None:
         """The loop is found as for a client that was made where none ran."""
@@ -269,7 +266,7 @@ class Service(Resource):
                 self._takers.discard(placeholder)
                 self._note_end()
 
-        loop = self._find_loop()
+        loop = main_loop.of(self._broker)
         hand_over(loop) if loop is not None else main_loop.when_running(hand_over)
 
     def _abandon(self, pending: Pending) -> None:

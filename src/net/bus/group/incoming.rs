@@ -300,6 +300,8 @@ pub(super) struct Incoming {
     pub publishers: Vec<Publisher>,
     /// Each line's publisher, place and name.
     heads: Vec<Head<(usize, usize, LineName)>>,
+    /// How often the reserves have been preferred since the other lines had a turn.
+    preferences: u32,
     /// Publishers that have been forgotten, and are yet to be given up on.
     pub faults: Vec<(Arc<Connection>, Fault)>,
     pub traces: Traces,
@@ -344,14 +346,20 @@ impl Incoming {
         Ok(())
     }
 
-    /// While this member's own publishes are using a reserve, it takes only from the publishers that are too, if there are
-    /// any. Workers that feed each other would otherwise go on taking in new work, until all of them waited for room.
+    /// While this member's own publishes are using a reserve, it prefers the publishers that are too.
+    /// Workers that feed each other would otherwise go on taking in new work, until all of them waited for room.
     fn prefer_reserves(&mut self, state: &State) {
+        /// The others still get one turn in this many, or a pipeline that stays full would starve them.
+        const TURNS: u32 = 32;
         let (publishers, heads) = (&mut self.publishers, &mut self.heads);
         let is_in_reserve =
             |head: &&Head<(usize, usize, LineName)>| publishers[head.line.0].words(state, head.line.1).is_in_reserve();
         let origins: Vec<_> = heads.iter().filter(is_in_reserve).map(|head| head.line.2.origin).collect();
         if origins.is_empty() || !publishers.iter_mut().any(|it| it.leases.is_none() && it.is_in_reserve(state)) {
+            return;
+        }
+        self.preferences = (self.preferences + 1) % TURNS;
+        if self.preferences == 0 {
             return;
         }
         // The publishers that are passed over must not take the group for stalled.
