@@ -144,6 +144,21 @@ async def test_a_members_callback_closes_its_broker_without_waiting_for_itself(e
     assert await took.get() < PATIENCE / 2
 
 
+@everywhere
+@pytest.mark.asyncio
+async def test_a_members_task_drains_without_waiting_for_itself(connected):
+    done = asyncio.Queue()
+
+    async def handle(job):
+        await connected.drain(PATIENCE)
+        done.put_nowait(job)
+
+    await connected.topic("jobs").subscribe(handle, group="g").aflush(PATIENCE)
+    for job in range(3):
+        connected.topic("jobs").publish(job)
+    assert [await asyncio.wait_for(done.get(), PATIENCE) for _ in range(3)] == [0, 1, 2]
+
+
 def test_a_drain_on_another_loop_does_not_wait_for_a_member_that_has_none(broker):
     broker.subscribe("jobs", asyncio.Queue().put, group="g")
     assert in_thread(lambda: asyncio.run(broker.drain(PATIENCE))).result() is None

@@ -61,7 +61,8 @@ async def _catch_up_with_dealer(broker: Broker, deadline: float) -> bool:
         # A subscription that fails is reported by other means.
         with contextlib.suppress(Error):
             await client.aflush(max(0, deadline - time.monotonic()))
-    return any(client._jobs or client.queued_messages for client in last if not client.closed)
+    # A job that has begun is counted elsewhere, and may be the caller.
+    return any(client.queued_messages and not client._jobs for client in last if not client.closed)
 
 
 def _members(broker: Broker, *, have_successors: bool) -> list[Client]:
