@@ -137,8 +137,9 @@ def test_a_program_ends_cleanly_while_it_serves_its_own_publishing_daemon() -> N
         heard.wait()
         os.dup2(1, 2)
     """
-    # The daemon may publish again once the server has closed, and that loss is told.
-    assert all("the last flush before the process's exit" in line for line in run_script(script).splitlines())
+    # The daemon may publish again as the client closes, or once the server has, and those losses are told.
+    losses = "the broker closed while messages waited for its callbacks", "the last flush before the process's exit"
+    assert [line for line in run_script(script).splitlines() if not any(loss in line for loss in losses)] == []
 
 
 def test_a_server_is_one_client_and_so_is_a_connection_while_it_subscribes(broker: Broker) -> None:
