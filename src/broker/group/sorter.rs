@@ -238,7 +238,8 @@ impl<Q: Queue> Sorter<Q> {
 
     /// The members that were found, each once, by group and broker.
     pub fn found(&self) -> impl Iterator<Item = &Taker> + Clone {
-        self.matched.chunk_by(|one, other| Arc::ptr_eq(&one.0, &other.0)).map(|same| &same[0].0.0)
+        let is_first = |&at: &usize| at == 0 || !Arc::ptr_eq(&self.matched[at - 1].0, &self.matched[at].0);
+        (0..self.matched.len()).filter(is_first).map(|at| &self.matched[at].0.0)
     }
 
     /// The groups that were found.

@@ -86,7 +86,7 @@ impl Keyring {
         }
         let callback = state.callback.as_ref().ok_or_else(|| Setback::new(Error::Closed, Error::Closed))?;
         if Arc::strong_count(callback) > MOST_CALLS {
-            let cause = format_args!("{MOST_CALLS} calls of the credentials callback have not returned");
+            let cause = format!("{MOST_CALLS} calls of the credentials callback have not returned");
             return Err(Setback::new(Error::Auth, cause));
         }
         let ((give, outcome), callback, user) = (watch::channel(None), callback.clone(), self.user.clone());

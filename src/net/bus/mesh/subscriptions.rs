@@ -51,7 +51,6 @@ impl Mesh {
 }
 
 fn unwritten(state: &State, cause: &io::Error) -> Failure {
-    let what =
-        format_args!("a subscription does not hold for {}: cannot write in {:?}", state.url(), state.directory.path);
+    let what = format!("a subscription does not hold for {}: cannot write in {:?}", state.url(), state.directory.path);
     failure(what, cause)
 }
