@@ -158,6 +158,7 @@ impl Client {
 
     /// Ends every subscription for good, without waiting. What is in a mailbox stays readable. A group's member hands
     /// back the messages that it has not begun, unless it is the group's last member.
+    /// On Redis the last member waits briefly, for its dealer's queue.
     pub fn close(&self) {
         if !self.state.is_closed() {
             self.broker.catch_up();
